@@ -36,6 +36,7 @@ from ._dropout_backward import dropout_backward
 from ._expert_linear import expert_linear
 from ._expert_linear_backward_dw import expert_linear_backward_dw
 from ._expert_linear_backward_dx import expert_linear_backward_dx
+from ._fp8_attention import fp8_attention
 from ._gated_delta_rule import gated_delta_rule
 from ._gated_delta_rule_backward import gated_delta_rule_backward
 from ._gated_experts import gated_experts
@@ -172,6 +173,7 @@ __all__ = [
     "expert_linear",
     "expert_linear_backward_dw",
     "expert_linear_backward_dx",
+    "fp8_attention",
     "gated_delta_rule",
     "gated_delta_rule_backward",
     "gated_experts",

@@ -2370,9 +2370,10 @@ def attention_backward_dq_dk_dv_looped(
             tl.store(dv_ptrs, total.to(T), b_mask & g_mask & j_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-@gluon.jit(do_not_specialize=["ahead", "window", "row_tiles", "batch_count", "group", "g_count", "J", "R"])
+@gluon.jit(do_not_specialize=["ahead", "window", "row_tiles", "batch_count", "split_i_r", "group", "g_count", "J", "R"])
 def attention_backward_dq_dk_dv_hopper(
-    do_ptr, lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, slope_ptr, dk_ptr, dv_ptr, progress_ptr, dq_sum_ptr,
+    do_ptr, lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, slope_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr,
+    partial_sum_2_ptr, dq_sum_ptr,
     ahead: tl.int32, window: tl.int32, cap: tl.float32, scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2, do_stride_3,
     lse_stride_0, lse_stride_1, lse_stride_2,
@@ -2384,17 +2385,20 @@ def attention_backward_dq_dk_dv_hopper(
     dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3,
     dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
     progress_stride_0,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_2_stride_4,
     dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, dq_sum_stride_3,
-    I, D, E, row_tiles, batch_count, group, g_count, J, R,
+    I, D, E, row_tiles, batch_count, split_i_r, group, g_count, J, R,
     HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_J: tl.constexpr, OVERLAP: tl.constexpr, HAS_AHEAD: tl.constexpr,
     causal: tl.constexpr, HAS_WINDOW: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, HAS_DK: tl.constexpr, EVEN_D: tl.constexpr,
-    HAS_DV: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, SPLIT: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
     q_desc, do_desc, k_desc, v_desc, dq_sum_desc,
 ):
     """One warp group loads, and two take a tile of keys through its queries, with five matmuls a step. Writes dk, dv,
-    dq_sum."""
+    partial_sum, partial_sum_2, dq_sum."""
     if HEAD_MULTIPLE > 1:
         (
             k_stride_0, k_stride_1, k_stride_2, q_stride_0, q_stride_1, q_stride_2, v_stride_0, v_stride_1, v_stride_2,
@@ -2406,7 +2410,7 @@ def attention_backward_dq_dk_dv_hopper(
                 v_stride_2, do_stride_0, do_stride_1, do_stride_2,
             )
         )
-    work_queue = hopper.make_work_queue(INT, 8)
+    work_queue = hopper.make_work_queue(INT, 16)
     key_ring = hopper.make_ring(
         (hopper.allocate(T, 1, BLOCK_TILE_ROW, BLOCK_D), hopper.allocate(T, 1, BLOCK_TILE_ROW, BLOCK_D)), True, 2
     )
@@ -2426,8 +2430,8 @@ def attention_backward_dq_dk_dv_hopper(
                     work_queue, query_ring, lse_ring, delta_ring, key_ring, lse_ptr, delta_ptr, progress_ptr, ahead,
                     window, do_stride_0, do_stride_1, do_stride_2, lse_stride_0, lse_stride_1, lse_stride_2,
                     delta_stride_0, delta_stride_1, delta_stride_2, q_stride_0, q_stride_1, q_stride_2, k_stride_0,
-                    k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, I, row_tiles, batch_count, group,
-                    g_count, J, R, INT, BLOCK_TILE_ROW, HAS_AHEAD, causal, HAS_WINDOW, want_dk, want_dv, BLOCK_I,
+                    k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2, I, row_tiles, batch_count, split_i_r,
+                    group, g_count, J, R, INT, BLOCK_TILE_ROW, HAS_AHEAD, causal, HAS_WINDOW, want_dk, want_dv, BLOCK_I,
                     HAS_SLOPE, q_desc, do_desc, k_desc, v_desc
                 )
             ),
@@ -2435,22 +2439,28 @@ def attention_backward_dq_dk_dv_hopper(
                 attention_backward_dq_dk_dv_hopper_consumer,
                 (
                     0, work_queue, key_ring, query_ring, lse_ring, delta_ring, weight_tiles, staging_tiles, slope_ptr,
-                    dk_ptr, dv_ptr, progress_ptr, ahead, window, cap, scale, slope_stride_0, dk_stride_0, dk_stride_1,
-                    dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, dq_sum_stride_0,
-                    dq_sum_stride_1, dq_sum_stride_2, I, D, E, J, R, BLOCK_I, BLOCK_D, HAS_AHEAD, causal,
-                    BLOCK_TILE_ROW, HAS_WINDOW, want_dk, want_dv, BLOCK_J, HAS_SLOPE, HAS_CAP, HAS_TANH, INT, T, HAS_DK,
-                    HEAD_MULTIPLE, EVEN_D, HAS_DV, BLOCK_E, EVEN_E, dq_sum_desc
+                    dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr, ahead, window, cap, scale,
+                    slope_stride_0, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1,
+                    dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, partial_sum_stride_0,
+                    partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
+                    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+                    partial_sum_2_stride_4, I, D, E, J, R, BLOCK_I, BLOCK_D, HAS_AHEAD, causal, BLOCK_TILE_ROW,
+                    HAS_WINDOW, want_dk, want_dv, BLOCK_J, HAS_SLOPE, HAS_CAP, HAS_TANH, INT, T, SPLIT, HEAD_MULTIPLE,
+                    EVEN_D, BLOCK_E, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
                 )
             ),
             (
                 attention_backward_dq_dk_dv_hopper_consumer,
                 (
                     1, work_queue, key_ring, query_ring, lse_ring, delta_ring, weight_tiles, staging_tiles, slope_ptr,
-                    dk_ptr, dv_ptr, progress_ptr, ahead, window, cap, scale, slope_stride_0, dk_stride_0, dk_stride_1,
-                    dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, dq_sum_stride_0,
-                    dq_sum_stride_1, dq_sum_stride_2, I, D, E, J, R, BLOCK_I, BLOCK_D, HAS_AHEAD, causal,
-                    BLOCK_TILE_ROW, HAS_WINDOW, want_dk, want_dv, BLOCK_J, HAS_SLOPE, HAS_CAP, HAS_TANH, INT, T, HAS_DK,
-                    HEAD_MULTIPLE, EVEN_D, HAS_DV, BLOCK_E, EVEN_E, dq_sum_desc
+                    dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr, ahead, window, cap, scale,
+                    slope_stride_0, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1,
+                    dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, partial_sum_stride_0,
+                    partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
+                    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+                    partial_sum_2_stride_4, I, D, E, J, R, BLOCK_I, BLOCK_D, HAS_AHEAD, causal, BLOCK_TILE_ROW,
+                    HAS_WINDOW, want_dk, want_dv, BLOCK_J, HAS_SLOPE, HAS_CAP, HAS_TANH, INT, T, SPLIT, HEAD_MULTIPLE,
+                    EVEN_D, BLOCK_E, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
                 )
             ),
         ],
@@ -2467,7 +2477,7 @@ def attention_backward_dq_dk_dv_hopper_producer(
     do_stride_0, do_stride_1, do_stride_2, lse_stride_0, lse_stride_1, lse_stride_2, delta_stride_0, delta_stride_1,
     delta_stride_2, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1,
     v_stride_2,
-    I, row_tiles, batch_count, group, g_count, J, R,
+    I, row_tiles, batch_count, split_i_r, group, g_count, J, R,
     INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
     HAS_WINDOW: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr, BLOCK_I: tl.constexpr,
     HAS_SLOPE: tl.constexpr,
@@ -2477,9 +2487,11 @@ def attention_backward_dq_dk_dv_hopper_producer(
     tiles_done = 0
     steps_done = 0
     work = tl.program_id(0)
-    while work < row_tiles * batch_count:
-        tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
-        tile = row_tiles - 1 - tile
+    while work < row_tiles * batch_count * split_i_r:
+        tile, batch = kl.longest_first(work.to(INT), row_tiles * split_i_r, batch_count, group)
+        tile = row_tiles * split_i_r - 1 - tile
+        i_r_part = tile % split_i_r
+        tile = tile // split_i_r
         b = batch // g_count
         g = batch % g_count
         row_start = tile * BLOCK_TILE_ROW
@@ -2498,16 +2510,23 @@ def attention_backward_dq_dk_dv_hopper_producer(
         i_lo = tl.cast(tl.minimum(i_lo, tl.maximum(i_hi, 0)), INT)
         i_hi = tl.cast(tl.maximum(i_hi, 0), INT)
         steps = tl.cdiv(i_hi - i_lo, BLOCK_I)
+        i_r_part_term = i_r_part * steps // split_i_r
+        part_lo = i_lo + i_r_part_term * BLOCK_I
+        steps = (i_r_part + 1) * steps // split_i_r
+        part_hi = tl.minimum(i_lo + steps * BLOCK_I, i_hi)
+        steps = steps - i_r_part_term
 
-        # If no query sees it, it takes one step that is all masked.
+        # With no queries, it takes one step on zeros.
         steps = tl.maximum(steps, 1)
-        hopper.post(work_queue, tiles_done, (steps, i_lo, i_hi, row_start, row_count, b, g))
+        rotation = tl.maximum((I - i_hi) // BLOCK_I, 0) % steps
+        hopper.post(work_queue, tiles_done, (steps, part_lo, part_hi, rotation, row_start, row_count, b, g, i_r_part))
         first_step = steps_done
         for step in range(steps - 1, -1, -1):
-            start = i_lo + step * BLOCK_I
+            rotated = step + rotation
+            start = part_lo + tl.where(rotated < steps, rotated, rotated - steps) * BLOCK_I
             for r in range(0, R):
                 i = start + hopper.lanes(BLOCK_I, 1, hopper.COLUMN_LAYOUT, INT)
-                i_mask = i < i_hi
+                i_mask = i < part_hi
 
                 # let h2 = g * R + r
                 h2 = g * R + r
@@ -2524,9 +2543,9 @@ def attention_backward_dq_dk_dv_hopper_producer(
                 hopper.wait_free(query_ring, steps_done)
                 hopper.store_columns(query_ring, steps_done, (lse_ring, delta_ring), (lse, delta))
                 q_offset = b * q_stride_0 + h2 * q_stride_1
-                q_at = kl.clipped_rows(q_desc, q_offset, q_stride_2, start, tl.minimum(i_hi, I), 0)
+                q_at = kl.clipped_rows(q_desc, q_offset, q_stride_2, start, tl.minimum(part_hi, I), 0)
                 do_offset = b * do_stride_0 + h2 * do_stride_1
-                do_at = kl.clipped_rows(do_desc, do_offset, do_stride_2, start, tl.minimum(i_hi, I), 0)
+                do_at = kl.clipped_rows(do_desc, do_offset, do_stride_2, start, tl.minimum(part_hi, I), 0)
                 hopper.tma_load(query_ring, steps_done, (q_desc, do_desc), (q_at, do_at))
 
                 # The keys' slot is the last to come free.
@@ -2547,16 +2566,18 @@ def attention_backward_dq_dk_dv_hopper_producer(
 @gluon.jit
 def attention_backward_dq_dk_dv_hopper_consumer(
     CONSUMER: tl.constexpr, work_queue, key_ring, query_ring, lse_ring, delta_ring, weight_tiles, staging_tiles,
-    slope_ptr, dk_ptr, dv_ptr, progress_ptr,
+    slope_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
     ahead, window, cap, scale,
     slope_stride_0, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1, dv_stride_2,
-    dv_stride_3, dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2,
+    dv_stride_3, dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, partial_sum_stride_0, partial_sum_stride_1,
+    partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4, partial_sum_2_stride_0, partial_sum_2_stride_1,
+    partial_sum_2_stride_2, partial_sum_2_stride_3, partial_sum_2_stride_4,
     I, D, E, J, R,
     BLOCK_I: tl.constexpr, BLOCK_D: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
     BLOCK_TILE_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr,
     BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, INT: tl.constexpr,
-    T: tl.constexpr, HAS_DK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr, HAS_DV: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    T: tl.constexpr, SPLIT: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
     dq_sum_desc,
 ):
     """Takes its half of each tile's keys through their queries."""
@@ -2564,9 +2585,9 @@ def attention_backward_dq_dk_dv_hopper_consumer(
     ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
     tiles_done = 0
     steps_done = 0
-    posted = hopper.read(work_queue, tiles_done, 7)
+    posted = hopper.read(work_queue, tiles_done, 9)
     while posted[0] > 0:
-        steps, i_lo, i_hi, row_start, row_count, b, g = posted
+        steps, part_lo, part_hi, rotation, row_start, row_count, b, g, i_r_part = posted
         j_last = tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1
         unmasked_lo = tl.maximum(0, I + j_last - J) if causal else 0
         if HAS_AHEAD:
@@ -2591,7 +2612,8 @@ def attention_backward_dq_dk_dv_hopper_consumer(
         )
         qk = hopper.wait(0, next_qk_2)
         for step in range(steps - 1, -1, -1):
-            start = i_lo + step * BLOCK_I
+            rotated = step + rotation
+            start = part_lo + tl.where(rotated < steps, rotated, rotated - steps) * BLOCK_I
             for r in range(0, R):
                 next_dp = hopper.wgmma(
                     hopper.own_rows(hopper.held_tile(key_ring, steps_done, 1), CONSUMER),
@@ -2634,7 +2656,7 @@ def attention_backward_dq_dk_dv_hopper_consumer(
                     row_lo = tl.minimum(row_lo_from_ahead if HAS_AHEAD else row_lo_if_causal, row_hi).to(INT)
                     mask = j_mask & (i >= row_lo if causal or HAS_AHEAD else True)
                     row_hi = row_hi.to(INT)
-                    mask &= i < tl.minimum(row_hi, i_hi)
+                    mask &= i < tl.minimum(row_hi, part_hi)
                     weight = tl.where(mask, weight, 0.0)
                 ds_factor = weight * (1.0 - t4 * t4 if HAS_CAP else 1.0)
                 p_operand = hopper.as_operand(weight, T, ACC_LAYOUT)
@@ -2658,7 +2680,7 @@ def attention_backward_dq_dk_dv_hopper_consumer(
                 dq_sum_offset = b * dq_sum_stride_0 + h2 * dq_sum_stride_1
                 dq_sum_at = start + (0 if BLOCK_D > BLOCK_J else CONSUMER * BLOCK_J)
                 dq_sum_at = kl.clipped_rows(
-                    dq_sum_desc, dq_sum_offset, dq_sum_stride_2, dq_sum_at, tl.minimum(i_hi, I),
+                    dq_sum_desc, dq_sum_offset, dq_sum_stride_2, dq_sum_at, tl.minimum(part_hi, I),
                     CONSUMER * BLOCK_J if BLOCK_D > BLOCK_J else 0
                 )
                 hopper.tma_add(dq_sum_desc, dq_sum_at, dq_part, staging_tiles.index(CONSUMER))
@@ -2671,29 +2693,134 @@ def attention_backward_dq_dk_dv_hopper_consumer(
         hopper.release(key_ring, tiles_done)
         hopper.flag_nonfinite(dk_sum + dv_sum, progress_ptr + 1)
         STORE_LAYOUT: tl.constexpr = hopper.in_fours(BLOCK_J, BLOCK_D, 1)
-        if HAS_DK:
-            # dk[b, g, j, d] = sum(i, r < R if seen: T(t5 * (1.0 - t4 * t4) ?? t5) * q[b, h2, i, d]) * scale
-            dk = gl.convert_layout((dk_sum * scale).to(T), STORE_LAYOUT)
+        if SPLIT:
+            partial_sum = gl.convert_layout(dk_sum, STORE_LAYOUT)
             first_row = row_start + CONSUMER * BLOCK_J
             j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
             d = hopper.lanes(BLOCK_D, 1, STORE_LAYOUT, INT)
-            dk_ptrs = dk_ptr + (b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d * dk_stride_3)
+            partial_sum_ptrs = (
+                partial_sum_ptr
+                + (
+                    i_r_part * partial_sum_stride_0 + b * partial_sum_stride_1 + g * partial_sum_stride_2
+                    + j * partial_sum_stride_3 + d * partial_sum_stride_4
+                )
+            )
             j_mask = j < row_count
             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
-            tl.store(dk_ptrs, dk, j_mask & d_mask)
-        if HAS_DV:
-            # dv[b, g, j, e] = sum(i, r < R if seen: T(p2) * do[b, h2, i, e])
-            dv = gl.convert_layout(dv_sum.to(T), STORE_LAYOUT)
-            first_row = row_start + CONSUMER * BLOCK_J
-            j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+            tl.store(partial_sum_ptrs, partial_sum, j_mask & d_mask)
+            partial_sum_2 = gl.convert_layout(dv_sum, STORE_LAYOUT)
             e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
-            dv_ptrs = dv_ptr + (b * dv_stride_0 + g * dv_stride_1 + j * dv_stride_2 + e * dv_stride_3)
-            j_mask = j < row_count
+            partial_sum_2_ptrs = (
+                partial_sum_2_ptr
+                + (
+                    i_r_part * partial_sum_2_stride_0 + b * partial_sum_2_stride_1 + g * partial_sum_2_stride_2
+                    + j * partial_sum_2_stride_3 + e * partial_sum_2_stride_4
+                )
+            )
             e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
-            tl.store(dv_ptrs, dv, j_mask & e_mask)
+            tl.store(partial_sum_2_ptrs, partial_sum_2, j_mask & e_mask)
+        else:
+            if HAS_DK:
+                # dk[b, g, j, d] = sum(i, r < R if seen: T(t5 * (1.0 - t4 * t4) ?? t5) * q[b, h2, i, d]) * scale
+                dk = gl.convert_layout((dk_sum * scale).to(T), STORE_LAYOUT)
+                first_row = row_start + CONSUMER * BLOCK_J
+                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+                d = hopper.lanes(BLOCK_D, 1, STORE_LAYOUT, INT)
+                dk_ptrs = dk_ptr + (b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d * dk_stride_3)
+                j_mask = j < row_count
+                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
+                tl.store(dk_ptrs, dk, j_mask & d_mask)
+            if HAS_DV:
+                # dv[b, g, j, e] = sum(i, r < R if seen: T(p2) * do[b, h2, i, e])
+                dv = gl.convert_layout(dv_sum.to(T), STORE_LAYOUT)
+                first_row = row_start + CONSUMER * BLOCK_J
+                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+                e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
+                dv_ptrs = dv_ptr + (b * dv_stride_0 + g * dv_stride_1 + j * dv_stride_2 + e * dv_stride_3)
+                j_mask = j < row_count
+                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+                tl.store(dv_ptrs, dv, j_mask & e_mask)
         tiles_done += 1
-        posted = hopper.read(work_queue, tiles_done, 7)
+        posted = hopper.read(work_queue, tiles_done, 9)
     hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["G", "J", "split_i_r"])
+def attention_backward_dq_dk_dv_hopper_merge(
+    dk_ptr, partial_sum_ptr,
+    scale: tl.float32,
+    dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
+    d_tiles, j_tiles, g_tiles, D, G, J, split_i_r,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_I_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dk."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles // j_tiles // g_tiles
+    pid_g = pid // d_tiles // j_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_j = pid // d_tiles % j_tiles
+    j = pid_j * BLOCK_J + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+    j_mask = j < J
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < D) | EVEN_D
+    i_r_parts = tl.arange(0, BLOCK_I_R_PARTS).to(INT)[:, None, None, None]
+    i_r_parts_mask = i_r_parts < split_i_r
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + i_r_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + g * partial_sum_stride_2
+        + j * partial_sum_stride_3 + d * partial_sum_stride_4
+    )
+    partial_sum = tl.load(partial_sum_ptrs, i_r_parts_mask & g_mask & j_mask & d_mask)
+
+    # dk[b, g, j, d] = sum(i, r < R if seen: T(t5 * (1.0 - t4 * t4) ?? t5) * q[b, h2, i, d]) * scale
+    total = tl.sum(tl.where(i_r_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    if HAS_DK:
+        # dk[b, g, j, d] = sum(i, r < R if seen: T(t5 * (1.0 - t4 * t4) ?? t5) * q[b, h2, i, d]) * scale
+        dk_ptrs = dk_ptr + b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d * dk_stride_3
+        tl.store(dk_ptrs, (total * scale).to(T), g_mask & j_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["G", "J", "split_i_r"])
+def attention_backward_dq_dk_dv_hopper_merge_2(
+    dv_ptr, partial_sum_2_ptr,
+    dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_2_stride_4,
+    e_tiles, j_tiles, g_tiles, E, G, J, split_i_r,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_I_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DV: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dv."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // j_tiles // g_tiles
+    pid_g = pid // e_tiles // j_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_j = pid // e_tiles % j_tiles
+    j = pid_j * BLOCK_J + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+    j_mask = j < J
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+    e_mask = (e < E) | EVEN_E
+    i_r_parts = tl.arange(0, BLOCK_I_R_PARTS).to(INT)[:, None, None, None]
+    i_r_parts_mask = i_r_parts < split_i_r
+    kl.pdl_wait(OVERLAP)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + i_r_parts * partial_sum_2_stride_0 + b * partial_sum_2_stride_1 + g * partial_sum_2_stride_2
+        + j * partial_sum_2_stride_3 + e * partial_sum_2_stride_4
+    )
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, i_r_parts_mask & g_mask & j_mask & e_mask)
+
+    # dv[b, g, j, e] = sum(i, r < R if seen: T(p2) * do[b, h2, i, e])
+    total = tl.sum(tl.where(i_r_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
+    if HAS_DV:
+        # dv[b, g, j, e] = sum(i, r < R if seen: T(p2) * do[b, h2, i, e])
+        dv_ptrs = dv_ptr + b * dv_stride_0 + g * dv_stride_1 + j * dv_stride_2 + e * dv_stride_3
+        tl.store(dv_ptrs, total.to(T), g_mask & j_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["B", "G", "R"])
@@ -2787,12 +2914,11 @@ def attention_backward_dq_dk_dv_hopper_redo(
     dq_stride_0, dq_stride_1, dq_stride_2, dq_stride_3,
     progress_stride_0,
     I, D, E, row_tiles, batch_count, group, h_group_count, J,
-    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
-    R: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    HAS_AHEAD: tl.constexpr, causal: tl.constexpr, want_dq: tl.constexpr, BLOCK_J: tl.constexpr,
-    BLOCK_D_2: tl.constexpr, BLOCK_J_KEY: tl.constexpr, HAS_CAP: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr, T: tl.constexpr, HAS_DQ: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, want_dq: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D_2: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr, T: tl.constexpr, HAS_DQ: tl.constexpr,
 ):
     """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dq."""
     if HEAD_MULTIPLE > 1:
@@ -2812,9 +2938,9 @@ def attention_backward_dq_dk_dv_hopper_redo(
             tile, batch = kl.longest_first(work, row_tiles, batch_count, group)
             b = batch // h_group_count
             h_group = batch % h_group_count
-            row_start = tile * BLOCK_TILE_ROW
+            row_start = tile * BLOCK_I
             row_count = tl.cast(I * R, INT)
-            row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+            row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
             h_member = row % R
             h = h_group * R + h_member
             i = row // R
@@ -2847,7 +2973,7 @@ def attention_backward_dq_dk_dv_hopper_redo(
             j_lo = tl.maximum(0, J + i_first + 1 - I - window.to(tl.int64)) if HAS_WINDOW else 0
             ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
             window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-            i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
             j_hi = tl.minimum(J, J + i_last + 1 - I) if causal else J
             if HAS_AHEAD:
                 j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + J + i_last + 1 - I)
@@ -2858,7 +2984,7 @@ def attention_backward_dq_dk_dv_hopper_redo(
             j_lo = tl.cast(tl.minimum(j_lo, tl.maximum(j_hi, 0)), INT)
             j_hi = tl.cast(tl.maximum(j_hi, 0), INT)
             steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-            acc = tl.zeros((BLOCK_ROW, BLOCK_D_2), tl.float32)
+            acc = tl.zeros((BLOCK_I, BLOCK_D_2), tl.float32)
             row_lo_from_window = tl.maximum(0, J + i + 1 - I - window.to(tl.int64))
             row_hi_if_causal = tl.minimum(J, J + i + 1 - I) if causal else J
             row_hi = tl.minimum(row_hi_if_causal, ahead.to(tl.int64) + J + i + 1 - I) if HAS_AHEAD else row_hi_if_causal
@@ -2889,7 +3015,7 @@ def attention_backward_dq_dk_dv_hopper_redo(
                 start = j_lo + step * BLOCK_J
                 j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
                 mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
-                j_key = start + tl.arange(0, BLOCK_J_KEY).to(INT)[:, None]
+                j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
                 k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                 j_key_mask = j_key < j_hi
 
@@ -2960,13 +3086,13 @@ def attention_backward_dq_dk_dv_hopper_redo_2(
     dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
     progress_stride_0,
     D, E, I, row_tiles, batch_count, group, g_count, J,
-    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    causal: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr,
-    BLOCK_I_R: tl.constexpr, BLOCK_D_2: tl.constexpr, BLOCK_E_2: tl.constexpr, BLOCK_I_R_KEY: tl.constexpr,
-    HAS_CAP: tl.constexpr, HAS_SLOPE: tl.constexpr, KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr, T: tl.constexpr,
-    KEY_IS_VALUE_2: tl.constexpr, EVEN_E_2: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_E_REST: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, R: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr, BLOCK_I_R: tl.constexpr,
+    BLOCK_D_2: tl.constexpr, BLOCK_E_2: tl.constexpr, HAS_CAP: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr, T: tl.constexpr, KEY_IS_VALUE_2: tl.constexpr,
+    EVEN_E_2: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
 ):
     """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dk, dv."""
     if HEAD_MULTIPLE > 1:
@@ -2987,7 +3113,7 @@ def attention_backward_dq_dk_dv_hopper_redo_2(
             tile = row_tiles - 1 - tile
             b = batch // g_count
             g = batch % g_count
-            row_start = tile * BLOCK_TILE_ROW
+            row_start = tile * BLOCK_J
             row_count = tl.cast(J, INT)
             j = row_start + tl.arange(0, BLOCK_J).to(INT)[:, None]
             d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -3020,7 +3146,7 @@ def attention_backward_dq_dk_dv_hopper_redo_2(
             i_r_lo = tl.maximum(i_r_lo_if_causal, i_r_lo - R * ahead.to(tl.int64)) if HAS_AHEAD else i_r_lo_if_causal
             ahead_test = (HAS_AHEAD and HAS_WINDOW) & (ahead.to(tl.int64) * R + window.to(tl.int64) * R <= 0)
             window_test = (causal and HAS_WINDOW) & (window.to(tl.int64) * R <= 0)
-            j_last = tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1
+            j_last = tl.minimum(row_start + BLOCK_J, row_count) - 1
             i_r_hi = tl.minimum(I * R, I * R + R * j_last + R * window.to(tl.int64) - J * R) if HAS_WINDOW else I * R
             if not (want_dk or want_dv):
                 i_r_hi = tl.minimum(i_r_hi, -2147483647)
@@ -3050,7 +3176,7 @@ def attention_backward_dq_dk_dv_hopper_redo_2(
                 i_r = start + tl.arange(0, BLOCK_I_R).to(INT)[None, :]
                 mask = j_mask & (i_r >= row_lo if causal or HAS_AHEAD else True)
                 mask &= i_r < tl.minimum(row_hi, i_r_hi)
-                i_r_key = start + tl.arange(0, BLOCK_I_R_KEY).to(INT)[:, None]
+                i_r_key = start + tl.arange(0, BLOCK_I_R).to(INT)[:, None]
 
                 # let h2 = g * R + r
                 h2 = g * R + i_r_key % R
@@ -3153,4 +3279,4 @@ def attention_backward_dq_dk_dv_hopper_redo_2(
                 tl.store(dv_ptrs, acc_2.to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(attention_backward_dq_dk_dv, DESCRIPTION, digest="f76f3c735086")
+KERNEL = runtime.Kernel(attention_backward_dq_dk_dv, DESCRIPTION, digest="4a1b2ae5a72b")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="attention",
-    digest="6ca18f55151c",
+    digest="1f8795b5c0be",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -56,14 +56,17 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="d8fefc914ed0",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            digest="33879569c27d",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                        " else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -72,7 +75,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                            " else 'aligned'"
                         ),
                     ),
                 ),
@@ -141,7 +145,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -173,10 +190,32 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -184,23 +223,61 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(4 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(6 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(8 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -223,32 +300,33 @@ DESCRIPTION = runtime.Description(
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part14 * estimate.part27 /"
                 " rate.clock, max((estimate.part29 - 1.0) * estimate.part7 + estimate.part29 * estimate.part13 *"
                 " estimate.part31, float(cdiv(estimate.part12, split.j)) * estimate.part31) / rate.clock,"
-                " estimate.part14 * estimate.part30 / rate.clock,"
-                " float(estimate.part8 * (stream.rows *"
-                " (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory)) +"
+                " estimate.part14 * estimate.part30 / rate.clock, estimate.part32"
+                " if stream.mean_seen + 64 < stream.most_seen or estimate.part29 <= 1.0"
+                " else max(estimate.part32, estimate.part32 *"
+                " ((estimate.part29 - 1.0) * estimate.part28 * float(gpu.sms) / float(estimate.part9)) +"
+                " estimate.part13 * estimate.part31 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 + estimate.part37 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part77, estimate.part87,"
-                " (estimate.part88 * (estimate.part89 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part90 + estimate.part90 + estimate.part90)) *"
-                " fitted.nest_shuffle_latency + estimate.part86 *"
-                " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part76) +"
-                " max(estimate.part88 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part91) + fitted.nest_not_overlapped *"
-                " (estimate.part77 + estimate.part87 + estimate.part91) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part92)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part36 +"
-                " (0.0 + (float(estimate.part2 * 4) if with_lse else 0.0))) / rate.memory, estimate.part109,"
-                " estimate.part117, (estimate.part118 *"
-                " (estimate.part89 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part119 + estimate.part119)) * fitted.nest_shuffle_latency +"
-                " estimate.part116 * max(float(estimate.part92) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part108) + max(estimate.part118 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part120) + fitted.nest_not_overlapped *"
-                " (estimate.part109 + estimate.part117 + estimate.part120) if split.j > 1 and with_lse else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part38 + estimate.part38 + estimate.part39 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part79, estimate.part89,"
+                " (estimate.part90 * (estimate.part91 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part92 + estimate.part92 + estimate.part92)) *"
+                " fitted.nest_shuffle_latency + estimate.part88 *"
+                " max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part78) +"
+                " max(estimate.part90 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part93) + fitted.nest_not_overlapped *"
+                " (estimate.part79 + estimate.part89 + estimate.part93) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part95)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part38 + estimate.part38 +"
+                " (0.0 + (float(estimate.part2 * 4) if with_lse else 0.0))) / rate.memory, estimate.part112,"
+                " estimate.part120, (estimate.part121 *"
+                " (estimate.part91 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part122 + estimate.part122)) * fitted.nest_shuffle_latency +"
+                " estimate.part119 * max(float(estimate.part95) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part111) + max(estimate.part121 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part123) + fitted.nest_not_overlapped *"
+                " (estimate.part112 + estimate.part120 + estimate.part123) if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -457,6 +535,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -634,9 +713,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part25",
                     (
                         "float((tile.i * ((stream.width + tile.j) * (estimate.part24 if estimate.part15 else 1) +"
-                        " (0 if estimate.part15 else stream.query_bytes * estimate.part24 // 4)) + tile.j *"
-                        " (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part15 else 36))"
+                        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part24 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.i))) + tile.j *"
+                        " (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part15 else 48))"
                     ),
                 ),
                 (
@@ -646,25 +726,26 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part27",
                     (
-                        "max(estimate.part25 - estimate.part26, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part25 - (estimate.part26 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part28",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part25, estimate.part26))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i * stream.query_bytes + tile.j *"
+                        " (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) * stream.staged_bytes + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) *"
+                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part29",
                     (
-                        "max(float(estimate.part9) / estimate.part28, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else cdiv(float(estimate.part9), estimate.part28)"
+                        "max(float(estimate.part9) / (estimate.part28 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen"
+                        " else cdiv(float(estimate.part9), estimate.part28 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -680,394 +761,401 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
                     ),
                 ),
-                ("estimate.part32", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part33", "fit(8, estimate.part32 * fit(E, config.merge) // 1024)"),
-                ("estimate.part34", "split.j * B * G * R * I"),
-                ("estimate.part35", "float(min(estimate.part2 * split.j, estimate.part34) * 4)"),
                 (
-                    "estimate.part36",
+                    "estimate.part32",
                     (
-                        "estimate.part35 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0),"
+                        "float(estimate.part8 * (stream.rows *"
+                        " (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part33", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part34", "fit(E, min(config.merge, 16384 // estimate.part33))"),
+                ("estimate.part35", "fit(8, estimate.part33 * estimate.part34 // 1024)"),
+                ("estimate.part36", "split.j * B * G * R * I"),
+                ("estimate.part37", "float(min(estimate.part2 * split.j, estimate.part36) * 4)"),
+                (
+                    "estimate.part38",
+                    (
+                        "estimate.part37 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part37", "float(min(estimate.part2 * E * split.j, estimate.part34 * E) * 4)"),
-                ("estimate.part38", "tiles(B, 1) * tiles(G * R, 1)"),
-                ("estimate.part39", "estimate.part38 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part40", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part41", "float(max(G * R, 1))"),
+                ("estimate.part39", "float(min(estimate.part2 * E * split.j, estimate.part36 * E) * 4)"),
+                ("estimate.part40", "tiles(B, 1) * tiles(G * R, 1)"),
+                ("estimate.part41", "estimate.part40 * tiles(I, 1) * tiles(E, estimate.part34)"),
+                ("estimate.part42", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part43", "float(max(G * R, 1))"),
                 (
-                    "estimate.part42",
-                    "1.0 * estimate.part40 * (estimate.part41 / estimate.part41) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part44",
+                    "1.0 * estimate.part42 * (estimate.part43 / estimate.part43) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part43", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
-                ("estimate.part44", "fitted.nest_l1_hit if estimate.part35 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part45", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
-                ("estimate.part46", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part47", "1.0 * estimate.part46 * estimate.part40 * (estimate.part41 / estimate.part41)"),
-                ("estimate.part48", "estimate.part47 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part49", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                (
-                    "estimate.part50",
-                    (
-                        "min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part32)"
-                    ),
-                ),
-                ("estimate.part51", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part45", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
+                ("estimate.part46", "fitted.nest_l1_hit if estimate.part37 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part47", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
+                ("estimate.part48", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part34))"),
+                ("estimate.part49", "1.0 * estimate.part48 * estimate.part42 * (estimate.part43 / estimate.part43)"),
+                ("estimate.part50", "estimate.part49 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part51", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
                 (
                     "estimate.part52",
                     (
                         "min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part33)"
+                    ),
+                ),
+                ("estimate.part53", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                (
+                    "estimate.part54",
+                    (
+                        "min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part53", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
-                (
-                    "estimate.part54",
-                    "min(1 if estimate.part53 < 16 else estimate.part53, 16, 4) if stride1.partial_max == 1 else 1",
-                ),
-                ("estimate.part55", "max(estimate.part50, estimate.part52, min(estimate.part54, 1))"),
+                ("estimate.part55", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
                 (
                     "estimate.part56",
+                    "min(1 if estimate.part55 < 16 else estimate.part55, 16, 4) if stride1.partial_max == 1 else 1",
+                ),
+                ("estimate.part57", "max(estimate.part52, estimate.part54, min(estimate.part56, 1))"),
+                (
+                    "estimate.part58",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part57",
+                    "estimate.part59",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part60",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part61",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part62",
                     (
-                        "max(min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part33),"
                         " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part34))"
                     ),
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part63",
                     (
-                        "max(min(estimate.part60, estimate.part32 * fit(E, config.merge) //"
-                        " (estimate.part33 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part62, estimate.part33 * estimate.part34 //"
+                        " (estimate.part35 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part62", "cdiv(estimate.part33 * gpu.warp_size * estimate.part61, fit(E, config.merge))"),
-                ("estimate.part63", "cdiv(1, min(1, estimate.part62)) * cdiv(1, min(1, estimate.part62))"),
-                ("estimate.part64", "estimate.part63 * cdiv(estimate.part32, min(estimate.part32, estimate.part62))"),
-                ("estimate.part65", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                (
-                    "estimate.part66",
-                    (
-                        "min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part32)"
-                    ),
-                ),
-                ("estimate.part67", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part64", "cdiv(estimate.part35 * gpu.warp_size * estimate.part63, estimate.part34)"),
+                ("estimate.part65", "cdiv(1, min(1, estimate.part64)) * cdiv(1, min(1, estimate.part64))"),
+                ("estimate.part66", "estimate.part65 * cdiv(estimate.part33, min(estimate.part33, estimate.part64))"),
+                ("estimate.part67", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
                 (
                     "estimate.part68",
                     (
                         "min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part33)"
+                    ),
+                ),
+                ("estimate.part69", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                (
+                    "estimate.part70",
+                    (
+                        "min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part69", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part70",
-                    "min(1 if estimate.part69 < 16 else estimate.part69, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                ("estimate.part71", "max(estimate.part66, estimate.part68, min(estimate.part70, 1))"),
+                ("estimate.part71", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
                     "estimate.part72",
-                    (
-                        "cdiv(fit(E, config.merge), min(estimate.part33 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part61))) * cdiv(1, min(1, estimate.part62)) *"
-                        " cdiv(1, min(1, estimate.part62))"
-                    ),
+                    "min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride1.partial_sum == 1 else 1",
                 ),
-                ("estimate.part73", "estimate.part72 * cdiv(estimate.part32, min(estimate.part32, estimate.part62))"),
+                ("estimate.part73", "max(estimate.part68, estimate.part70, min(estimate.part72, 1))"),
                 (
                     "estimate.part74",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part64) + (1.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part64) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part73) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part64, estimate.part73, estimate.part72))) + 1.0"
+                        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size,"
+                        " cdiv(estimate.part34, estimate.part63))) * cdiv(1, min(1, estimate.part64)) *"
+                        " cdiv(1, min(1, estimate.part64))"
                     ),
                 ),
-                (
-                    "estimate.part75",
-                    "min(min(estimate.part74, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
-                ),
+                ("estimate.part75", "estimate.part74 * cdiv(estimate.part33, min(estimate.part33, estimate.part64))"),
                 (
                     "estimate.part76",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part43, estimate.part41 / estimate.part41"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 +"
-                        " estimate.part42 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part45, estimate.part41 / estimate.part41 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part40 * (estimate.part41 / estimate.part41"
-                        " if estimate.part40 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * estimate.part44 / 1.0 + estimate.part48 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part66) + (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part66) + (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part75) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part66, estimate.part75, estimate.part74))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part77",
+                    "min(min(estimate.part76, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part78",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part44 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part45, estimate.part43 / estimate.part43"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part46 / 1.0 +"
+                        " estimate.part44 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(estimate.part47, estimate.part43 / estimate.part43 if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part42 * (estimate.part43 / estimate.part43"
+                        " if estimate.part42 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * estimate.part46 / 1.0 + estimate.part50 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride5.partial_acc == 1 else 1.0), estimate.part41 / estimate.part41"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part40 if estimate.part46 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part47 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41 / estimate.part41"
-                        " if stride3.o == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part40 if estimate.part46 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " if stride5.partial_acc == 1 else 1.0), estimate.part43 / estimate.part43"
+                        " if stride3.partial_acc == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part42 if estimate.part48 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part49 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part43 / estimate.part43"
+                        " if stride3.o == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part42 if estimate.part48 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part74 - estimate.part75) * float(estimate.part33 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part76 - estimate.part77) * float(estimate.part35 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part77", "float(cdiv(estimate.part39, gpu.sms)) * estimate.part76 / rate.clock"),
-                ("estimate.part78", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part64)"),
-                ("estimate.part79", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part80", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part81", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part82",
-                    (
-                        "max(min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8)"
-                        " if stride1.o == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part83",
-                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part61, fit(E, config.merge)))",
-                ),
+                ("estimate.part79", "float(cdiv(estimate.part41, gpu.sms)) * estimate.part78 / rate.clock"),
+                ("estimate.part80", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)"),
+                ("estimate.part81", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part82", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part83", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
                     "estimate.part84",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part83)) +"
-                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part62) > estimate.part83"
-                        " else 0.0)"
+                        "max(min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8)"
+                        " if stride1.o == 1 else 1, estimate.part34))"
                     ),
                 ),
-                ("estimate.part85", "float(estimate.part63) * estimate.part84 * 1.0"),
+                ("estimate.part85", "min(estimate.part33, cdiv(gpu.warp_size * estimate.part63, estimate.part34))"),
                 (
                     "estimate.part86",
                     (
+                        "fitted.nest_shuffle * log2(float(estimate.part85)) +"
+                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part64) > estimate.part85"
+                        " else 0.0)"
+                    ),
+                ),
+                ("estimate.part87", "float(estimate.part65) * estimate.part86 * 1.0"),
+                (
+                    "estimate.part88",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part72 * 9 + estimate.part63 * 2 + estimate.part64 * 16"
-                        " + estimate.part73 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == 0"
-                        " else estimate.part78)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part64, estimate.part71)) +"
-                        " (0.0 if min(estimate.part71, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == 0"
-                        " else estimate.part78)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part73, estimate.part60)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part72, estimate.part82)) +"
-                        " (0.0 if min(estimate.part82, cdiv(fit(E, config.merge), estimate.part33 * gpu.warp_size)) =="
-                        " estimate.part61 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part72))) / 1.0) +"
-                        " (0.0 + estimate.part85 + estimate.part85 + float(estimate.part72) * estimate.part84 * 1.0) +"
+                        " (fitted.nest_issue * float(estimate.part74 * 9 + estimate.part65 * 2 + estimate.part66 * 16"
+                        " + estimate.part75 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part57)) +"
+                        " (0.0 if min(estimate.part57, cdiv(estimate.part33, estimate.part35 * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part66, estimate.part73)) +"
+                        " (0.0 if min(estimate.part73, cdiv(estimate.part33, estimate.part35 * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part75, estimate.part62)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part74, estimate.part84)) +"
+                        " (0.0 if min(estimate.part84, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) =="
+                        " estimate.part63 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part74))) / 1.0) +"
+                        " (0.0 + estimate.part87 + estimate.part87 + float(estimate.part74) * estimate.part86 * 1.0) +"
                         " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part87",
+                    "estimate.part89",
                     (
-                        "float(cdiv(estimate.part39, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part86 /"
+                        "float(cdiv(estimate.part41, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part88 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part88",
+                    "estimate.part90",
                     (
-                        "max(float(cdiv(estimate.part39, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part75, rate.threads) /"
-                        " float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part42 + estimate.part42 + estimate.part48), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part41, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part77, rate.threads) /"
+                        " float(estimate.part35 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part44 + estimate.part44 + estimate.part50), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part89", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part90", "log2(float(min(estimate.part32, estimate.part62))) * 1.0"),
-                ("estimate.part91", "float(estimate.part39) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part92", "fit(8, estimate.part32 * fit(I, config.merge) // 1024)"),
-                ("estimate.part93", "estimate.part38 * tiles(I, fit(I, config.merge))"),
-                ("estimate.part94", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
-                ("estimate.part95", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part96", "1.0 * estimate.part94 * (estimate.part41 / estimate.part41) * estimate.part95"),
-                ("estimate.part97", "estimate.part96 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part98", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
-                (
-                    "estimate.part99",
-                    (
-                        "max(estimate.part50, min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 4)"
-                        " if stride3.partial_max == 1 else 1, 1), estimate.part52,"
-                        " min(estimate.part54, fit(I, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part100",
-                    (
-                        "max(min(estimate.part99, estimate.part32 * fit(I, config.merge) //"
-                        " (estimate.part92 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part101", "cdiv(estimate.part92 * gpu.warp_size * estimate.part100, fit(I, config.merge))"),
+                ("estimate.part91", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part92", "log2(float(min(estimate.part33, estimate.part64))) * 1.0"),
+                ("estimate.part93", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part94", "fit(I, min(config.merge, 16384 // estimate.part33))"),
+                ("estimate.part95", "fit(8, estimate.part33 * estimate.part94 // 1024)"),
+                ("estimate.part96", "cdiv(estimate.part40 * tiles(I, estimate.part94), gpu.sms)"),
+                ("estimate.part97", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part94))"),
+                ("estimate.part98", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part99", "1.0 * estimate.part97 * (estimate.part43 / estimate.part43) * estimate.part98"),
+                ("estimate.part100", "estimate.part99 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part101", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
                 (
                     "estimate.part102",
                     (
-                        "cdiv(fit(I, config.merge), min(estimate.part92 * gpu.warp_size,"
-                        " cdiv(fit(I, config.merge), estimate.part100))) * cdiv(1, min(1, estimate.part101)) *"
-                        " cdiv(1, min(1, estimate.part101))"
+                        "max(estimate.part52, min(min(1 if estimate.part101 < 16 else estimate.part101, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, 1), estimate.part54,"
+                        " min(estimate.part56, estimate.part94))"
                     ),
                 ),
                 (
                     "estimate.part103",
-                    "estimate.part102 * cdiv(estimate.part32, min(estimate.part32, estimate.part101))",
+                    (
+                        "max(min(estimate.part102, estimate.part33 * estimate.part94 //"
+                        " (estimate.part95 * gpu.warp_size)), 1)"
+                    ),
                 ),
-                ("estimate.part104", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part104", "cdiv(estimate.part95 * gpu.warp_size * estimate.part103, estimate.part94)"),
                 (
                     "estimate.part105",
                     (
-                        "max(estimate.part66, min(min(1 if estimate.part104 < 16 else estimate.part104, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1), estimate.part68,"
-                        " min(estimate.part70, fit(I, config.merge)))"
+                        "cdiv(estimate.part94, min(estimate.part95 * gpu.warp_size,"
+                        " cdiv(estimate.part94, estimate.part103))) * cdiv(1, min(1, estimate.part104)) *"
+                        " cdiv(1, min(1, estimate.part104))"
                     ),
                 ),
                 (
                     "estimate.part106",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part99 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part103) + (1.0 if estimate.part105 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part103) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part103, estimate.part102))) + 1.0"
-                    ),
+                    "estimate.part105 * cdiv(estimate.part33, min(estimate.part33, estimate.part104))",
                 ),
-                (
-                    "estimate.part107",
-                    "min(min(estimate.part106, 255.0), rate.registers / float(estimate.part92 * gpu.warp_size))",
-                ),
+                ("estimate.part107", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
                 (
                     "estimate.part108",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part97 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part43, estimate.part95 *"
-                        " (float(max(split.j, 1)) if estimate.part95 >= float(stride4.partial_max) else 1.0)"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part41 / estimate.part41 *"
-                        " (estimate.part95 if estimate.part41 / estimate.part41 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part94 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part94 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part97 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part45, estimate.part95 *"
-                        " (float(max(split.j, 1)) if estimate.part95 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part41 / estimate.part41 *"
-                        " (estimate.part95 if estimate.part41 / estimate.part41 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part94 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part94 >= float(stride2.partial_sum)"
+                        "max(estimate.part68, min(min(1 if estimate.part107 < 16 else estimate.part107, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, 1), estimate.part70,"
+                        " min(estimate.part72, estimate.part94))"
+                    ),
+                ),
+                (
+                    "estimate.part109",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part102 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part106) + (1.0 if estimate.part108 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part106) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part106, estimate.part105))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part110",
+                    "min(min(estimate.part109, 255.0), rate.registers / float(estimate.part95 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part111",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part100 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part45, estimate.part98 *"
+                        " (float(max(split.j, 1)) if estimate.part98 >= float(stride4.partial_max) else 1.0)"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part43 / estimate.part43 *"
+                        " (estimate.part98 if estimate.part43 / estimate.part43 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part97 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part97 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part100 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part47, estimate.part98 *"
+                        " (float(max(split.j, 1)) if estimate.part98 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part43 / estimate.part43 *"
+                        " (estimate.part98 if estimate.part43 / estimate.part43 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part97 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part97 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part96 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part95 if stride3.lse == 1 else 1.0), estimate.part41 /"
-                        " estimate.part41 * (estimate.part95"
-                        " if estimate.part41 / estimate.part41 >= float(stride3.lse) else 1.0)"
-                        " if stride2.lse == 1 else 1.0), estimate.part94 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part94 >= float(stride2.lse) else 1.0)"
+                        " (estimate.part99 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part98 if stride3.lse == 1 else 1.0), estimate.part43 /"
+                        " estimate.part43 * (estimate.part98"
+                        " if estimate.part43 / estimate.part43 >= float(stride3.lse) else 1.0)"
+                        " if stride2.lse == 1 else 1.0), estimate.part97 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part97 >= float(stride2.lse) else 1.0)"
                         " if stride1.lse == 1 else 1.0) * 4.0)) if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part106 - estimate.part107) * float(estimate.part92 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part109 - estimate.part110) * float(estimate.part95 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part109", "float(cdiv(estimate.part93, gpu.sms)) * estimate.part108 / rate.clock"),
-                ("estimate.part110", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
-                ("estimate.part111", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part112", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
+                ("estimate.part112", "float(estimate.part96) * estimate.part111 / rate.clock"),
+                ("estimate.part113", "gcd(16, stride2.lse if with_lse else 0, stride1.lse if with_lse else 0, B)"),
+                ("estimate.part114", "gcd(16, stride3.lse if with_lse else 0, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part115", "gcd(16, stride3.lse if with_lse else 0, stride2.lse if with_lse else 0, I)"),
                 (
-                    "estimate.part113",
+                    "estimate.part116",
                     (
-                        "max(min(min(1 if estimate.part110 < 16 else estimate.part110, 16, 4) if stride3.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part111 < 16 else estimate.part111, 16, 4)"
+                        "max(min(min(1 if estimate.part113 < 16 else estimate.part113, 16, 4) if stride3.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part114 < 16 else estimate.part114, 16, 4)"
                         " if stride2.lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part112 < 16 else estimate.part112, 16, 4) if stride1.lse == 1"
-                        " else 1, fit(I, config.merge)))"
+                        " min(min(1 if estimate.part115 < 16 else estimate.part115, 16, 4) if stride1.lse == 1"
+                        " else 1, estimate.part94))"
                     ),
                 ),
+                ("estimate.part117", "min(estimate.part33, cdiv(gpu.warp_size * estimate.part103, estimate.part94))"),
                 (
-                    "estimate.part114",
-                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part100, fit(I, config.merge)))",
-                ),
-                (
-                    "estimate.part115",
+                    "estimate.part118",
                     (
-                        "float(estimate.part102) * (fitted.nest_shuffle * log2(float(estimate.part114)) +"
-                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part101) > estimate.part114"
+                        "float(estimate.part105) * (fitted.nest_shuffle * log2(float(estimate.part117)) +"
+                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part104) > estimate.part117"
                         " else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part116",
+                    "estimate.part119",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part102 * ((21 if with_lse else 0) + 1) +"
-                        " estimate.part103 * (5 + (11 if with_lse else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part103, estimate.part99)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part103, estimate.part105)) +"
-                        " (0.0 if min(estimate.part105, cdiv(fit(I, config.merge) * estimate.part32, estimate.part92 *"
-                        " gpu.warp_size)) == estimate.part100"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part103))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part102, estimate.part113)) +"
-                        " (0.0 if min(estimate.part113, cdiv(fit(I, config.merge), estimate.part92 * gpu.warp_size))"
-                        " == estimate.part100 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part102))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part115 + estimate.part115) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part105 * ((21 if with_lse else 0) + 1) +"
+                        " estimate.part106 * (5 + (11 if with_lse else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part106, estimate.part102)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part106, estimate.part108)) +"
+                        " (0.0 if min(estimate.part108, cdiv(estimate.part94 * estimate.part33, estimate.part95 *"
+                        " gpu.warp_size)) == estimate.part103"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part106))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part105, estimate.part116)) +"
+                        " (0.0 if min(estimate.part116, cdiv(estimate.part94, estimate.part95 * gpu.warp_size)) =="
+                        " estimate.part103 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part105))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part118 + estimate.part118) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part117",
+                    "estimate.part120",
                     (
-                        "float(cdiv(estimate.part93, gpu.sms) * estimate.part92 * gpu.warp_size) * estimate.part116 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part96 * estimate.part95 * gpu.warp_size) * estimate.part119 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part118",
+                    "estimate.part121",
                     (
-                        "max(float(cdiv(estimate.part93, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part107, rate.threads) /"
-                        " float(estimate.part92 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part97 + estimate.part97), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part96) / max(min(min(min(rate.registers / estimate.part110, rate.threads)"
+                        " / float(estimate.part95 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part100 + estimate.part100), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part119", "log2(float(min(estimate.part32, estimate.part101))) * 1.0"),
-                ("estimate.part120", "float(estimate.part93) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part122", "log2(float(min(estimate.part33, estimate.part104))) * 1.0"),
+                (
+                    "estimate.part123",
+                    "float(estimate.part40 * tiles(I, estimate.part94)) * fitted.nest_dispatch / rate.clock",
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1077,24 +1165,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -1125,7 +1213,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -1387,7 +1475,12 @@ DESCRIPTION = runtime.Description(
                         "I",
                         "J",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1470,7 +1563,12 @@ DESCRIPTION = runtime.Description(
                         "I",
                         "J",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1494,17 +1592,23 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "attention_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"
-                        " if split.j > 1 else 0"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
                         "tiles(I, 1)",
                         "tiles(G * R, 1)",
                         "E",
@@ -1515,8 +1619,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(T)",
@@ -1525,29 +1632,50 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "attention_stream_merge_2",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, fit(I, config.merge)) if split.j > 1"
-                        " and with_lse else 0"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I,"
+                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and with_lse else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(I, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(I, fit(I, config.merge))", "tiles(G * R, 1)", "B", "G", "R", "I", "split.j",
-                        "dtype(call.int)", "1", "1", "fit(I, config.merge)", "divides(fit(I, config.merge), I)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "with_lse",
+                        (
+                            "tiles(I, fit(I, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(G * R, 1)",
+                        "B",
+                        "G",
+                        "R",
+                        "I",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(I, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), I)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "with_lse",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="ffaaf12645fe",
+            digest="94773d7f8fc2",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
                 " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1676,7 +1804,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
-                " and E <= 512 and R > 0"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
             ),
             preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
             knobs=(
@@ -1684,8 +1812,8 @@ DESCRIPTION = runtime.Description(
                     "operands",
                     ("given", "aligned"),
                     (
-                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                        " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                        " and aligned.q and stride1.q == 1"
                         " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
                         " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                         " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
@@ -1706,7 +1834,7 @@ DESCRIPTION = runtime.Description(
                         " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
                         " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
                         " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                     ),
                     alternatives=(
                         (
@@ -1716,8 +1844,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                            " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                            " if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                            " and aligned.q and stride1.q == 1"
                             " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
                             " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
                             " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
@@ -1738,7 +1866,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
                             " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
                             " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                            " else 'aligned'"
                         ),
                     ),
                 ),
@@ -1760,7 +1889,19 @@ DESCRIPTION = runtime.Description(
                     (2, 3, 4),
                     "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob(
+                    "softmax",
+                    ("speculative", "checked"),
+                    "'speculative' if (6 if given.slope else 0) == 0 else 'checked'",
+                ),
+                runtime.Knob(
+                    "weights",
+                    ("under", "after"),
+                    (
+                        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
+                        " and stream.width + 2 * tile.j <= 384 else 'after'"
+                    ),
+                ),
                 runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
                 runtime.Knob(
                     "grid",
@@ -1797,17 +1938,19 @@ DESCRIPTION = runtime.Description(
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part4 *"
                 " (fitted.stream_hopper_tile + float(tile.i) *"
-                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes) + 0.0 * fitted.stream_search +"
-                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
-                " overlapped(0.0 + estimate.part9 * (estimate.part12 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " estimate.part9 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock, estimate.part9 *"
-                " ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part9 *"
-                " (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock, estimate.part9 *"
-                " (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
-                " float(estimate.part2 * (stream.rows * (2 * min(D, estimate.part10) + stream.width * 2) +"
+                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) +"
+                " 0.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
+                " rate.clock + overlapped(0.0 + estimate.part9 * (estimate.part12 * fitted.stream_hopper_wgmma) /"
+                " rate.clock, estimate.part9 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock,"
+                " estimate.part9 * ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 *"
+                " fitted.stream_consumer_lanes) * 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) /"
+                " rate.clock, estimate.part9 * (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) *"
+                " rate.clock / rate.l2 * (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) +"
+                " float(tile.j * stream.widened) * fitted.stream_hopper_widening / rate.lanes) / rate.clock,"
+                " estimate.part9 * (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) /"
+                " rate.clock, float(estimate.part2 *"
+                " (stream.rows * (2 * min(D, estimate.part10) + stream.width * 2) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14)) / rate.memory))"
             ),
             terms=(
@@ -1989,7 +2132,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
                 ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
-                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
+                (
+                    "stream.key_bytes",
+                    "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
+                ),
                 (
                     "stream.allows_tma",
                     (
@@ -2004,11 +2150,39 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.widened", "0"),
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.i *"
-                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.i * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
+                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.i *"
+                        " min(max(next_power_of_2(E), 16), 128)) // (tile.i * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.tma_queries",
+                    (
+                        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
+                        " and describable(256, operands.stride2.q, bytes.q)"
+                        " and describable(R, operands.stride3.q, bytes.q)"
+                        " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride3.q * bytes.q % 16 == 0"
+                        " and operands.stride2.q * bytes.q % 16 == 0"
+                        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
+                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0"
+                        " and 64 % max(R, 1) == 0 and D * bytes.q % 16 == 0"
+                    ),
+                ),
+                (
+                    "stream.tma_result",
+                    (
+                        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
+                        " and describable(256, stride2.o, bytes.o) and describable(R, stride3.o, bytes.o)"
+                        " and stride4.o * bytes.o % 16 == 0 and stride3.o * bytes.o % 16 == 0"
+                        " and stride2.o * bytes.o % 16 == 0 and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
+                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0"
+                        " and 64 % max(R, 1) == 0 and E * bytes.o % 16 == 0"
+                        " and tile.i * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
+                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
                     ),
                 ),
                 ("stream.consumers", "tile.i // 64"),
@@ -2099,7 +2273,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part12",
                     (
                         "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part10 + tile.j *"
-                        " estimate.part11)) / rate.mma"
+                        " estimate.part11)) / rate.mma * float(stream.key_bytes) /"
+                        " float(2 * (estimate.part10 + main_tile(E, 16) + rest_tile(E, 16)))"
                     ),
                 ),
                 (
@@ -2108,51 +2283,53 @@ DESCRIPTION = runtime.Description(
                         "(float(tile.i * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
                         " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
-                        " estimate.part8, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.i * stream.width)) /"
-                        " rate.lanes"
+                        " estimate.part8, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.i * tile.j) *"
+                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part14", "2 * min(D, estimate.part10) + 2 * min(E, estimate.part11)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "8780.0"),
-                ("fitted.stream_hopper_tile", "31.9"),
-                ("fitted.stream_hopper_store", "21.8"),
-                ("fitted.stream_hopper_first_step", "0.328"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_hopper_tile", "31.5"),
+                ("fitted.stream_hopper_tma_store", "13.4"),
+                ("fitted.stream_hopper_store", "17.5"),
+                ("fitted.stream_hopper_first_step", "0.336"),
                 ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "4220.0"),
-                ("fitted.stream_hopper_wgmma", "1.17"),
-                ("fitted.stream_hopper_lanes", "2.61"),
-                ("fitted.stream_consumer_mma", "0.714"),
-                ("fitted.stream_consumer_lanes", "0.918"),
-                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_clear_counter", "6300.0"),
+                ("fitted.stream_hopper_wgmma", "0.888"),
+                ("fitted.stream_hopper_lanes", "2.44"),
+                ("fitted.stream_consumer_mma", "1.04"),
+                ("fitted.stream_consumer_lanes", "0.93"),
+                ("fitted.stream_consumer_step", "767.0"),
                 ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_hopper_pointers", "2.09"),
+                ("fitted.stream_hopper_widening", "15.4"),
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_hopper_maximum", "1.05"),
                 ("invariance.batch", "B + G + R + J"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "I"),
             ),
             legal=(
-                "stream.query_slots >= 1",
+                "1 <= stream.query_slots",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
-                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                    " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
-                    " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.k and operands.stride1.k == 1"
+                    "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
+                    " and operands.stride1.q == 1 and (operands.stride4.q % 16 == 0"
+                    " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+                    " or stream.head_multiple > 1) and operands.aligned.k and operands.stride1.k == 1"
                     " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
                     " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
                     " and operands.aligned.v and operands.stride1.v == 1"
                     " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
                     " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
-                    " and E <= 512 and R > 0"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
                 ),
             ),
             sensible=(
@@ -2378,20 +2555,44 @@ DESCRIPTION = runtime.Description(
                     tensors=("q_aligned", "k_aligned", "v_aligned", "slope", "o", "lse", "redo_flags", "tile_counter"),
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
-                        "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
-                        "I", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
+                        "operands.stride2.q", "D", "E", "stride2.o", "tiles(I * R, tile.i)",
+                        "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)", "I", "J",
+                        "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
                         "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
-                        "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'", "rest_tile(E, 16)",
-                        "main_tile(E, 16)", "config.overlap", "(causal or given.window or given.ahead) and I > 1",
-                        "tile.i", "R", "given.window", "given.ahead", "causal", "main_tile(D, 16) <= D",
+                        "main_tile(D, 16)", "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'",
+                        "rest_tile(E, 16)", "main_tile(E, 16)", "stream.tma_result", "max(next_power_of_2(E), 16)",
+                        "config.overlap", "(causal or given.window or given.ahead) and I > 1", "tile.i", "R",
+                        "given.window", "given.ahead", "causal", "main_tile(D, 16) <= D",
                         "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
-                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
-                        "max(next_power_of_2(E), 16)", "given.slope", "given.cap", "gpu.capability >= 75",
-                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights == 'under'",
+                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'", "given.slope",
+                        "given.cap", "gpu.capability >= 75", "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "config.softmax == 'speculative'", "config.weights == 'under'",
                         "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
                         "with_lse",
                     ),
                     descriptors=(
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and main_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and rest_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 16)"),
+                            offset="0",
+                        ),
                         runtime.Descriptor(
                             "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, 16) > 0",
@@ -2432,6 +2633,14 @@ DESCRIPTION = runtime.Description(
                             block=("1", "1", "tile.j", "rest_tile(E, 16)"),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "o",
+                            when="stream.tma_result",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
+                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "stride3.o", "stride1.o"),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "168 if stream.consumers == 2 else 128"),
@@ -2443,7 +2652,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="fa60d9e14c9c",
-            applies="not (D <= 1024 and E <= 512 and R > 0)",
+            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -1718,4 +1718,4 @@ def block_scaled_linear_backward_dw_scale_slabs_g_looped(
     tl.store(dw_scale_ptrs, total, u_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(block_scaled_linear_backward_dw_scale, DESCRIPTION, digest="b556ea0501cd")
+KERNEL = runtime.Kernel(block_scaled_linear_backward_dw_scale, DESCRIPTION, digest="41056ea94230")

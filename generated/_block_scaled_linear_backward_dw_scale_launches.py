@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear_backward_dw_scale",
-    digest="b556ea0501cd",
+    digest="41056ea94230",
     signature=runtime.Signature(
         sizes=("M", "N", "K"),
         tensors=(
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="staged_split_flat",
-            digest="494b208f4308",
+            digest="ed2afbd0c208",
             applies=(
                 "cdiv(N, 128) * (K / 128) * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -92,7 +92,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 8"
+                        " and float(min(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -167,6 +172,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -206,42 +222,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -254,8 +351,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -345,24 +456,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27_stream_1, 1.0), 0.0) +"
-                " estimate.part28_stream_1 + (0.0 + float(estimate.part26_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part26_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part50_stream_1, estimate.part57_stream_1,"
-                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part41_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
-                " max(float(estimate.part25_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part49_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part50_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part58_stream_1,"
+                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part51_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part52_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -391,20 +504,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part9_deep_1)) /"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part11_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part11_deep_1, 1.0), 0.0) + estimate.part12_deep_1 +"
-                " (0.0 + float(estimate.part10_deep_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part10_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part34_deep_1, estimate.part41_deep_1,"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
+                " / rate.memory, estimate.part35_deep_1, estimate.part41_deep_1,"
                 " (estimate.part42_deep_1 * (estimate.part43_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part25_deep_1))) * 1.0)) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part40_deep_1 *"
-                " max(float(estimate.part9_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part33_deep_1) +"
-                " max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part34_deep_1)"
+                " + max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part44_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part34_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
+                " (estimate.part35_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 *"
                 " max(1.0 - estimate.part2 / max(estimate.part1, 1.0), 0.0) +"
@@ -509,6 +622,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -628,9 +742,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -640,28 +756,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -679,231 +796,253 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "fit(8, estimate.part24_stream_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part26_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part27_stream_1",
-                    "float(min(estimate.part26_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part24_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
                 ),
-                ("estimate.part28_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part29_stream_1", "estimate.part2_stream_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part30_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part31_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part32_stream_1",
-                    "1.0 * estimate.part30_stream_1 * (estimate.part31_stream_1 / estimate.part31_stream_1)",
+                    "estimate.part29_stream_1",
+                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part33_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part30_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                (
+                    "estimate.part31_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                ),
+                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
+                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
                 (
                     "estimate.part34_stream_1",
+                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                ),
+                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
+                (
+                    "estimate.part36_stream_1",
                     (
-                        "estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1) *"
+                        "estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part35_stream_1",
+                    "estimate.part37_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part35_stream_1 < 16 else estimate.part35_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part40_stream_1",
-                    (
-                        "max(min(estimate.part39_stream_1, estimate.part24_stream_1 * fit(M, config.merge_1) //"
-                        " (estimate.part25_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part41_stream_1",
-                    "cdiv(estimate.part25_stream_1 * gpu.warp_size * estimate.part40_stream_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
+                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part42_stream_1",
                     (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part25_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part40_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part41_stream_1))"
+                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part43_stream_1", "estimate.part42_stream_1 * cdiv(1, min(1, estimate.part41_stream_1))"),
+                (
+                    "estimate.part43_stream_1",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
+                ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "estimate.part43_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part41_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part43_stream_1))"
                     ),
                 ),
-                ("estimate.part45_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
                     "estimate.part46_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
-                        " min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
                     ),
                 ),
-                (
-                    "estimate.part47_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part39_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) +"
-                        " (1.0 if estimate.part46_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part42_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part44_stream_1, estimate.part42_stream_1, estimate.part43_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
+                ("estimate.part47_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part48_stream_1",
                     (
-                        "min(min(estimate.part47_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size))"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part49_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part34_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 /"
-                        " estimate.part33_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part31_stream_1 / estimate.part31_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 / estimate.part31_stream_1"
-                        " if estimate.part30_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part32_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part30_stream_1"
-                        " if stride2.x_scale == 1 else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part30_stream_1 if estimate.part31_stream_1 / estimate.part31_stream_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part28_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1) * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part31_stream_1 / estimate.part31_stream_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 / estimate.part31_stream_1"
-                        " if estimate.part30_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part47_stream_1 - estimate.part48_stream_1) *"
-                        " float(estimate.part25_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_stream_1) +"
+                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part50_stream_1",
-                    "float(cdiv(estimate.part29_stream_1, gpu.sms)) * estimate.part49_stream_1 / rate.clock",
-                ),
-                ("estimate.part51_stream_1", "cdiv(fit(M, config.merge_1), estimate.part25_stream_1 * gpu.warp_size)"),
-                ("estimate.part52_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
-                ("estimate.part53_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                (
-                    "estimate.part54_stream_1",
                     (
-                        "max(min(min(1 if estimate.part52_stream_1 < 16 else estimate.part52_stream_1, 16, 4)"
-                        " if stride3.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
-                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, fit(M, config.merge_1)))"
+                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
+                    "estimate.part51_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
+                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part34_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
+                        " if stride2.x_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
+                ("estimate.part53_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                (
                     "estimate.part55_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part40_stream_1,"
-                        " fit(M, config.merge_1)))"
+                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
+                        " if stride3.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
+                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43_stream_1 + estimate.part44_stream_1 * 3 +"
-                        " estimate.part42_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part44_stream_1, estimate.part39_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part42_stream_1, estimate.part46_stream_1)) +"
-                        " (0.0 if min(estimate.part46_stream_1, estimate.part51_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part42_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part43_stream_1, estimate.part54_stream_1))"
-                        " + (0.0 if min(estimate.part54_stream_1, estimate.part51_stream_1) =="
-                        " estimate.part40_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part43_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part41_stream_1) >"
-                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "float(cdiv(estimate.part29_stream_1, gpu.sms) * estimate.part25_stream_1 * gpu.warp_size) *"
-                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
+                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part48_stream_1)) +"
+                        " (0.0 if min(estimate.part48_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part55_stream_1))"
+                        " + (0.0 if min(estimate.part55_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part45_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
+                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "max(float(cdiv(estimate.part29_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part48_stream_1, rate.threads) /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part34_stream_1 + estimate.part32_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part59_stream_1",
+                    (
+                        "max(float(estimate.part31_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part60_stream_1", "float(estimate.part29_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part61_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -913,24 +1052,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -1075,159 +1214,156 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "fit(8, estimate.part8_deep_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part10_deep_1", "cdiv(N, 128) * (K / 128) * M"),
+                ("estimate.part9_deep_1", "fit(M, min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
+                ("estimate.part11_deep_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part11_deep_1",
-                    "float(min(estimate.part10_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part12_deep_1",
+                    "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part12_deep_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part13_deep_1", "estimate.part0_deep_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part14_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part15_deep_1", "float(max(K / 128, 1))"),
+                ("estimate.part13_deep_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part14_deep_1", "cdiv(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1), gpu.sms)"),
+                ("estimate.part15_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part9_deep_1))"),
+                ("estimate.part16_deep_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part16_deep_1",
-                    "1.0 * estimate.part14_deep_1 * (estimate.part15_deep_1 / estimate.part15_deep_1)",
+                    "estimate.part17_deep_1",
+                    "1.0 * estimate.part15_deep_1 * (estimate.part16_deep_1 / estimate.part16_deep_1)",
                 ),
-                ("estimate.part17_deep_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part18_deep_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part18_deep_1",
+                    "estimate.part19_deep_1",
                     (
-                        "estimate.part16_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1) *"
+                        "estimate.part17_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part19_deep_1",
+                    "estimate.part20_deep_1",
                     (
                         "gcd(16, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part20_deep_1",
+                    "estimate.part21_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part21_deep_1",
+                    "estimate.part22_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride1.partial_sum_deep_1, K"
                         " / 128)"
                     ),
                 ),
                 (
-                    "estimate.part22_deep_1",
-                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
-                ),
-                (
                     "estimate.part23_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part19_deep_1 < 16 else estimate.part19_deep_1, 16, 4)"
-                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
-                        " min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
-                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
+                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
                 ),
                 (
                     "estimate.part24_deep_1",
                     (
-                        "max(min(estimate.part23_deep_1, estimate.part8_deep_1 * fit(M, config.merge_1) //"
-                        " (estimate.part9_deep_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
+                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
+                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
+                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part25_deep_1",
-                    "cdiv(estimate.part9_deep_1 * gpu.warp_size * estimate.part24_deep_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part26_deep_1",
-                    (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part9_deep_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part24_deep_1))) *"
-                        " cdiv(1, min(1, estimate.part25_deep_1))"
-                    ),
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1)",
                 ),
-                ("estimate.part27_deep_1", "estimate.part26_deep_1 * cdiv(1, min(1, estimate.part25_deep_1))"),
                 (
-                    "estimate.part28_deep_1",
+                    "estimate.part27_deep_1",
                     (
-                        "estimate.part27_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part25_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part25_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part29_deep_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part30_deep_1",
+                    "estimate.part29_deep_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
-                        " min(min(1 if estimate.part29_deep_1 < 16 else estimate.part29_deep_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
                     ),
                 ),
+                ("estimate.part30_deep_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part31_deep_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part23_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) +"
-                        " (1.0 if estimate.part30_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part28_deep_1, estimate.part26_deep_1, estimate.part27_deep_1))) + 1.0"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part9_deep_1),"
+                        " min(min(1 if estimate.part30_deep_1 < 16 else estimate.part30_deep_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part32_deep_1",
                     (
-                        "min(min(estimate.part31_deep_1, 255.0), rate.registers /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_deep_1) +"
+                        " (1.0 if estimate.part31_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part18_deep_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part17_deep_1 /"
-                        " estimate.part17_deep_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part17_deep_1 / estimate.part17_deep_1 >= float(stride4.partial_sum_deep_1)"
-                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 /"
-                        " estimate.part15_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part15_deep_1 / estimate.part15_deep_1 >= float(stride3.partial_sum_deep_1)"
-                        " else 1.0) if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 / estimate.part15_deep_1"
-                        " if estimate.part14_deep_1 >= float(stride2.partial_sum_deep_1) else 1.0)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16_deep_1 *"
-                        " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part14_deep_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part15_deep_1 / estimate.part15_deep_1 *"
-                        " (estimate.part14_deep_1 if estimate.part15_deep_1 / estimate.part15_deep_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part12_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part16_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1) * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part17_deep_1 /"
-                        " estimate.part17_deep_1 if stride3.attended == 1 else 1.0), estimate.part15_deep_1 /"
-                        " estimate.part15_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part15_deep_1 / estimate.part15_deep_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 / estimate.part15_deep_1"
-                        " if estimate.part14_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31_deep_1 - estimate.part32_deep_1) *"
-                        " float(estimate.part9_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part32_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
-                    "float(cdiv(estimate.part13_deep_1, gpu.sms)) * estimate.part33_deep_1 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part18_deep_1 /"
+                        " estimate.part18_deep_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part18_deep_1 / estimate.part18_deep_1 >= float(stride4.partial_sum_deep_1)"
+                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 /"
+                        " estimate.part16_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1"
+                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride3.partial_sum_deep_1)"
+                        " else 1.0) if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
+                        " if estimate.part15_deep_1 >= float(stride2.partial_sum_deep_1) else 1.0)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17_deep_1 *"
+                        " 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part15_deep_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part16_deep_1 / estimate.part16_deep_1 *"
+                        " (estimate.part15_deep_1 if estimate.part16_deep_1 / estimate.part16_deep_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part13_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part17_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1) * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part18_deep_1 /"
+                        " estimate.part18_deep_1 if stride3.attended == 1 else 1.0), estimate.part16_deep_1 /"
+                        " estimate.part16_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1"
+                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
+                        " if estimate.part15_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32_deep_1 - estimate.part33_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part35_deep_1", "cdiv(fit(M, config.merge_1), estimate.part9_deep_1 * gpu.warp_size)"),
+                ("estimate.part35_deep_1", "float(estimate.part14_deep_1) * estimate.part34_deep_1 / rate.clock"),
                 ("estimate.part36_deep_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
                 ("estimate.part37_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
@@ -1239,51 +1375,60 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
                         " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, fit(M, config.merge_1)))"
+                        " else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part39_deep_1",
-                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part24_deep_1, fit(M, config.merge_1)))",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1))",
                 ),
                 (
                     "estimate.part40_deep_1",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part27_deep_1 + estimate.part28_deep_1 * 3 +"
-                        " estimate.part26_deep_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part28_deep_1, estimate.part23_deep_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_deep_1, estimate.part30_deep_1)) +"
-                        " (0.0 if min(estimate.part30_deep_1, estimate.part35_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part38_deep_1)) +"
-                        " (0.0 if min(estimate.part38_deep_1, estimate.part35_deep_1) == estimate.part24_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part27_deep_1) *"
+                        " (fitted.nest_issue * float(estimate.part28_deep_1 + estimate.part29_deep_1 * 3 +"
+                        " estimate.part27_deep_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part31_deep_1)) +"
+                        " (0.0 if min(estimate.part31_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part38_deep_1)) +"
+                        " (0.0 if min(estimate.part38_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part25_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part28_deep_1) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part39_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part25_deep_1) >"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
                         " estimate.part39_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "float(cdiv(estimate.part13_deep_1, gpu.sms) * estimate.part9_deep_1 * gpu.warp_size) *"
+                        "float(estimate.part14_deep_1 * estimate.part10_deep_1 * gpu.warp_size) *"
                         " estimate.part40_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "max(float(cdiv(estimate.part13_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32_deep_1, rate.threads) /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part18_deep_1 + estimate.part16_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
+                        "max(float(estimate.part14_deep_1) /"
+                        " max(min(min(min(rate.registers / estimate.part33_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
                 ("estimate.part43_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part44_deep_1", "float(estimate.part13_deep_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part44_deep_1",
+                    (
+                        "float(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -1792,7 +1937,13 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(K / 128, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -1809,20 +1960,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_stream_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(K / 128, 1)", "N", "K", "M", "split.u2_1",
-                        "dtype(call.int)", "1", "1", "fit(M, config.merge_1)", "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "N",
+                        "K",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -1917,20 +2090,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_deep_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(K / 128, 1)", "N", "K", "M", "split.u2_1",
-                        "dtype(call.int)", "1", "1", "fit(M, config.merge_1)", "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "N",
+                        "K",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -2015,7 +2210,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_row_flat",
-            digest="6339a68e5383",
+            digest="4be8f46144f6",
             applies=(
                 "cdiv(N, 128) * (K / 128) * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -2081,7 +2276,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 8"
+                        " and float(min(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -2156,6 +2356,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -2195,42 +2406,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -2243,8 +2535,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -2331,24 +2637,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27_stream_1, 1.0), 0.0) +"
-                " estimate.part28_stream_1 + (0.0 + float(estimate.part26_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part26_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part50_stream_1, estimate.part57_stream_1,"
-                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part41_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
-                " max(float(estimate.part25_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part49_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part50_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part58_stream_1,"
+                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part51_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part52_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -2377,20 +2685,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part9_deep_1)) /"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part11_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part11_deep_1, 1.0), 0.0) + estimate.part12_deep_1 +"
-                " (0.0 + float(estimate.part10_deep_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part10_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part34_deep_1, estimate.part41_deep_1,"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
+                " / rate.memory, estimate.part35_deep_1, estimate.part41_deep_1,"
                 " (estimate.part42_deep_1 * (estimate.part43_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part25_deep_1))) * 1.0)) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part40_deep_1 *"
-                " max(float(estimate.part9_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part33_deep_1) +"
-                " max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part34_deep_1)"
+                " + max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part44_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part34_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
+                " (estimate.part35_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -2485,6 +2793,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -2604,9 +2913,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -2616,28 +2927,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -2655,231 +2967,253 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "fit(8, estimate.part24_stream_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part26_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part27_stream_1",
-                    "float(min(estimate.part26_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part24_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
                 ),
-                ("estimate.part28_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part29_stream_1", "estimate.part2_stream_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part30_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part31_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part32_stream_1",
-                    "1.0 * estimate.part30_stream_1 * (estimate.part31_stream_1 / estimate.part31_stream_1)",
+                    "estimate.part29_stream_1",
+                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part33_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part30_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                (
+                    "estimate.part31_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                ),
+                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
+                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
                 (
                     "estimate.part34_stream_1",
+                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                ),
+                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
+                (
+                    "estimate.part36_stream_1",
                     (
-                        "estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1) *"
+                        "estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part35_stream_1",
+                    "estimate.part37_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part35_stream_1 < 16 else estimate.part35_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part40_stream_1",
-                    (
-                        "max(min(estimate.part39_stream_1, estimate.part24_stream_1 * fit(M, config.merge_1) //"
-                        " (estimate.part25_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part41_stream_1",
-                    "cdiv(estimate.part25_stream_1 * gpu.warp_size * estimate.part40_stream_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
+                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part42_stream_1",
                     (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part25_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part40_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part41_stream_1))"
+                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part43_stream_1", "estimate.part42_stream_1 * cdiv(1, min(1, estimate.part41_stream_1))"),
+                (
+                    "estimate.part43_stream_1",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
+                ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "estimate.part43_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part41_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part43_stream_1))"
                     ),
                 ),
-                ("estimate.part45_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
                     "estimate.part46_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
-                        " min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
                     ),
                 ),
-                (
-                    "estimate.part47_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part39_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) +"
-                        " (1.0 if estimate.part46_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part42_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part44_stream_1, estimate.part42_stream_1, estimate.part43_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
+                ("estimate.part47_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part48_stream_1",
                     (
-                        "min(min(estimate.part47_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size))"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part49_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part34_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 /"
-                        " estimate.part33_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part31_stream_1 / estimate.part31_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 / estimate.part31_stream_1"
-                        " if estimate.part30_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part32_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part30_stream_1"
-                        " if stride2.x_scale == 1 else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part30_stream_1 if estimate.part31_stream_1 / estimate.part31_stream_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part28_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1) * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part31_stream_1 / estimate.part31_stream_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 / estimate.part31_stream_1"
-                        " if estimate.part30_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part47_stream_1 - estimate.part48_stream_1) *"
-                        " float(estimate.part25_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_stream_1) +"
+                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part50_stream_1",
-                    "float(cdiv(estimate.part29_stream_1, gpu.sms)) * estimate.part49_stream_1 / rate.clock",
-                ),
-                ("estimate.part51_stream_1", "cdiv(fit(M, config.merge_1), estimate.part25_stream_1 * gpu.warp_size)"),
-                ("estimate.part52_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
-                ("estimate.part53_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                (
-                    "estimate.part54_stream_1",
                     (
-                        "max(min(min(1 if estimate.part52_stream_1 < 16 else estimate.part52_stream_1, 16, 4)"
-                        " if stride3.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
-                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, fit(M, config.merge_1)))"
+                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
+                    "estimate.part51_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
+                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part34_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
+                        " if stride2.x_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
+                ("estimate.part53_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                (
                     "estimate.part55_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part40_stream_1,"
-                        " fit(M, config.merge_1)))"
+                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
+                        " if stride3.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
+                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43_stream_1 + estimate.part44_stream_1 * 3 +"
-                        " estimate.part42_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part44_stream_1, estimate.part39_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part42_stream_1, estimate.part46_stream_1)) +"
-                        " (0.0 if min(estimate.part46_stream_1, estimate.part51_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part42_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part43_stream_1, estimate.part54_stream_1))"
-                        " + (0.0 if min(estimate.part54_stream_1, estimate.part51_stream_1) =="
-                        " estimate.part40_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part43_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part41_stream_1) >"
-                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "float(cdiv(estimate.part29_stream_1, gpu.sms) * estimate.part25_stream_1 * gpu.warp_size) *"
-                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
+                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part48_stream_1)) +"
+                        " (0.0 if min(estimate.part48_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part55_stream_1))"
+                        " + (0.0 if min(estimate.part55_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part45_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
+                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "max(float(cdiv(estimate.part29_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part48_stream_1, rate.threads) /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part34_stream_1 + estimate.part32_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part59_stream_1",
+                    (
+                        "max(float(estimate.part31_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part60_stream_1", "float(estimate.part29_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part61_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -2889,24 +3223,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -3051,159 +3385,156 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "fit(8, estimate.part8_deep_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part10_deep_1", "cdiv(N, 128) * (K / 128) * M"),
+                ("estimate.part9_deep_1", "fit(M, min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
+                ("estimate.part11_deep_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part11_deep_1",
-                    "float(min(estimate.part10_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part12_deep_1",
+                    "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part12_deep_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part13_deep_1", "estimate.part0_deep_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part14_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part15_deep_1", "float(max(K / 128, 1))"),
+                ("estimate.part13_deep_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part14_deep_1", "cdiv(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1), gpu.sms)"),
+                ("estimate.part15_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part9_deep_1))"),
+                ("estimate.part16_deep_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part16_deep_1",
-                    "1.0 * estimate.part14_deep_1 * (estimate.part15_deep_1 / estimate.part15_deep_1)",
+                    "estimate.part17_deep_1",
+                    "1.0 * estimate.part15_deep_1 * (estimate.part16_deep_1 / estimate.part16_deep_1)",
                 ),
-                ("estimate.part17_deep_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part18_deep_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part18_deep_1",
+                    "estimate.part19_deep_1",
                     (
-                        "estimate.part16_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1) *"
+                        "estimate.part17_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part19_deep_1",
+                    "estimate.part20_deep_1",
                     (
                         "gcd(16, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part20_deep_1",
+                    "estimate.part21_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part21_deep_1",
+                    "estimate.part22_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride1.partial_sum_deep_1, K"
                         " / 128)"
                     ),
                 ),
                 (
-                    "estimate.part22_deep_1",
-                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
-                ),
-                (
                     "estimate.part23_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part19_deep_1 < 16 else estimate.part19_deep_1, 16, 4)"
-                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
-                        " min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
-                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
+                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
                 ),
                 (
                     "estimate.part24_deep_1",
                     (
-                        "max(min(estimate.part23_deep_1, estimate.part8_deep_1 * fit(M, config.merge_1) //"
-                        " (estimate.part9_deep_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
+                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
+                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
+                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part25_deep_1",
-                    "cdiv(estimate.part9_deep_1 * gpu.warp_size * estimate.part24_deep_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part26_deep_1",
-                    (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part9_deep_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part24_deep_1))) *"
-                        " cdiv(1, min(1, estimate.part25_deep_1))"
-                    ),
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1)",
                 ),
-                ("estimate.part27_deep_1", "estimate.part26_deep_1 * cdiv(1, min(1, estimate.part25_deep_1))"),
                 (
-                    "estimate.part28_deep_1",
+                    "estimate.part27_deep_1",
                     (
-                        "estimate.part27_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part25_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part25_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part29_deep_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part30_deep_1",
+                    "estimate.part29_deep_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
-                        " min(min(1 if estimate.part29_deep_1 < 16 else estimate.part29_deep_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
                     ),
                 ),
+                ("estimate.part30_deep_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part31_deep_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part23_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) +"
-                        " (1.0 if estimate.part30_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part28_deep_1, estimate.part26_deep_1, estimate.part27_deep_1))) + 1.0"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part9_deep_1),"
+                        " min(min(1 if estimate.part30_deep_1 < 16 else estimate.part30_deep_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part32_deep_1",
                     (
-                        "min(min(estimate.part31_deep_1, 255.0), rate.registers /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_deep_1) +"
+                        " (1.0 if estimate.part31_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part18_deep_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part17_deep_1 /"
-                        " estimate.part17_deep_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part17_deep_1 / estimate.part17_deep_1 >= float(stride4.partial_sum_deep_1)"
-                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 /"
-                        " estimate.part15_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part15_deep_1 / estimate.part15_deep_1 >= float(stride3.partial_sum_deep_1)"
-                        " else 1.0) if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 / estimate.part15_deep_1"
-                        " if estimate.part14_deep_1 >= float(stride2.partial_sum_deep_1) else 1.0)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16_deep_1 *"
-                        " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part14_deep_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part15_deep_1 / estimate.part15_deep_1 *"
-                        " (estimate.part14_deep_1 if estimate.part15_deep_1 / estimate.part15_deep_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part12_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part16_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1) * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part17_deep_1 /"
-                        " estimate.part17_deep_1 if stride3.attended == 1 else 1.0), estimate.part15_deep_1 /"
-                        " estimate.part15_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part15_deep_1 / estimate.part15_deep_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 / estimate.part15_deep_1"
-                        " if estimate.part14_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31_deep_1 - estimate.part32_deep_1) *"
-                        " float(estimate.part9_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part32_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
-                    "float(cdiv(estimate.part13_deep_1, gpu.sms)) * estimate.part33_deep_1 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part18_deep_1 /"
+                        " estimate.part18_deep_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part18_deep_1 / estimate.part18_deep_1 >= float(stride4.partial_sum_deep_1)"
+                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 /"
+                        " estimate.part16_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1"
+                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride3.partial_sum_deep_1)"
+                        " else 1.0) if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
+                        " if estimate.part15_deep_1 >= float(stride2.partial_sum_deep_1) else 1.0)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17_deep_1 *"
+                        " 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part15_deep_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part16_deep_1 / estimate.part16_deep_1 *"
+                        " (estimate.part15_deep_1 if estimate.part16_deep_1 / estimate.part16_deep_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part13_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part17_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1) * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part18_deep_1 /"
+                        " estimate.part18_deep_1 if stride3.attended == 1 else 1.0), estimate.part16_deep_1 /"
+                        " estimate.part16_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1"
+                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
+                        " if estimate.part15_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32_deep_1 - estimate.part33_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part35_deep_1", "cdiv(fit(M, config.merge_1), estimate.part9_deep_1 * gpu.warp_size)"),
+                ("estimate.part35_deep_1", "float(estimate.part14_deep_1) * estimate.part34_deep_1 / rate.clock"),
                 ("estimate.part36_deep_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
                 ("estimate.part37_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
@@ -3215,51 +3546,60 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
                         " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, fit(M, config.merge_1)))"
+                        " else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part39_deep_1",
-                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part24_deep_1, fit(M, config.merge_1)))",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1))",
                 ),
                 (
                     "estimate.part40_deep_1",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part27_deep_1 + estimate.part28_deep_1 * 3 +"
-                        " estimate.part26_deep_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part28_deep_1, estimate.part23_deep_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_deep_1, estimate.part30_deep_1)) +"
-                        " (0.0 if min(estimate.part30_deep_1, estimate.part35_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part38_deep_1)) +"
-                        " (0.0 if min(estimate.part38_deep_1, estimate.part35_deep_1) == estimate.part24_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part27_deep_1) *"
+                        " (fitted.nest_issue * float(estimate.part28_deep_1 + estimate.part29_deep_1 * 3 +"
+                        " estimate.part27_deep_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part31_deep_1)) +"
+                        " (0.0 if min(estimate.part31_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part38_deep_1)) +"
+                        " (0.0 if min(estimate.part38_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part25_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part28_deep_1) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part39_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part25_deep_1) >"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
                         " estimate.part39_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "float(cdiv(estimate.part13_deep_1, gpu.sms) * estimate.part9_deep_1 * gpu.warp_size) *"
+                        "float(estimate.part14_deep_1 * estimate.part10_deep_1 * gpu.warp_size) *"
                         " estimate.part40_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "max(float(cdiv(estimate.part13_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32_deep_1, rate.threads) /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part18_deep_1 + estimate.part16_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
+                        "max(float(estimate.part14_deep_1) /"
+                        " max(min(min(min(rate.registers / estimate.part33_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
                 ("estimate.part43_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part44_deep_1", "float(estimate.part13_deep_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part44_deep_1",
+                    (
+                        "float(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -3640,7 +3980,13 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(K / 128, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -3657,20 +4003,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_stream_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(K / 128, 1)", "N", "K", "M", "split.u2_1",
-                        "dtype(call.int)", "1", "1", "fit(M, config.merge_1)", "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "N",
+                        "K",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -3765,20 +4133,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_deep_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(K / 128, 1)", "N", "K", "M", "split.u2_1",
-                        "dtype(call.int)", "1", "1", "fit(M, config.merge_1)", "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "N",
+                        "K",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -3888,7 +4278,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_looped_flat",
-            digest="eb04605da583",
+            digest="c6e526401810",
             applies=(
                 "cdiv(N, 128) * (K / 128) * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -3954,7 +4344,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 8"
+                        " and float(min(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -4029,6 +4424,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -4068,42 +4474,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -4116,8 +4603,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -4198,24 +4699,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27_stream_1, 1.0), 0.0) +"
-                " estimate.part28_stream_1 + (0.0 + float(estimate.part26_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part26_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part50_stream_1, estimate.part57_stream_1,"
-                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part41_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
-                " max(float(estimate.part25_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part49_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part50_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part58_stream_1,"
+                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part51_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part52_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -4244,20 +4747,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part9_deep_1)) /"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part11_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part11_deep_1, 1.0), 0.0) + estimate.part12_deep_1 +"
-                " (0.0 + float(estimate.part10_deep_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part10_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part34_deep_1, estimate.part41_deep_1,"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
+                " / rate.memory, estimate.part35_deep_1, estimate.part41_deep_1,"
                 " (estimate.part42_deep_1 * (estimate.part43_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part25_deep_1))) * 1.0)) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part40_deep_1 *"
-                " max(float(estimate.part9_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part33_deep_1) +"
-                " max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part34_deep_1)"
+                " + max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part44_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part34_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
+                " (estimate.part35_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -4352,6 +4855,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -4471,9 +4975,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -4483,28 +4989,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -4522,231 +5029,253 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "fit(8, estimate.part24_stream_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part26_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part27_stream_1",
-                    "float(min(estimate.part26_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part24_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
                 ),
-                ("estimate.part28_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part29_stream_1", "estimate.part2_stream_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part30_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part31_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part32_stream_1",
-                    "1.0 * estimate.part30_stream_1 * (estimate.part31_stream_1 / estimate.part31_stream_1)",
+                    "estimate.part29_stream_1",
+                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part33_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part30_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                (
+                    "estimate.part31_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                ),
+                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
+                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
                 (
                     "estimate.part34_stream_1",
+                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                ),
+                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
+                (
+                    "estimate.part36_stream_1",
                     (
-                        "estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1) *"
+                        "estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part35_stream_1",
+                    "estimate.part37_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part35_stream_1 < 16 else estimate.part35_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part40_stream_1",
-                    (
-                        "max(min(estimate.part39_stream_1, estimate.part24_stream_1 * fit(M, config.merge_1) //"
-                        " (estimate.part25_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part41_stream_1",
-                    "cdiv(estimate.part25_stream_1 * gpu.warp_size * estimate.part40_stream_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
+                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part42_stream_1",
                     (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part25_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part40_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part41_stream_1))"
+                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part43_stream_1", "estimate.part42_stream_1 * cdiv(1, min(1, estimate.part41_stream_1))"),
+                (
+                    "estimate.part43_stream_1",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
+                ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "estimate.part43_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part41_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part43_stream_1))"
                     ),
                 ),
-                ("estimate.part45_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
                     "estimate.part46_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
-                        " min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
                     ),
                 ),
-                (
-                    "estimate.part47_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part39_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) +"
-                        " (1.0 if estimate.part46_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part42_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part44_stream_1, estimate.part42_stream_1, estimate.part43_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
+                ("estimate.part47_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part48_stream_1",
                     (
-                        "min(min(estimate.part47_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size))"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part49_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part34_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 /"
-                        " estimate.part33_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part31_stream_1 / estimate.part31_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 / estimate.part31_stream_1"
-                        " if estimate.part30_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part32_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part30_stream_1"
-                        " if stride2.x_scale == 1 else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part30_stream_1 if estimate.part31_stream_1 / estimate.part31_stream_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part28_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1) * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part31_stream_1 / estimate.part31_stream_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 / estimate.part31_stream_1"
-                        " if estimate.part30_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part47_stream_1 - estimate.part48_stream_1) *"
-                        " float(estimate.part25_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_stream_1) +"
+                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part50_stream_1",
-                    "float(cdiv(estimate.part29_stream_1, gpu.sms)) * estimate.part49_stream_1 / rate.clock",
-                ),
-                ("estimate.part51_stream_1", "cdiv(fit(M, config.merge_1), estimate.part25_stream_1 * gpu.warp_size)"),
-                ("estimate.part52_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
-                ("estimate.part53_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                (
-                    "estimate.part54_stream_1",
                     (
-                        "max(min(min(1 if estimate.part52_stream_1 < 16 else estimate.part52_stream_1, 16, 4)"
-                        " if stride3.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
-                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, fit(M, config.merge_1)))"
+                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
+                    "estimate.part51_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
+                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part34_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
+                        " if stride2.x_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
+                ("estimate.part53_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                (
                     "estimate.part55_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part40_stream_1,"
-                        " fit(M, config.merge_1)))"
+                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
+                        " if stride3.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
+                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43_stream_1 + estimate.part44_stream_1 * 3 +"
-                        " estimate.part42_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part44_stream_1, estimate.part39_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part42_stream_1, estimate.part46_stream_1)) +"
-                        " (0.0 if min(estimate.part46_stream_1, estimate.part51_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part42_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part43_stream_1, estimate.part54_stream_1))"
-                        " + (0.0 if min(estimate.part54_stream_1, estimate.part51_stream_1) =="
-                        " estimate.part40_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part43_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part41_stream_1) >"
-                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "float(cdiv(estimate.part29_stream_1, gpu.sms) * estimate.part25_stream_1 * gpu.warp_size) *"
-                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
+                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part48_stream_1)) +"
+                        " (0.0 if min(estimate.part48_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part55_stream_1))"
+                        " + (0.0 if min(estimate.part55_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part45_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
+                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "max(float(cdiv(estimate.part29_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part48_stream_1, rate.threads) /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part34_stream_1 + estimate.part32_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part59_stream_1",
+                    (
+                        "max(float(estimate.part31_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part60_stream_1", "float(estimate.part29_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part61_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -4756,24 +5285,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -4918,159 +5447,156 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "fit(8, estimate.part8_deep_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part10_deep_1", "cdiv(N, 128) * (K / 128) * M"),
+                ("estimate.part9_deep_1", "fit(M, min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
+                ("estimate.part11_deep_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part11_deep_1",
-                    "float(min(estimate.part10_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part12_deep_1",
+                    "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part12_deep_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part13_deep_1", "estimate.part0_deep_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part14_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part15_deep_1", "float(max(K / 128, 1))"),
+                ("estimate.part13_deep_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part14_deep_1", "cdiv(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1), gpu.sms)"),
+                ("estimate.part15_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part9_deep_1))"),
+                ("estimate.part16_deep_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part16_deep_1",
-                    "1.0 * estimate.part14_deep_1 * (estimate.part15_deep_1 / estimate.part15_deep_1)",
+                    "estimate.part17_deep_1",
+                    "1.0 * estimate.part15_deep_1 * (estimate.part16_deep_1 / estimate.part16_deep_1)",
                 ),
-                ("estimate.part17_deep_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part18_deep_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part18_deep_1",
+                    "estimate.part19_deep_1",
                     (
-                        "estimate.part16_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1) *"
+                        "estimate.part17_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part19_deep_1",
+                    "estimate.part20_deep_1",
                     (
                         "gcd(16, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part20_deep_1",
+                    "estimate.part21_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part21_deep_1",
+                    "estimate.part22_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride1.partial_sum_deep_1, K"
                         " / 128)"
                     ),
                 ),
                 (
-                    "estimate.part22_deep_1",
-                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
-                ),
-                (
                     "estimate.part23_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part19_deep_1 < 16 else estimate.part19_deep_1, 16, 4)"
-                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
-                        " min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
-                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
+                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
                 ),
                 (
                     "estimate.part24_deep_1",
                     (
-                        "max(min(estimate.part23_deep_1, estimate.part8_deep_1 * fit(M, config.merge_1) //"
-                        " (estimate.part9_deep_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
+                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
+                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
+                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part25_deep_1",
-                    "cdiv(estimate.part9_deep_1 * gpu.warp_size * estimate.part24_deep_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part26_deep_1",
-                    (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part9_deep_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part24_deep_1))) *"
-                        " cdiv(1, min(1, estimate.part25_deep_1))"
-                    ),
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1)",
                 ),
-                ("estimate.part27_deep_1", "estimate.part26_deep_1 * cdiv(1, min(1, estimate.part25_deep_1))"),
                 (
-                    "estimate.part28_deep_1",
+                    "estimate.part27_deep_1",
                     (
-                        "estimate.part27_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part25_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part25_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part29_deep_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part30_deep_1",
+                    "estimate.part29_deep_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
-                        " min(min(1 if estimate.part29_deep_1 < 16 else estimate.part29_deep_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
                     ),
                 ),
+                ("estimate.part30_deep_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part31_deep_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part23_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) +"
-                        " (1.0 if estimate.part30_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part28_deep_1, estimate.part26_deep_1, estimate.part27_deep_1))) + 1.0"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part9_deep_1),"
+                        " min(min(1 if estimate.part30_deep_1 < 16 else estimate.part30_deep_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part32_deep_1",
                     (
-                        "min(min(estimate.part31_deep_1, 255.0), rate.registers /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_deep_1) +"
+                        " (1.0 if estimate.part31_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part18_deep_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part17_deep_1 /"
-                        " estimate.part17_deep_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part17_deep_1 / estimate.part17_deep_1 >= float(stride4.partial_sum_deep_1)"
-                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 /"
-                        " estimate.part15_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part15_deep_1 / estimate.part15_deep_1 >= float(stride3.partial_sum_deep_1)"
-                        " else 1.0) if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 / estimate.part15_deep_1"
-                        " if estimate.part14_deep_1 >= float(stride2.partial_sum_deep_1) else 1.0)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16_deep_1 *"
-                        " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part14_deep_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part15_deep_1 / estimate.part15_deep_1 *"
-                        " (estimate.part14_deep_1 if estimate.part15_deep_1 / estimate.part15_deep_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part12_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part16_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1) * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part17_deep_1 /"
-                        " estimate.part17_deep_1 if stride3.attended == 1 else 1.0), estimate.part15_deep_1 /"
-                        " estimate.part15_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part15_deep_1 / estimate.part15_deep_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 / estimate.part15_deep_1"
-                        " if estimate.part14_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31_deep_1 - estimate.part32_deep_1) *"
-                        " float(estimate.part9_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part32_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
-                    "float(cdiv(estimate.part13_deep_1, gpu.sms)) * estimate.part33_deep_1 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part18_deep_1 /"
+                        " estimate.part18_deep_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part18_deep_1 / estimate.part18_deep_1 >= float(stride4.partial_sum_deep_1)"
+                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 /"
+                        " estimate.part16_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1"
+                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride3.partial_sum_deep_1)"
+                        " else 1.0) if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
+                        " if estimate.part15_deep_1 >= float(stride2.partial_sum_deep_1) else 1.0)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17_deep_1 *"
+                        " 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part15_deep_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part16_deep_1 / estimate.part16_deep_1 *"
+                        " (estimate.part15_deep_1 if estimate.part16_deep_1 / estimate.part16_deep_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part13_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part17_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1) * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part18_deep_1 /"
+                        " estimate.part18_deep_1 if stride3.attended == 1 else 1.0), estimate.part16_deep_1 /"
+                        " estimate.part16_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1"
+                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
+                        " if estimate.part15_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32_deep_1 - estimate.part33_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part35_deep_1", "cdiv(fit(M, config.merge_1), estimate.part9_deep_1 * gpu.warp_size)"),
+                ("estimate.part35_deep_1", "float(estimate.part14_deep_1) * estimate.part34_deep_1 / rate.clock"),
                 ("estimate.part36_deep_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
                 ("estimate.part37_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
@@ -5082,51 +5608,60 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
                         " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, fit(M, config.merge_1)))"
+                        " else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part39_deep_1",
-                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part24_deep_1, fit(M, config.merge_1)))",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1))",
                 ),
                 (
                     "estimate.part40_deep_1",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part27_deep_1 + estimate.part28_deep_1 * 3 +"
-                        " estimate.part26_deep_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part28_deep_1, estimate.part23_deep_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_deep_1, estimate.part30_deep_1)) +"
-                        " (0.0 if min(estimate.part30_deep_1, estimate.part35_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part38_deep_1)) +"
-                        " (0.0 if min(estimate.part38_deep_1, estimate.part35_deep_1) == estimate.part24_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part27_deep_1) *"
+                        " (fitted.nest_issue * float(estimate.part28_deep_1 + estimate.part29_deep_1 * 3 +"
+                        " estimate.part27_deep_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part31_deep_1)) +"
+                        " (0.0 if min(estimate.part31_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part38_deep_1)) +"
+                        " (0.0 if min(estimate.part38_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part25_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part28_deep_1) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part39_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part25_deep_1) >"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
                         " estimate.part39_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "float(cdiv(estimate.part13_deep_1, gpu.sms) * estimate.part9_deep_1 * gpu.warp_size) *"
+                        "float(estimate.part14_deep_1 * estimate.part10_deep_1 * gpu.warp_size) *"
                         " estimate.part40_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "max(float(cdiv(estimate.part13_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32_deep_1, rate.threads) /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part18_deep_1 + estimate.part16_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
+                        "max(float(estimate.part14_deep_1) /"
+                        " max(min(min(min(rate.registers / estimate.part33_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
                 ("estimate.part43_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part44_deep_1", "float(estimate.part13_deep_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part44_deep_1",
+                    (
+                        "float(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -5506,7 +6041,13 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(K / 128, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -5523,20 +6064,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_stream_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(K / 128, 1)", "N", "K", "M", "split.u2_1",
-                        "dtype(call.int)", "1", "1", "fit(M, config.merge_1)", "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "N",
+                        "K",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -5631,20 +6194,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_deep_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(K / 128, 1)", "N", "K", "M", "split.u2_1",
-                        "dtype(call.int)", "1", "1", "fit(M, config.merge_1)", "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "N",
+                        "K",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -5696,7 +6281,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_split",
-            digest="fe8d0715beb9",
+            digest="dfde5e2c33d7",
             applies=(
                 "cdiv(N, 128) * (K / 128) * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -5764,7 +6349,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 8"
+                        " and float(min(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -5839,6 +6429,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -5878,42 +6479,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -5926,8 +6608,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -6030,24 +6726,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27_stream_1, 1.0), 0.0) +"
-                " estimate.part28_stream_1 + (0.0 + float(estimate.part26_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part26_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part50_stream_1, estimate.part57_stream_1,"
-                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part41_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
-                " max(float(estimate.part25_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part49_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part50_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part58_stream_1,"
+                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part51_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part52_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -6076,20 +6774,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part9_deep_1)) /"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part11_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part11_deep_1, 1.0), 0.0) + estimate.part12_deep_1 +"
-                " (0.0 + float(estimate.part10_deep_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part10_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part34_deep_1, estimate.part41_deep_1,"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
+                " / rate.memory, estimate.part35_deep_1, estimate.part41_deep_1,"
                 " (estimate.part42_deep_1 * (estimate.part43_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part25_deep_1))) * 1.0)) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part40_deep_1 *"
-                " max(float(estimate.part9_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part33_deep_1) +"
-                " max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part34_deep_1)"
+                " + max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part44_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part34_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
+                " (estimate.part35_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 *"
                 " max(1.0 - estimate.part2 / max(estimate.part1, 1.0), 0.0) +"
@@ -6194,6 +6892,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -6313,9 +7012,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -6325,28 +7026,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -6364,231 +7066,253 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "fit(8, estimate.part24_stream_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part26_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part27_stream_1",
-                    "float(min(estimate.part26_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part24_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
                 ),
-                ("estimate.part28_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part29_stream_1", "estimate.part2_stream_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part30_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part31_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part32_stream_1",
-                    "1.0 * estimate.part30_stream_1 * (estimate.part31_stream_1 / estimate.part31_stream_1)",
+                    "estimate.part29_stream_1",
+                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part33_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part30_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                (
+                    "estimate.part31_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                ),
+                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
+                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
                 (
                     "estimate.part34_stream_1",
+                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                ),
+                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
+                (
+                    "estimate.part36_stream_1",
                     (
-                        "estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1) *"
+                        "estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part35_stream_1",
+                    "estimate.part37_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part35_stream_1 < 16 else estimate.part35_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part40_stream_1",
-                    (
-                        "max(min(estimate.part39_stream_1, estimate.part24_stream_1 * fit(M, config.merge_1) //"
-                        " (estimate.part25_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part41_stream_1",
-                    "cdiv(estimate.part25_stream_1 * gpu.warp_size * estimate.part40_stream_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
+                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part42_stream_1",
                     (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part25_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part40_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part41_stream_1))"
+                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part43_stream_1", "estimate.part42_stream_1 * cdiv(1, min(1, estimate.part41_stream_1))"),
+                (
+                    "estimate.part43_stream_1",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
+                ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "estimate.part43_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part41_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part43_stream_1))"
                     ),
                 ),
-                ("estimate.part45_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
                     "estimate.part46_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
-                        " min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
                     ),
                 ),
-                (
-                    "estimate.part47_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part39_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) +"
-                        " (1.0 if estimate.part46_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part42_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part44_stream_1, estimate.part42_stream_1, estimate.part43_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
+                ("estimate.part47_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part48_stream_1",
                     (
-                        "min(min(estimate.part47_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size))"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part49_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part34_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 /"
-                        " estimate.part33_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part31_stream_1 / estimate.part31_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 / estimate.part31_stream_1"
-                        " if estimate.part30_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part32_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part30_stream_1"
-                        " if stride2.x_scale == 1 else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part30_stream_1 if estimate.part31_stream_1 / estimate.part31_stream_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part28_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1) * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part31_stream_1 / estimate.part31_stream_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 / estimate.part31_stream_1"
-                        " if estimate.part30_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part47_stream_1 - estimate.part48_stream_1) *"
-                        " float(estimate.part25_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_stream_1) +"
+                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part50_stream_1",
-                    "float(cdiv(estimate.part29_stream_1, gpu.sms)) * estimate.part49_stream_1 / rate.clock",
-                ),
-                ("estimate.part51_stream_1", "cdiv(fit(M, config.merge_1), estimate.part25_stream_1 * gpu.warp_size)"),
-                ("estimate.part52_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
-                ("estimate.part53_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                (
-                    "estimate.part54_stream_1",
                     (
-                        "max(min(min(1 if estimate.part52_stream_1 < 16 else estimate.part52_stream_1, 16, 4)"
-                        " if stride3.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
-                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, fit(M, config.merge_1)))"
+                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
+                    "estimate.part51_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
+                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part34_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
+                        " if stride2.x_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
+                ("estimate.part53_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                (
                     "estimate.part55_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part40_stream_1,"
-                        " fit(M, config.merge_1)))"
+                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
+                        " if stride3.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
+                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43_stream_1 + estimate.part44_stream_1 * 3 +"
-                        " estimate.part42_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part44_stream_1, estimate.part39_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part42_stream_1, estimate.part46_stream_1)) +"
-                        " (0.0 if min(estimate.part46_stream_1, estimate.part51_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part42_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part43_stream_1, estimate.part54_stream_1))"
-                        " + (0.0 if min(estimate.part54_stream_1, estimate.part51_stream_1) =="
-                        " estimate.part40_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part43_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part41_stream_1) >"
-                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "float(cdiv(estimate.part29_stream_1, gpu.sms) * estimate.part25_stream_1 * gpu.warp_size) *"
-                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
+                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part48_stream_1)) +"
+                        " (0.0 if min(estimate.part48_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part55_stream_1))"
+                        " + (0.0 if min(estimate.part55_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part45_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
+                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "max(float(cdiv(estimate.part29_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part48_stream_1, rate.threads) /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part34_stream_1 + estimate.part32_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part59_stream_1",
+                    (
+                        "max(float(estimate.part31_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part60_stream_1", "float(estimate.part29_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part61_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -6598,24 +7322,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -6760,159 +7484,156 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "fit(8, estimate.part8_deep_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part10_deep_1", "cdiv(N, 128) * (K / 128) * M"),
+                ("estimate.part9_deep_1", "fit(M, min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
+                ("estimate.part11_deep_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part11_deep_1",
-                    "float(min(estimate.part10_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part12_deep_1",
+                    "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part12_deep_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part13_deep_1", "estimate.part0_deep_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part14_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part15_deep_1", "float(max(K / 128, 1))"),
+                ("estimate.part13_deep_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part14_deep_1", "cdiv(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1), gpu.sms)"),
+                ("estimate.part15_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part9_deep_1))"),
+                ("estimate.part16_deep_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part16_deep_1",
-                    "1.0 * estimate.part14_deep_1 * (estimate.part15_deep_1 / estimate.part15_deep_1)",
+                    "estimate.part17_deep_1",
+                    "1.0 * estimate.part15_deep_1 * (estimate.part16_deep_1 / estimate.part16_deep_1)",
                 ),
-                ("estimate.part17_deep_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part18_deep_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part18_deep_1",
+                    "estimate.part19_deep_1",
                     (
-                        "estimate.part16_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1) *"
+                        "estimate.part17_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part19_deep_1",
+                    "estimate.part20_deep_1",
                     (
                         "gcd(16, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part20_deep_1",
+                    "estimate.part21_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part21_deep_1",
+                    "estimate.part22_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride1.partial_sum_deep_1, K"
                         " / 128)"
                     ),
                 ),
                 (
-                    "estimate.part22_deep_1",
-                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
-                ),
-                (
                     "estimate.part23_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part19_deep_1 < 16 else estimate.part19_deep_1, 16, 4)"
-                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
-                        " min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
-                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
+                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
                 ),
                 (
                     "estimate.part24_deep_1",
                     (
-                        "max(min(estimate.part23_deep_1, estimate.part8_deep_1 * fit(M, config.merge_1) //"
-                        " (estimate.part9_deep_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
+                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
+                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
+                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part25_deep_1",
-                    "cdiv(estimate.part9_deep_1 * gpu.warp_size * estimate.part24_deep_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part26_deep_1",
-                    (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part9_deep_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part24_deep_1))) *"
-                        " cdiv(1, min(1, estimate.part25_deep_1))"
-                    ),
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1)",
                 ),
-                ("estimate.part27_deep_1", "estimate.part26_deep_1 * cdiv(1, min(1, estimate.part25_deep_1))"),
                 (
-                    "estimate.part28_deep_1",
+                    "estimate.part27_deep_1",
                     (
-                        "estimate.part27_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part25_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part25_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part29_deep_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part30_deep_1",
+                    "estimate.part29_deep_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
-                        " min(min(1 if estimate.part29_deep_1 < 16 else estimate.part29_deep_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
                     ),
                 ),
+                ("estimate.part30_deep_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part31_deep_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part23_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) +"
-                        " (1.0 if estimate.part30_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part28_deep_1, estimate.part26_deep_1, estimate.part27_deep_1))) + 1.0"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part9_deep_1),"
+                        " min(min(1 if estimate.part30_deep_1 < 16 else estimate.part30_deep_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part32_deep_1",
                     (
-                        "min(min(estimate.part31_deep_1, 255.0), rate.registers /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_deep_1) +"
+                        " (1.0 if estimate.part31_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part18_deep_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part17_deep_1 /"
-                        " estimate.part17_deep_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part17_deep_1 / estimate.part17_deep_1 >= float(stride4.partial_sum_deep_1)"
-                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 /"
-                        " estimate.part15_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part15_deep_1 / estimate.part15_deep_1 >= float(stride3.partial_sum_deep_1)"
-                        " else 1.0) if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 / estimate.part15_deep_1"
-                        " if estimate.part14_deep_1 >= float(stride2.partial_sum_deep_1) else 1.0)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16_deep_1 *"
-                        " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part14_deep_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part15_deep_1 / estimate.part15_deep_1 *"
-                        " (estimate.part14_deep_1 if estimate.part15_deep_1 / estimate.part15_deep_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part12_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part16_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1) * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part17_deep_1 /"
-                        " estimate.part17_deep_1 if stride3.attended == 1 else 1.0), estimate.part15_deep_1 /"
-                        " estimate.part15_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part15_deep_1 / estimate.part15_deep_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 / estimate.part15_deep_1"
-                        " if estimate.part14_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31_deep_1 - estimate.part32_deep_1) *"
-                        " float(estimate.part9_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part32_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
-                    "float(cdiv(estimate.part13_deep_1, gpu.sms)) * estimate.part33_deep_1 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part18_deep_1 /"
+                        " estimate.part18_deep_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part18_deep_1 / estimate.part18_deep_1 >= float(stride4.partial_sum_deep_1)"
+                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 /"
+                        " estimate.part16_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1"
+                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride3.partial_sum_deep_1)"
+                        " else 1.0) if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
+                        " if estimate.part15_deep_1 >= float(stride2.partial_sum_deep_1) else 1.0)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17_deep_1 *"
+                        " 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part15_deep_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part16_deep_1 / estimate.part16_deep_1 *"
+                        " (estimate.part15_deep_1 if estimate.part16_deep_1 / estimate.part16_deep_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part13_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part17_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1) * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part18_deep_1 /"
+                        " estimate.part18_deep_1 if stride3.attended == 1 else 1.0), estimate.part16_deep_1 /"
+                        " estimate.part16_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1"
+                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
+                        " if estimate.part15_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32_deep_1 - estimate.part33_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part35_deep_1", "cdiv(fit(M, config.merge_1), estimate.part9_deep_1 * gpu.warp_size)"),
+                ("estimate.part35_deep_1", "float(estimate.part14_deep_1) * estimate.part34_deep_1 / rate.clock"),
                 ("estimate.part36_deep_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
                 ("estimate.part37_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
@@ -6924,51 +7645,60 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
                         " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, fit(M, config.merge_1)))"
+                        " else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part39_deep_1",
-                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part24_deep_1, fit(M, config.merge_1)))",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1))",
                 ),
                 (
                     "estimate.part40_deep_1",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part27_deep_1 + estimate.part28_deep_1 * 3 +"
-                        " estimate.part26_deep_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part28_deep_1, estimate.part23_deep_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_deep_1, estimate.part30_deep_1)) +"
-                        " (0.0 if min(estimate.part30_deep_1, estimate.part35_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part38_deep_1)) +"
-                        " (0.0 if min(estimate.part38_deep_1, estimate.part35_deep_1) == estimate.part24_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part27_deep_1) *"
+                        " (fitted.nest_issue * float(estimate.part28_deep_1 + estimate.part29_deep_1 * 3 +"
+                        " estimate.part27_deep_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part31_deep_1)) +"
+                        " (0.0 if min(estimate.part31_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part38_deep_1)) +"
+                        " (0.0 if min(estimate.part38_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part25_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part28_deep_1) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part39_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part25_deep_1) >"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
                         " estimate.part39_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "float(cdiv(estimate.part13_deep_1, gpu.sms) * estimate.part9_deep_1 * gpu.warp_size) *"
+                        "float(estimate.part14_deep_1 * estimate.part10_deep_1 * gpu.warp_size) *"
                         " estimate.part40_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "max(float(cdiv(estimate.part13_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32_deep_1, rate.threads) /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part18_deep_1 + estimate.part16_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
+                        "max(float(estimate.part14_deep_1) /"
+                        " max(min(min(min(rate.registers / estimate.part33_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
                 ("estimate.part43_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part44_deep_1", "float(estimate.part13_deep_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part44_deep_1",
+                    (
+                        "float(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -7506,7 +8236,13 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(K / 128, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -7523,20 +8259,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_stream_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(K / 128, 1)", "N", "K", "M", "split.u2_1",
-                        "dtype(call.int)", "1", "1", "fit(M, config.merge_1)", "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "N",
+                        "K",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -7631,20 +8389,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_deep_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(K / 128, 1)", "N", "K", "M", "split.u2_1",
-                        "dtype(call.int)", "1", "1", "fit(M, config.merge_1)", "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "N",
+                        "K",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -7740,7 +8520,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_row",
-            digest="1f4e92327920",
+            digest="9bab67d605b8",
             applies=(
                 "cdiv(N, 128) * (K / 128) * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -7808,7 +8588,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 8"
+                        " and float(min(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -7883,6 +8668,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -7922,42 +8718,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -7970,8 +8847,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -8076,24 +8967,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27_stream_1, 1.0), 0.0) +"
-                " estimate.part28_stream_1 + (0.0 + float(estimate.part26_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part26_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part50_stream_1, estimate.part57_stream_1,"
-                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part41_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
-                " max(float(estimate.part25_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part49_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part50_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part58_stream_1,"
+                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part51_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part52_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -8122,20 +9015,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part9_deep_1)) /"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part11_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part11_deep_1, 1.0), 0.0) + estimate.part12_deep_1 +"
-                " (0.0 + float(estimate.part10_deep_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part10_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part34_deep_1, estimate.part41_deep_1,"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
+                " / rate.memory, estimate.part35_deep_1, estimate.part41_deep_1,"
                 " (estimate.part42_deep_1 * (estimate.part43_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part25_deep_1))) * 1.0)) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part40_deep_1 *"
-                " max(float(estimate.part9_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part33_deep_1) +"
-                " max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part34_deep_1)"
+                " + max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part44_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part34_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
+                " (estimate.part35_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -8229,6 +9122,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -8348,9 +9242,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -8360,28 +9256,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -8399,231 +9296,253 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "fit(8, estimate.part24_stream_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part26_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part27_stream_1",
-                    "float(min(estimate.part26_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part24_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
                 ),
-                ("estimate.part28_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part29_stream_1", "estimate.part2_stream_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part30_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part31_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part32_stream_1",
-                    "1.0 * estimate.part30_stream_1 * (estimate.part31_stream_1 / estimate.part31_stream_1)",
+                    "estimate.part29_stream_1",
+                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part33_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part30_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                (
+                    "estimate.part31_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                ),
+                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
+                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
                 (
                     "estimate.part34_stream_1",
+                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                ),
+                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
+                (
+                    "estimate.part36_stream_1",
                     (
-                        "estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1) *"
+                        "estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part35_stream_1",
+                    "estimate.part37_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part35_stream_1 < 16 else estimate.part35_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part40_stream_1",
-                    (
-                        "max(min(estimate.part39_stream_1, estimate.part24_stream_1 * fit(M, config.merge_1) //"
-                        " (estimate.part25_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part41_stream_1",
-                    "cdiv(estimate.part25_stream_1 * gpu.warp_size * estimate.part40_stream_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
+                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part42_stream_1",
                     (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part25_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part40_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part41_stream_1))"
+                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part43_stream_1", "estimate.part42_stream_1 * cdiv(1, min(1, estimate.part41_stream_1))"),
+                (
+                    "estimate.part43_stream_1",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
+                ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "estimate.part43_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part41_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part43_stream_1))"
                     ),
                 ),
-                ("estimate.part45_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
                     "estimate.part46_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
-                        " min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
                     ),
                 ),
-                (
-                    "estimate.part47_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part39_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) +"
-                        " (1.0 if estimate.part46_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part42_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part44_stream_1, estimate.part42_stream_1, estimate.part43_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
+                ("estimate.part47_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part48_stream_1",
                     (
-                        "min(min(estimate.part47_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size))"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part49_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part34_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 /"
-                        " estimate.part33_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part31_stream_1 / estimate.part31_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 / estimate.part31_stream_1"
-                        " if estimate.part30_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part32_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part30_stream_1"
-                        " if stride2.x_scale == 1 else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part30_stream_1 if estimate.part31_stream_1 / estimate.part31_stream_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part28_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1) * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part31_stream_1 / estimate.part31_stream_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 / estimate.part31_stream_1"
-                        " if estimate.part30_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part47_stream_1 - estimate.part48_stream_1) *"
-                        " float(estimate.part25_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_stream_1) +"
+                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part50_stream_1",
-                    "float(cdiv(estimate.part29_stream_1, gpu.sms)) * estimate.part49_stream_1 / rate.clock",
-                ),
-                ("estimate.part51_stream_1", "cdiv(fit(M, config.merge_1), estimate.part25_stream_1 * gpu.warp_size)"),
-                ("estimate.part52_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
-                ("estimate.part53_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                (
-                    "estimate.part54_stream_1",
                     (
-                        "max(min(min(1 if estimate.part52_stream_1 < 16 else estimate.part52_stream_1, 16, 4)"
-                        " if stride3.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
-                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, fit(M, config.merge_1)))"
+                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
+                    "estimate.part51_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
+                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part34_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
+                        " if stride2.x_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
+                ("estimate.part53_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                (
                     "estimate.part55_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part40_stream_1,"
-                        " fit(M, config.merge_1)))"
+                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
+                        " if stride3.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
+                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43_stream_1 + estimate.part44_stream_1 * 3 +"
-                        " estimate.part42_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part44_stream_1, estimate.part39_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part42_stream_1, estimate.part46_stream_1)) +"
-                        " (0.0 if min(estimate.part46_stream_1, estimate.part51_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part42_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part43_stream_1, estimate.part54_stream_1))"
-                        " + (0.0 if min(estimate.part54_stream_1, estimate.part51_stream_1) =="
-                        " estimate.part40_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part43_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part41_stream_1) >"
-                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "float(cdiv(estimate.part29_stream_1, gpu.sms) * estimate.part25_stream_1 * gpu.warp_size) *"
-                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
+                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part48_stream_1)) +"
+                        " (0.0 if min(estimate.part48_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part55_stream_1))"
+                        " + (0.0 if min(estimate.part55_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part45_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
+                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "max(float(cdiv(estimate.part29_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part48_stream_1, rate.threads) /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part34_stream_1 + estimate.part32_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part59_stream_1",
+                    (
+                        "max(float(estimate.part31_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part60_stream_1", "float(estimate.part29_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part61_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -8633,24 +9552,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -8795,159 +9714,156 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "fit(8, estimate.part8_deep_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part10_deep_1", "cdiv(N, 128) * (K / 128) * M"),
+                ("estimate.part9_deep_1", "fit(M, min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
+                ("estimate.part11_deep_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part11_deep_1",
-                    "float(min(estimate.part10_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part12_deep_1",
+                    "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part12_deep_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part13_deep_1", "estimate.part0_deep_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part14_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part15_deep_1", "float(max(K / 128, 1))"),
+                ("estimate.part13_deep_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part14_deep_1", "cdiv(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1), gpu.sms)"),
+                ("estimate.part15_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part9_deep_1))"),
+                ("estimate.part16_deep_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part16_deep_1",
-                    "1.0 * estimate.part14_deep_1 * (estimate.part15_deep_1 / estimate.part15_deep_1)",
+                    "estimate.part17_deep_1",
+                    "1.0 * estimate.part15_deep_1 * (estimate.part16_deep_1 / estimate.part16_deep_1)",
                 ),
-                ("estimate.part17_deep_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part18_deep_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part18_deep_1",
+                    "estimate.part19_deep_1",
                     (
-                        "estimate.part16_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1) *"
+                        "estimate.part17_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part19_deep_1",
+                    "estimate.part20_deep_1",
                     (
                         "gcd(16, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part20_deep_1",
+                    "estimate.part21_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part21_deep_1",
+                    "estimate.part22_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride1.partial_sum_deep_1, K"
                         " / 128)"
                     ),
                 ),
                 (
-                    "estimate.part22_deep_1",
-                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
-                ),
-                (
                     "estimate.part23_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part19_deep_1 < 16 else estimate.part19_deep_1, 16, 4)"
-                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
-                        " min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
-                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
+                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
                 ),
                 (
                     "estimate.part24_deep_1",
                     (
-                        "max(min(estimate.part23_deep_1, estimate.part8_deep_1 * fit(M, config.merge_1) //"
-                        " (estimate.part9_deep_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
+                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
+                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
+                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part25_deep_1",
-                    "cdiv(estimate.part9_deep_1 * gpu.warp_size * estimate.part24_deep_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part26_deep_1",
-                    (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part9_deep_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part24_deep_1))) *"
-                        " cdiv(1, min(1, estimate.part25_deep_1))"
-                    ),
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1)",
                 ),
-                ("estimate.part27_deep_1", "estimate.part26_deep_1 * cdiv(1, min(1, estimate.part25_deep_1))"),
                 (
-                    "estimate.part28_deep_1",
+                    "estimate.part27_deep_1",
                     (
-                        "estimate.part27_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part25_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part25_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part29_deep_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part30_deep_1",
+                    "estimate.part29_deep_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
-                        " min(min(1 if estimate.part29_deep_1 < 16 else estimate.part29_deep_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
                     ),
                 ),
+                ("estimate.part30_deep_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part31_deep_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part23_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) +"
-                        " (1.0 if estimate.part30_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part28_deep_1, estimate.part26_deep_1, estimate.part27_deep_1))) + 1.0"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part9_deep_1),"
+                        " min(min(1 if estimate.part30_deep_1 < 16 else estimate.part30_deep_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part32_deep_1",
                     (
-                        "min(min(estimate.part31_deep_1, 255.0), rate.registers /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_deep_1) +"
+                        " (1.0 if estimate.part31_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part18_deep_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part17_deep_1 /"
-                        " estimate.part17_deep_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part17_deep_1 / estimate.part17_deep_1 >= float(stride4.partial_sum_deep_1)"
-                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 /"
-                        " estimate.part15_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part15_deep_1 / estimate.part15_deep_1 >= float(stride3.partial_sum_deep_1)"
-                        " else 1.0) if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 / estimate.part15_deep_1"
-                        " if estimate.part14_deep_1 >= float(stride2.partial_sum_deep_1) else 1.0)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16_deep_1 *"
-                        " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part14_deep_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part15_deep_1 / estimate.part15_deep_1 *"
-                        " (estimate.part14_deep_1 if estimate.part15_deep_1 / estimate.part15_deep_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part12_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part16_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1) * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part17_deep_1 /"
-                        " estimate.part17_deep_1 if stride3.attended == 1 else 1.0), estimate.part15_deep_1 /"
-                        " estimate.part15_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part15_deep_1 / estimate.part15_deep_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 / estimate.part15_deep_1"
-                        " if estimate.part14_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31_deep_1 - estimate.part32_deep_1) *"
-                        " float(estimate.part9_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part32_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
-                    "float(cdiv(estimate.part13_deep_1, gpu.sms)) * estimate.part33_deep_1 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part18_deep_1 /"
+                        " estimate.part18_deep_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part18_deep_1 / estimate.part18_deep_1 >= float(stride4.partial_sum_deep_1)"
+                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 /"
+                        " estimate.part16_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1"
+                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride3.partial_sum_deep_1)"
+                        " else 1.0) if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
+                        " if estimate.part15_deep_1 >= float(stride2.partial_sum_deep_1) else 1.0)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17_deep_1 *"
+                        " 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part15_deep_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part16_deep_1 / estimate.part16_deep_1 *"
+                        " (estimate.part15_deep_1 if estimate.part16_deep_1 / estimate.part16_deep_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part13_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part17_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1) * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part18_deep_1 /"
+                        " estimate.part18_deep_1 if stride3.attended == 1 else 1.0), estimate.part16_deep_1 /"
+                        " estimate.part16_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1"
+                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
+                        " if estimate.part15_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32_deep_1 - estimate.part33_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part35_deep_1", "cdiv(fit(M, config.merge_1), estimate.part9_deep_1 * gpu.warp_size)"),
+                ("estimate.part35_deep_1", "float(estimate.part14_deep_1) * estimate.part34_deep_1 / rate.clock"),
                 ("estimate.part36_deep_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
                 ("estimate.part37_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
@@ -8959,51 +9875,60 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
                         " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, fit(M, config.merge_1)))"
+                        " else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part39_deep_1",
-                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part24_deep_1, fit(M, config.merge_1)))",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1))",
                 ),
                 (
                     "estimate.part40_deep_1",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part27_deep_1 + estimate.part28_deep_1 * 3 +"
-                        " estimate.part26_deep_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part28_deep_1, estimate.part23_deep_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_deep_1, estimate.part30_deep_1)) +"
-                        " (0.0 if min(estimate.part30_deep_1, estimate.part35_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part38_deep_1)) +"
-                        " (0.0 if min(estimate.part38_deep_1, estimate.part35_deep_1) == estimate.part24_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part27_deep_1) *"
+                        " (fitted.nest_issue * float(estimate.part28_deep_1 + estimate.part29_deep_1 * 3 +"
+                        " estimate.part27_deep_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part31_deep_1)) +"
+                        " (0.0 if min(estimate.part31_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part38_deep_1)) +"
+                        " (0.0 if min(estimate.part38_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part25_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part28_deep_1) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part39_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part25_deep_1) >"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
                         " estimate.part39_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "float(cdiv(estimate.part13_deep_1, gpu.sms) * estimate.part9_deep_1 * gpu.warp_size) *"
+                        "float(estimate.part14_deep_1 * estimate.part10_deep_1 * gpu.warp_size) *"
                         " estimate.part40_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "max(float(cdiv(estimate.part13_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32_deep_1, rate.threads) /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part18_deep_1 + estimate.part16_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
+                        "max(float(estimate.part14_deep_1) /"
+                        " max(min(min(min(rate.registers / estimate.part33_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
                 ("estimate.part43_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part44_deep_1", "float(estimate.part13_deep_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part44_deep_1",
+                    (
+                        "float(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -9415,7 +10340,13 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(K / 128, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -9432,20 +10363,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_stream_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(K / 128, 1)", "N", "K", "M", "split.u2_1",
-                        "dtype(call.int)", "1", "1", "fit(M, config.merge_1)", "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "N",
+                        "K",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -9540,20 +10493,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_deep_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(K / 128, 1)", "N", "K", "M", "split.u2_1",
-                        "dtype(call.int)", "1", "1", "fit(M, config.merge_1)", "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "N",
+                        "K",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -9682,7 +10657,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_looped",
-            digest="614c15c36fb2",
+            digest="dfe39e942fbd",
             applies=(
                 "cdiv(N, 128) * (K / 128) * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -9749,7 +10724,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 8"
+                        " and float(min(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -9824,6 +10804,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -9863,42 +10854,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -9911,8 +10983,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -10005,24 +11091,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27_stream_1, 1.0), 0.0) +"
-                " estimate.part28_stream_1 + (0.0 + float(estimate.part26_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part26_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part50_stream_1, estimate.part57_stream_1,"
-                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part41_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
-                " max(float(estimate.part25_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part49_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part50_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part58_stream_1,"
+                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part51_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part52_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -10051,20 +11139,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part9_deep_1)) /"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part11_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part11_deep_1, 1.0), 0.0) + estimate.part12_deep_1 +"
-                " (0.0 + float(estimate.part10_deep_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part10_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part34_deep_1, estimate.part41_deep_1,"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
+                " / rate.memory, estimate.part35_deep_1, estimate.part41_deep_1,"
                 " (estimate.part42_deep_1 * (estimate.part43_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part25_deep_1))) * 1.0)) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part40_deep_1 *"
-                " max(float(estimate.part9_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part33_deep_1) +"
-                " max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part34_deep_1)"
+                " + max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part44_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part34_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
+                " (estimate.part35_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -10158,6 +11246,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -10277,9 +11366,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -10289,28 +11380,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -10328,231 +11420,253 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "fit(8, estimate.part24_stream_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part26_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part27_stream_1",
-                    "float(min(estimate.part26_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part24_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
                 ),
-                ("estimate.part28_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part29_stream_1", "estimate.part2_stream_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part30_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part31_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part32_stream_1",
-                    "1.0 * estimate.part30_stream_1 * (estimate.part31_stream_1 / estimate.part31_stream_1)",
+                    "estimate.part29_stream_1",
+                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part33_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part30_stream_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                (
+                    "estimate.part31_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                ),
+                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
+                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
                 (
                     "estimate.part34_stream_1",
+                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                ),
+                ("estimate.part35_stream_1", "float(max(cdiv(N, 128), 1))"),
+                (
+                    "estimate.part36_stream_1",
                     (
-                        "estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1) *"
+                        "estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part35_stream_1",
+                    "estimate.part37_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part35_stream_1 < 16 else estimate.part35_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part40_stream_1",
-                    (
-                        "max(min(estimate.part39_stream_1, estimate.part24_stream_1 * fit(M, config.merge_1) //"
-                        " (estimate.part25_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part41_stream_1",
-                    "cdiv(estimate.part25_stream_1 * gpu.warp_size * estimate.part40_stream_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
+                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part42_stream_1",
                     (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part25_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part40_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part41_stream_1))"
+                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part43_stream_1", "estimate.part42_stream_1 * cdiv(1, min(1, estimate.part41_stream_1))"),
+                (
+                    "estimate.part43_stream_1",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
+                ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "estimate.part43_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part41_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part43_stream_1))"
                     ),
                 ),
-                ("estimate.part45_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
                     "estimate.part46_stream_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
-                        " min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
                     ),
                 ),
-                (
-                    "estimate.part47_stream_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part39_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44_stream_1) +"
-                        " (1.0 if estimate.part46_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part42_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part44_stream_1, estimate.part42_stream_1, estimate.part43_stream_1))) +"
-                        " 1.0"
-                    ),
-                ),
+                ("estimate.part47_stream_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part48_stream_1",
                     (
-                        "min(min(estimate.part47_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size))"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
+                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part49_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part34_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 /"
-                        " estimate.part33_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part31_stream_1 / estimate.part31_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 / estimate.part31_stream_1"
-                        " if estimate.part30_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part32_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part30_stream_1"
-                        " if stride2.x_scale == 1 else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part30_stream_1 if estimate.part31_stream_1 / estimate.part31_stream_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part28_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1) * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part31_stream_1 / estimate.part31_stream_1 *"
-                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
-                        " if estimate.part31_stream_1 / estimate.part31_stream_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 / estimate.part31_stream_1"
-                        " if estimate.part30_stream_1 >= float(stride2.attended) else 1.0)"
-                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part47_stream_1 - estimate.part48_stream_1) *"
-                        " float(estimate.part25_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46_stream_1) +"
+                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part46_stream_1, estimate.part44_stream_1, estimate.part45_stream_1))) +"
+                        " 1.0"
                     ),
                 ),
                 (
                     "estimate.part50_stream_1",
-                    "float(cdiv(estimate.part29_stream_1, gpu.sms)) * estimate.part49_stream_1 / rate.clock",
-                ),
-                ("estimate.part51_stream_1", "cdiv(fit(M, config.merge_1), estimate.part25_stream_1 * gpu.warp_size)"),
-                ("estimate.part52_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
-                ("estimate.part53_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                (
-                    "estimate.part54_stream_1",
                     (
-                        "max(min(min(1 if estimate.part52_stream_1 < 16 else estimate.part52_stream_1, 16, 4)"
-                        " if stride3.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
-                        " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
-                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, fit(M, config.merge_1)))"
+                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
                     ),
                 ),
                 (
+                    "estimate.part51_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 /"
+                        " estimate.part35_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part35_stream_1 / estimate.part35_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part34_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
+                        " if stride2.x_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part34_stream_1 * (estimate.part35_stream_1 / estimate.part35_stream_1) * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 / estimate.part35_stream_1"
+                        " if estimate.part33_stream_1 / estimate.part33_stream_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
+                        " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
+                ("estimate.part53_stream_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                (
                     "estimate.part55_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part40_stream_1,"
-                        " fit(M, config.merge_1)))"
+                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
+                        " if stride3.attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride2.attended == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
+                        " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
+                        " else 1, estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43_stream_1 + estimate.part44_stream_1 * 3 +"
-                        " estimate.part42_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part44_stream_1, estimate.part39_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part42_stream_1, estimate.part46_stream_1)) +"
-                        " (0.0 if min(estimate.part46_stream_1, estimate.part51_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part42_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part43_stream_1, estimate.part54_stream_1))"
-                        " + (0.0 if min(estimate.part54_stream_1, estimate.part51_stream_1) =="
-                        " estimate.part40_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part43_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part41_stream_1) >"
-                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "float(cdiv(estimate.part29_stream_1, gpu.sms) * estimate.part25_stream_1 * gpu.warp_size) *"
-                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
+                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part48_stream_1)) +"
+                        " (0.0 if min(estimate.part48_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part55_stream_1))"
+                        " + (0.0 if min(estimate.part55_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part45_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
+                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "max(float(cdiv(estimate.part29_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part48_stream_1, rate.threads) /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part34_stream_1 + estimate.part32_stream_1 * 4.0), 1.0)), 32.0),"
+                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part59_stream_1",
+                    (
+                        "max(float(estimate.part31_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part60_stream_1", "float(estimate.part29_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part61_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -10562,24 +11676,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -10724,159 +11838,156 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "fit(8, estimate.part8_deep_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part10_deep_1", "cdiv(N, 128) * (K / 128) * M"),
+                ("estimate.part9_deep_1", "fit(M, min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
+                ("estimate.part11_deep_1", "cdiv(N, 128) * (K / 128) * M"),
                 (
-                    "estimate.part11_deep_1",
-                    "float(min(estimate.part10_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
+                    "estimate.part12_deep_1",
+                    "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * (K / 128) * M) * 4)",
                 ),
-                ("estimate.part12_deep_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
-                ("estimate.part13_deep_1", "estimate.part0_deep_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part14_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part15_deep_1", "float(max(K / 128, 1))"),
+                ("estimate.part13_deep_1", "float(min(K / 128 * M, M * (K / 128)) * 4)"),
+                ("estimate.part14_deep_1", "cdiv(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1), gpu.sms)"),
+                ("estimate.part15_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part9_deep_1))"),
+                ("estimate.part16_deep_1", "float(max(K / 128, 1))"),
                 (
-                    "estimate.part16_deep_1",
-                    "1.0 * estimate.part14_deep_1 * (estimate.part15_deep_1 / estimate.part15_deep_1)",
+                    "estimate.part17_deep_1",
+                    "1.0 * estimate.part15_deep_1 * (estimate.part16_deep_1 / estimate.part16_deep_1)",
                 ),
-                ("estimate.part17_deep_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part18_deep_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part18_deep_1",
+                    "estimate.part19_deep_1",
                     (
-                        "estimate.part16_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1) *"
+                        "estimate.part17_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1) *"
                         " float(max(split.u2_1, 1)) * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part19_deep_1",
+                    "estimate.part20_deep_1",
                     (
                         "gcd(16, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part20_deep_1",
+                    "estimate.part21_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part21_deep_1",
+                    "estimate.part22_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride1.partial_sum_deep_1, K"
                         " / 128)"
                     ),
                 ),
                 (
-                    "estimate.part22_deep_1",
-                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
-                ),
-                (
                     "estimate.part23_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part19_deep_1 < 16 else estimate.part19_deep_1, 16, 4)"
-                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
-                        " min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
-                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
+                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
                 ),
                 (
                     "estimate.part24_deep_1",
                     (
-                        "max(min(estimate.part23_deep_1, estimate.part8_deep_1 * fit(M, config.merge_1) //"
-                        " (estimate.part9_deep_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
+                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
+                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
+                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part25_deep_1",
-                    "cdiv(estimate.part9_deep_1 * gpu.warp_size * estimate.part24_deep_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part26_deep_1",
-                    (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part9_deep_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part24_deep_1))) *"
-                        " cdiv(1, min(1, estimate.part25_deep_1))"
-                    ),
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1)",
                 ),
-                ("estimate.part27_deep_1", "estimate.part26_deep_1 * cdiv(1, min(1, estimate.part25_deep_1))"),
                 (
-                    "estimate.part28_deep_1",
+                    "estimate.part27_deep_1",
                     (
-                        "estimate.part27_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part25_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part25_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part29_deep_1", "gcd(16, stride2.x_scale, K / 128)"),
+                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part30_deep_1",
+                    "estimate.part29_deep_1",
                     (
-                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
-                        " min(min(1 if estimate.part29_deep_1 < 16 else estimate.part29_deep_1, 16, 4)"
-                        " if stride1.x_scale == 1 else 1, 1))"
+                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
                     ),
                 ),
+                ("estimate.part30_deep_1", "gcd(16, stride2.x_scale, K / 128)"),
                 (
                     "estimate.part31_deep_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part23_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) +"
-                        " (1.0 if estimate.part30_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part28_deep_1, estimate.part26_deep_1, estimate.part27_deep_1))) + 1.0"
+                        "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
+                        " if stride2.x_scale == 1 else 1, estimate.part9_deep_1),"
+                        " min(min(1 if estimate.part30_deep_1 < 16 else estimate.part30_deep_1, 16, 4)"
+                        " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part32_deep_1",
                     (
-                        "min(min(estimate.part31_deep_1, 255.0), rate.registers /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_deep_1) +"
+                        " (1.0 if estimate.part31_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part18_deep_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part17_deep_1 /"
-                        " estimate.part17_deep_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part17_deep_1 / estimate.part17_deep_1 >= float(stride4.partial_sum_deep_1)"
-                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 /"
-                        " estimate.part15_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part15_deep_1 / estimate.part15_deep_1 >= float(stride3.partial_sum_deep_1)"
-                        " else 1.0) if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 / estimate.part15_deep_1"
-                        " if estimate.part14_deep_1 >= float(stride2.partial_sum_deep_1) else 1.0)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16_deep_1 *"
-                        " 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part14_deep_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part15_deep_1 / estimate.part15_deep_1 *"
-                        " (estimate.part14_deep_1 if estimate.part15_deep_1 / estimate.part15_deep_1 >="
-                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part12_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part16_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1) * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part17_deep_1 /"
-                        " estimate.part17_deep_1 if stride3.attended == 1 else 1.0), estimate.part15_deep_1 /"
-                        " estimate.part15_deep_1 * (estimate.part17_deep_1 / estimate.part17_deep_1"
-                        " if estimate.part15_deep_1 / estimate.part15_deep_1 >= float(stride3.attended) else 1.0)"
-                        " if stride2.attended == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 / estimate.part15_deep_1"
-                        " if estimate.part14_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
-                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31_deep_1 - estimate.part32_deep_1) *"
-                        " float(estimate.part9_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part32_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
-                    "float(cdiv(estimate.part13_deep_1, gpu.sms)) * estimate.part33_deep_1 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part18_deep_1 /"
+                        " estimate.part18_deep_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part18_deep_1 / estimate.part18_deep_1 >= float(stride4.partial_sum_deep_1)"
+                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 /"
+                        " estimate.part16_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1"
+                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride3.partial_sum_deep_1)"
+                        " else 1.0) if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
+                        " if estimate.part15_deep_1 >= float(stride2.partial_sum_deep_1) else 1.0)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17_deep_1 *"
+                        " 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part15_deep_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part16_deep_1 / estimate.part16_deep_1 *"
+                        " (estimate.part15_deep_1 if estimate.part16_deep_1 / estimate.part16_deep_1 >="
+                        " float(stride2.x_scale) else 1.0) if stride1.x_scale == 1 else 1.0) * 4.0)) *"
+                        " (fitted.nest_l1_hit if estimate.part13_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part17_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1) * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part18_deep_1 /"
+                        " estimate.part18_deep_1 if stride3.attended == 1 else 1.0), estimate.part16_deep_1 /"
+                        " estimate.part16_deep_1 * (estimate.part18_deep_1 / estimate.part18_deep_1"
+                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride3.attended) else 1.0)"
+                        " if stride2.attended == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
+                        " if estimate.part15_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
+                        " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32_deep_1 - estimate.part33_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part35_deep_1", "cdiv(fit(M, config.merge_1), estimate.part9_deep_1 * gpu.warp_size)"),
+                ("estimate.part35_deep_1", "float(estimate.part14_deep_1) * estimate.part34_deep_1 / rate.clock"),
                 ("estimate.part36_deep_1", "gcd(16, stride2.attended, stride1.attended, cdiv(N, 128))"),
                 ("estimate.part37_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
                 (
@@ -10888,51 +11999,60 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended, stride2.attended, M) < 16"
                         " else gcd(16, stride3.attended, stride2.attended, M), 16, 4) if stride1.attended == 1"
-                        " else 1, fit(M, config.merge_1)))"
+                        " else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part39_deep_1",
-                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part24_deep_1, fit(M, config.merge_1)))",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1))",
                 ),
                 (
                     "estimate.part40_deep_1",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part27_deep_1 + estimate.part28_deep_1 * 3 +"
-                        " estimate.part26_deep_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part28_deep_1, estimate.part23_deep_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_deep_1, estimate.part30_deep_1)) +"
-                        " (0.0 if min(estimate.part30_deep_1, estimate.part35_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part26_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part38_deep_1)) +"
-                        " (0.0 if min(estimate.part38_deep_1, estimate.part35_deep_1) == estimate.part24_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part27_deep_1) *"
+                        " (fitted.nest_issue * float(estimate.part28_deep_1 + estimate.part29_deep_1 * 3 +"
+                        " estimate.part27_deep_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part31_deep_1)) +"
+                        " (0.0 if min(estimate.part31_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part38_deep_1)) +"
+                        " (0.0 if min(estimate.part38_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part25_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part28_deep_1) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part39_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part25_deep_1) >"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
                         " estimate.part39_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "float(cdiv(estimate.part13_deep_1, gpu.sms) * estimate.part9_deep_1 * gpu.warp_size) *"
+                        "float(estimate.part14_deep_1 * estimate.part10_deep_1 * gpu.warp_size) *"
                         " estimate.part40_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "max(float(cdiv(estimate.part13_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32_deep_1, rate.threads) /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part18_deep_1 + estimate.part16_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
+                        "max(float(estimate.part14_deep_1) /"
+                        " max(min(min(min(rate.registers / estimate.part33_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
                 ("estimate.part43_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part44_deep_1", "float(estimate.part13_deep_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part44_deep_1",
+                    (
+                        "float(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -11340,7 +12460,13 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(K / 128, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -11357,20 +12483,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_stream_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(K / 128, 1)", "N", "K", "M", "split.u2_1",
-                        "dtype(call.int)", "1", "1", "fit(M, config.merge_1)", "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "N",
+                        "K",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -11465,20 +12613,42 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(K / 128, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_deep_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(K / 128, 1)", "N", "K", "M", "split.u2_1",
-                        "dtype(call.int)", "1", "1", "fit(M, config.merge_1)", "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "N",
+                        "K",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -18908,7 +20078,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_g_split_flat",
-            digest="535c2829e2f0",
+            digest="fed198c5b1cc",
             applies=(
                 "cdiv(N, 128) * g_slab_length * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -18974,7 +20144,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 8"
+                        " and float(min(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -19049,6 +20224,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -19088,42 +20274,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -19136,8 +20403,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -19232,24 +20513,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27_stream_1, 1.0), 0.0) +"
-                " estimate.part28_stream_1 + (0.0 + float(estimate.part26_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part26_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part50_stream_1, estimate.part56_stream_1,"
-                " (estimate.part57_stream_1 * (estimate.part58_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part42_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part55_stream_1 *"
-                " max(float(estimate.part25_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part49_stream_1) + max(estimate.part57_stream_1 * estimate.part58_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part59_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part50_stream_1 + estimate.part56_stream_1 + estimate.part59_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part57_stream_1,"
+                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part51_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part52_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -19278,20 +20561,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part9_deep_1)) /"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part11_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part11_deep_1, 1.0), 0.0) + estimate.part12_deep_1 +"
-                " (0.0 + float(estimate.part10_deep_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part10_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part34_deep_1, estimate.part40_deep_1,"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
+                " / rate.memory, estimate.part35_deep_1, estimate.part40_deep_1,"
                 " (estimate.part41_deep_1 * (estimate.part42_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part39_deep_1 *"
-                " max(float(estimate.part9_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part33_deep_1) +"
-                " max(estimate.part41_deep_1 * estimate.part42_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part34_deep_1)"
+                " + max(estimate.part41_deep_1 * estimate.part42_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part43_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part34_deep_1 + estimate.part40_deep_1 + estimate.part43_deep_1))) +"
+                " (estimate.part35_deep_1 + estimate.part40_deep_1 + estimate.part43_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - estimate.part1 / max(estimate.part0, 1.0), 0.0) +"
@@ -19397,6 +20680,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -19516,9 +20800,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -19528,28 +20814,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -19567,229 +20854,251 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "fit(8, estimate.part24_stream_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part26_stream_1", "cdiv(N, 128) * g_slab_length * M"),
                 (
-                    "estimate.part27_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(min(estimate.part26_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "cdiv(N, 128) * g_slab_length * M"),
+                (
+                    "estimate.part29_stream_1",
+                    (
+                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
                         " M) * 4)"
                     ),
                 ),
-                ("estimate.part28_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
-                ("estimate.part29_stream_1", "estimate.part2_stream_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part30_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part31_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part32_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part30_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
                 (
-                    "estimate.part33_stream_1",
+                    "estimate.part31_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                ),
+                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
+                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part34_stream_1", "float(max(cdiv(N, 128), 1))"),
+                (
+                    "estimate.part35_stream_1",
                     (
-                        "1.0 * estimate.part30_stream_1 * estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1)"
+                        "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1)"
                     ),
                 ),
-                ("estimate.part34_stream_1", "estimate.part33_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part35_stream_1", "1.0 * estimate.part30_stream_1 * estimate.part31_stream_1 * 4.0"),
+                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(estimate.part40_stream_1, estimate.part24_stream_1 * fit(M, config.merge_1) //"
-                        " (estimate.part25_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
-                    "cdiv(estimate.part25_stream_1 * gpu.warp_size * estimate.part41_stream_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part25_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part41_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part42_stream_1))"
+                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part44_stream_1", "estimate.part43_stream_1 * cdiv(1, min(1, estimate.part42_stream_1))"),
+                (
+                    "estimate.part44_stream_1",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
+                ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "estimate.part44_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part42_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
+                    ),
+                ),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
+                (
+                    "estimate.part47_stream_1",
+                    (
+                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part48_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
+                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part49_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part40_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_stream_1) +"
-                        " (1.0 if estimate.part46_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part45_stream_1, estimate.part43_stream_1, estimate.part44_stream_1))) +"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part48_stream_1",
-                    (
-                        "min(min(estimate.part47_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part49_stream_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part34_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 /"
-                        " estimate.part32_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part32_stream_1 / estimate.part32_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part30_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part35_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part30_stream_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part31_stream_1 * (estimate.part30_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part28_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part33_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part32_stream_1 /"
-                        " estimate.part32_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part30_stream_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part47_stream_1 - estimate.part48_stream_1) *"
-                        " float(estimate.part25_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
                     "estimate.part50_stream_1",
-                    "float(cdiv(estimate.part29_stream_1, gpu.sms)) * estimate.part49_stream_1 / rate.clock",
-                ),
-                ("estimate.part51_stream_1", "cdiv(fit(M, config.merge_1), estimate.part25_stream_1 * gpu.warp_size)"),
-                ("estimate.part52_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
-                (
-                    "estimate.part53_stream_1",
                     (
-                        "max(min(min(1 if estimate.part52_stream_1 < 16 else estimate.part52_stream_1, 16, 4)"
+                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
+                ),
+                (
+                    "estimate.part51_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 /"
+                        " estimate.part34_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part32_stream_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1 /"
+                        " estimate.part34_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
+                ("estimate.part53_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
+                (
+                    "estimate.part54_stream_1",
+                    (
+                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
                         " if stride3.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
                         " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part54_stream_1",
-                    (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part41_stream_1,"
-                        " fit(M, config.merge_1)))"
+                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part55_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part42_stream_1)) +"
-                        " estimate.part44_stream_1 + estimate.part45_stream_1 * 3 + estimate.part43_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part40_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part43_stream_1,"
-                        " estimate.part46_stream_1)) + (0.0"
-                        " if min(estimate.part46_stream_1, estimate.part51_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part53_stream_1))"
-                        " + (0.0 if min(estimate.part53_stream_1, estimate.part51_stream_1) =="
-                        " estimate.part41_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part44_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part44_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part54_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part42_stream_1) >"
-                        " estimate.part54_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "float(cdiv(estimate.part29_stream_1, gpu.sms) * estimate.part25_stream_1 * gpu.warp_size) *"
-                        " estimate.part55_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
+                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
+                        " estimate.part48_stream_1)) + (0.0"
+                        " if min(estimate.part48_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part54_stream_1))"
+                        " + (0.0 if min(estimate.part54_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "max(float(cdiv(estimate.part29_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part48_stream_1, rate.threads) /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part34_stream_1 + estimate.part35_stream_1), 1.0)), 32.0), 1.0),"
+                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part58_stream_1",
+                    (
+                        "max(float(estimate.part31_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part58_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part59_stream_1", "float(estimate.part29_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part60_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -19799,24 +21108,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -19961,158 +21270,155 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "fit(8, estimate.part8_deep_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part10_deep_1", "cdiv(N, 128) * g_slab_length * M"),
+                ("estimate.part9_deep_1", "fit(M, min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
+                ("estimate.part11_deep_1", "cdiv(N, 128) * g_slab_length * M"),
                 (
-                    "estimate.part11_deep_1",
+                    "estimate.part12_deep_1",
                     (
-                        "float(min(estimate.part10_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length * M)"
+                        "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length * M)"
                         " * 4)"
                     ),
                 ),
-                ("estimate.part12_deep_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
-                ("estimate.part13_deep_1", "estimate.part0_deep_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part14_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part15_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part16_deep_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part13_deep_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
+                ("estimate.part14_deep_1", "cdiv(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1), gpu.sms)"),
+                ("estimate.part15_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part9_deep_1))"),
+                ("estimate.part16_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part17_deep_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part17_deep_1",
+                    "estimate.part18_deep_1",
                     (
-                        "1.0 * estimate.part14_deep_1 * estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 / estimate.part16_deep_1)"
+                        "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 *"
+                        " (estimate.part17_deep_1 / estimate.part17_deep_1)"
                     ),
                 ),
-                ("estimate.part18_deep_1", "estimate.part17_deep_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part19_deep_1", "1.0 * estimate.part14_deep_1 * estimate.part15_deep_1 * 4.0"),
+                ("estimate.part19_deep_1", "estimate.part18_deep_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part20_deep_1", "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 * 4.0"),
                 (
-                    "estimate.part20_deep_1",
+                    "estimate.part21_deep_1",
                     (
                         "gcd(16, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part21_deep_1",
+                    "estimate.part22_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part22_deep_1",
+                    "estimate.part23_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part23_deep_1",
-                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
-                ),
-                (
                     "estimate.part24_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
-                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
-                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
-                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
+                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
                 ),
                 (
                     "estimate.part25_deep_1",
                     (
-                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * fit(M, config.merge_1) //"
-                        " (estimate.part9_deep_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
+                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
+                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
+                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part24_deep_1 < 16 else estimate.part24_deep_1, 16, 4)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part26_deep_1",
-                    "cdiv(estimate.part9_deep_1 * gpu.warp_size * estimate.part25_deep_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(estimate.part25_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part27_deep_1",
-                    (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part9_deep_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part25_deep_1))) *"
-                        " cdiv(1, min(1, estimate.part26_deep_1))"
-                    ),
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1)",
                 ),
-                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part29_deep_1",
+                    "estimate.part28_deep_1",
                     (
-                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part26_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part27_deep_1))"
                     ),
                 ),
+                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
                 (
                     "estimate.part30_deep_1",
                     (
+                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part31_deep_1",
+                    (
                         "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
+                        " if stride2.x_scale == 1 else 1, estimate.part9_deep_1),"
                         " min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part31_deep_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29_deep_1) +"
-                        " (1.0 if estimate.part30_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
-                    ),
-                ),
-                (
                     "estimate.part32_deep_1",
                     (
-                        "min(min(estimate.part31_deep_1, 255.0), rate.registers /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part25_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part30_deep_1) +"
+                        " (1.0 if estimate.part31_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part18_deep_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 /"
-                        " estimate.part16_deep_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride4.partial_sum_deep_1)"
-                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
-                        " if estimate.part15_deep_1 >= float(stride3.partial_sum_deep_1) else 1.0)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 if estimate.part14_deep_1 >= float(stride2.partial_sum_deep_1)"
-                        " else 1.0) if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part19_deep_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part14_deep_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part15_deep_1 * (estimate.part14_deep_1"
-                        " if estimate.part15_deep_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part12_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part17_deep_1 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part16_deep_1 / estimate.part16_deep_1"
-                        " if stride3.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
-                        " if estimate.part15_deep_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 if estimate.part14_deep_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31_deep_1 - estimate.part32_deep_1) *"
-                        " float(estimate.part9_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part32_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
-                    "float(cdiv(estimate.part13_deep_1, gpu.sms)) * estimate.part33_deep_1 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part17_deep_1 /"
+                        " estimate.part17_deep_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part17_deep_1 / estimate.part17_deep_1 >= float(stride4.partial_sum_deep_1)"
+                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 *"
+                        " (estimate.part17_deep_1 / estimate.part17_deep_1"
+                        " if estimate.part16_deep_1 >= float(stride3.partial_sum_deep_1) else 1.0)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.partial_sum_deep_1)"
+                        " else 1.0) if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part20_deep_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part15_deep_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part16_deep_1 * (estimate.part15_deep_1"
+                        " if estimate.part16_deep_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part13_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part18_deep_1 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part17_deep_1 / estimate.part17_deep_1"
+                        " if stride3.attended_2 == 1 else 1.0), estimate.part16_deep_1 *"
+                        " (estimate.part17_deep_1 / estimate.part17_deep_1"
+                        " if estimate.part16_deep_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32_deep_1 - estimate.part33_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part35_deep_1", "cdiv(fit(M, config.merge_1), estimate.part9_deep_1 * gpu.warp_size)"),
+                ("estimate.part35_deep_1", "float(estimate.part14_deep_1) * estimate.part34_deep_1 / rate.clock"),
                 ("estimate.part36_deep_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
                 (
                     "estimate.part37_deep_1",
@@ -20124,50 +21430,59 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
                         " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(M, config.merge_1)))"
+                        " if stride1.attended_2 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part38_deep_1",
-                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, fit(M, config.merge_1)))",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1))",
                 ),
                 (
                     "estimate.part39_deep_1",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part26_deep_1)) + estimate.part28_deep_1"
-                        " + estimate.part29_deep_1 * 3 + estimate.part27_deep_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part30_deep_1)) +"
-                        " (0.0 if min(estimate.part30_deep_1, estimate.part35_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part37_deep_1)) +"
-                        " (0.0 if min(estimate.part37_deep_1, estimate.part35_deep_1) == estimate.part25_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part28_deep_1) *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part27_deep_1)) + estimate.part29_deep_1"
+                        " + estimate.part30_deep_1 * 3 + estimate.part28_deep_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part25_deep_1)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part31_deep_1)) +"
+                        " (0.0 if min(estimate.part31_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part37_deep_1)) +"
+                        " (0.0 if min(estimate.part37_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part26_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part29_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part29_deep_1) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part38_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
                         " estimate.part38_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part40_deep_1",
                     (
-                        "float(cdiv(estimate.part13_deep_1, gpu.sms) * estimate.part9_deep_1 * gpu.warp_size) *"
+                        "float(estimate.part14_deep_1 * estimate.part10_deep_1 * gpu.warp_size) *"
                         " estimate.part39_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "max(float(cdiv(estimate.part13_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32_deep_1, rate.threads) /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part18_deep_1 + estimate.part19_deep_1), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part14_deep_1) /"
+                        " max(min(min(min(rate.registers / estimate.part33_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part20_deep_1), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 ("estimate.part42_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part43_deep_1", "float(estimate.part13_deep_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part43_deep_1",
+                    (
+                        "float(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -20710,7 +22025,13 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(g_slab_length, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -20727,21 +22048,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_2_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_stream_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(g_slab_length, 1)", "N", "M", "g_slab_start",
-                        "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1", "fit(M, config.merge_1)",
-                        "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "M",
+                        "g_slab_start",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -20837,21 +22180,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_2_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_deep_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(g_slab_length, 1)", "N", "M", "g_slab_start",
-                        "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1", "fit(M, config.merge_1)",
-                        "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "M",
+                        "g_slab_start",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -20946,7 +22311,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_g_split",
-            digest="0470f1fb4d99",
+            digest="d4315b526364",
             applies=(
                 "cdiv(N, 128) * g_slab_length * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -21013,7 +22378,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 8"
+                        " and float(min(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -21088,6 +22458,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -21127,42 +22508,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -21175,8 +22637,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -21282,24 +22758,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27_stream_1, 1.0), 0.0) +"
-                " estimate.part28_stream_1 + (0.0 + float(estimate.part26_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part26_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part50_stream_1, estimate.part56_stream_1,"
-                " (estimate.part57_stream_1 * (estimate.part58_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part42_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part55_stream_1 *"
-                " max(float(estimate.part25_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part49_stream_1) + max(estimate.part57_stream_1 * estimate.part58_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part59_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part50_stream_1 + estimate.part56_stream_1 + estimate.part59_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part57_stream_1,"
+                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part51_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part52_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -21328,20 +22806,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part9_deep_1)) /"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part11_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part11_deep_1, 1.0), 0.0) + estimate.part12_deep_1 +"
-                " (0.0 + float(estimate.part10_deep_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part10_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part34_deep_1, estimate.part40_deep_1,"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
+                " / rate.memory, estimate.part35_deep_1, estimate.part40_deep_1,"
                 " (estimate.part41_deep_1 * (estimate.part42_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part39_deep_1 *"
-                " max(float(estimate.part9_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part33_deep_1) +"
-                " max(estimate.part41_deep_1 * estimate.part42_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part34_deep_1)"
+                " + max(estimate.part41_deep_1 * estimate.part42_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part43_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part34_deep_1 + estimate.part40_deep_1 + estimate.part43_deep_1))) +"
+                " (estimate.part35_deep_1 + estimate.part40_deep_1 + estimate.part43_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - estimate.part1 / max(estimate.part0, 1.0), 0.0) +"
@@ -21448,6 +22926,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -21567,9 +23046,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -21579,28 +23060,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -21618,229 +23100,251 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "fit(8, estimate.part24_stream_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part26_stream_1", "cdiv(N, 128) * g_slab_length * M"),
                 (
-                    "estimate.part27_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(min(estimate.part26_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "cdiv(N, 128) * g_slab_length * M"),
+                (
+                    "estimate.part29_stream_1",
+                    (
+                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
                         " M) * 4)"
                     ),
                 ),
-                ("estimate.part28_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
-                ("estimate.part29_stream_1", "estimate.part2_stream_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part30_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part31_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part32_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part30_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
                 (
-                    "estimate.part33_stream_1",
+                    "estimate.part31_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                ),
+                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
+                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part34_stream_1", "float(max(cdiv(N, 128), 1))"),
+                (
+                    "estimate.part35_stream_1",
                     (
-                        "1.0 * estimate.part30_stream_1 * estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1)"
+                        "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1)"
                     ),
                 ),
-                ("estimate.part34_stream_1", "estimate.part33_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part35_stream_1", "1.0 * estimate.part30_stream_1 * estimate.part31_stream_1 * 4.0"),
+                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(estimate.part40_stream_1, estimate.part24_stream_1 * fit(M, config.merge_1) //"
-                        " (estimate.part25_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
-                    "cdiv(estimate.part25_stream_1 * gpu.warp_size * estimate.part41_stream_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part25_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part41_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part42_stream_1))"
+                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part44_stream_1", "estimate.part43_stream_1 * cdiv(1, min(1, estimate.part42_stream_1))"),
+                (
+                    "estimate.part44_stream_1",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
+                ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "estimate.part44_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part42_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
+                    ),
+                ),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
+                (
+                    "estimate.part47_stream_1",
+                    (
+                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part48_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
+                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part49_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part40_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_stream_1) +"
-                        " (1.0 if estimate.part46_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part45_stream_1, estimate.part43_stream_1, estimate.part44_stream_1))) +"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part48_stream_1",
-                    (
-                        "min(min(estimate.part47_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part49_stream_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part34_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 /"
-                        " estimate.part32_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part32_stream_1 / estimate.part32_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part30_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part35_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part30_stream_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part31_stream_1 * (estimate.part30_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part28_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part33_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part32_stream_1 /"
-                        " estimate.part32_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part30_stream_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part47_stream_1 - estimate.part48_stream_1) *"
-                        " float(estimate.part25_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
                     "estimate.part50_stream_1",
-                    "float(cdiv(estimate.part29_stream_1, gpu.sms)) * estimate.part49_stream_1 / rate.clock",
-                ),
-                ("estimate.part51_stream_1", "cdiv(fit(M, config.merge_1), estimate.part25_stream_1 * gpu.warp_size)"),
-                ("estimate.part52_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
-                (
-                    "estimate.part53_stream_1",
                     (
-                        "max(min(min(1 if estimate.part52_stream_1 < 16 else estimate.part52_stream_1, 16, 4)"
+                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
+                ),
+                (
+                    "estimate.part51_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 /"
+                        " estimate.part34_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part32_stream_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1 /"
+                        " estimate.part34_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
+                ("estimate.part53_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
+                (
+                    "estimate.part54_stream_1",
+                    (
+                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
                         " if stride3.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
                         " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part54_stream_1",
-                    (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part41_stream_1,"
-                        " fit(M, config.merge_1)))"
+                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part55_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part42_stream_1)) +"
-                        " estimate.part44_stream_1 + estimate.part45_stream_1 * 3 + estimate.part43_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part40_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part43_stream_1,"
-                        " estimate.part46_stream_1)) + (0.0"
-                        " if min(estimate.part46_stream_1, estimate.part51_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part53_stream_1))"
-                        " + (0.0 if min(estimate.part53_stream_1, estimate.part51_stream_1) =="
-                        " estimate.part41_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part44_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part44_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part54_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part42_stream_1) >"
-                        " estimate.part54_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "float(cdiv(estimate.part29_stream_1, gpu.sms) * estimate.part25_stream_1 * gpu.warp_size) *"
-                        " estimate.part55_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
+                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
+                        " estimate.part48_stream_1)) + (0.0"
+                        " if min(estimate.part48_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part54_stream_1))"
+                        " + (0.0 if min(estimate.part54_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "max(float(cdiv(estimate.part29_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part48_stream_1, rate.threads) /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part34_stream_1 + estimate.part35_stream_1), 1.0)), 32.0), 1.0),"
+                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part58_stream_1",
+                    (
+                        "max(float(estimate.part31_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part58_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part59_stream_1", "float(estimate.part29_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part60_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -21850,24 +23354,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -22012,158 +23516,155 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "fit(8, estimate.part8_deep_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part10_deep_1", "cdiv(N, 128) * g_slab_length * M"),
+                ("estimate.part9_deep_1", "fit(M, min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
+                ("estimate.part11_deep_1", "cdiv(N, 128) * g_slab_length * M"),
                 (
-                    "estimate.part11_deep_1",
+                    "estimate.part12_deep_1",
                     (
-                        "float(min(estimate.part10_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length * M)"
+                        "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length * M)"
                         " * 4)"
                     ),
                 ),
-                ("estimate.part12_deep_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
-                ("estimate.part13_deep_1", "estimate.part0_deep_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part14_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part15_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part16_deep_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part13_deep_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
+                ("estimate.part14_deep_1", "cdiv(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1), gpu.sms)"),
+                ("estimate.part15_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part9_deep_1))"),
+                ("estimate.part16_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part17_deep_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part17_deep_1",
+                    "estimate.part18_deep_1",
                     (
-                        "1.0 * estimate.part14_deep_1 * estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 / estimate.part16_deep_1)"
+                        "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 *"
+                        " (estimate.part17_deep_1 / estimate.part17_deep_1)"
                     ),
                 ),
-                ("estimate.part18_deep_1", "estimate.part17_deep_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part19_deep_1", "1.0 * estimate.part14_deep_1 * estimate.part15_deep_1 * 4.0"),
+                ("estimate.part19_deep_1", "estimate.part18_deep_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part20_deep_1", "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 * 4.0"),
                 (
-                    "estimate.part20_deep_1",
+                    "estimate.part21_deep_1",
                     (
                         "gcd(16, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part21_deep_1",
+                    "estimate.part22_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part22_deep_1",
+                    "estimate.part23_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part23_deep_1",
-                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
-                ),
-                (
                     "estimate.part24_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
-                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
-                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
-                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
+                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
                 ),
                 (
                     "estimate.part25_deep_1",
                     (
-                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * fit(M, config.merge_1) //"
-                        " (estimate.part9_deep_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
+                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
+                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
+                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part24_deep_1 < 16 else estimate.part24_deep_1, 16, 4)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part26_deep_1",
-                    "cdiv(estimate.part9_deep_1 * gpu.warp_size * estimate.part25_deep_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(estimate.part25_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part27_deep_1",
-                    (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part9_deep_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part25_deep_1))) *"
-                        " cdiv(1, min(1, estimate.part26_deep_1))"
-                    ),
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1)",
                 ),
-                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part29_deep_1",
+                    "estimate.part28_deep_1",
                     (
-                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part26_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part27_deep_1))"
                     ),
                 ),
+                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
                 (
                     "estimate.part30_deep_1",
                     (
+                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part31_deep_1",
+                    (
                         "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
+                        " if stride2.x_scale == 1 else 1, estimate.part9_deep_1),"
                         " min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part31_deep_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29_deep_1) +"
-                        " (1.0 if estimate.part30_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
-                    ),
-                ),
-                (
                     "estimate.part32_deep_1",
                     (
-                        "min(min(estimate.part31_deep_1, 255.0), rate.registers /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part25_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part30_deep_1) +"
+                        " (1.0 if estimate.part31_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part18_deep_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 /"
-                        " estimate.part16_deep_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride4.partial_sum_deep_1)"
-                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
-                        " if estimate.part15_deep_1 >= float(stride3.partial_sum_deep_1) else 1.0)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 if estimate.part14_deep_1 >= float(stride2.partial_sum_deep_1)"
-                        " else 1.0) if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part19_deep_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part14_deep_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part15_deep_1 * (estimate.part14_deep_1"
-                        " if estimate.part15_deep_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part12_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part17_deep_1 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part16_deep_1 / estimate.part16_deep_1"
-                        " if stride3.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
-                        " if estimate.part15_deep_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 if estimate.part14_deep_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31_deep_1 - estimate.part32_deep_1) *"
-                        " float(estimate.part9_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part32_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
-                    "float(cdiv(estimate.part13_deep_1, gpu.sms)) * estimate.part33_deep_1 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part17_deep_1 /"
+                        " estimate.part17_deep_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part17_deep_1 / estimate.part17_deep_1 >= float(stride4.partial_sum_deep_1)"
+                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 *"
+                        " (estimate.part17_deep_1 / estimate.part17_deep_1"
+                        " if estimate.part16_deep_1 >= float(stride3.partial_sum_deep_1) else 1.0)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.partial_sum_deep_1)"
+                        " else 1.0) if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part20_deep_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part15_deep_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part16_deep_1 * (estimate.part15_deep_1"
+                        " if estimate.part16_deep_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part13_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part18_deep_1 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part17_deep_1 / estimate.part17_deep_1"
+                        " if stride3.attended_2 == 1 else 1.0), estimate.part16_deep_1 *"
+                        " (estimate.part17_deep_1 / estimate.part17_deep_1"
+                        " if estimate.part16_deep_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32_deep_1 - estimate.part33_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part35_deep_1", "cdiv(fit(M, config.merge_1), estimate.part9_deep_1 * gpu.warp_size)"),
+                ("estimate.part35_deep_1", "float(estimate.part14_deep_1) * estimate.part34_deep_1 / rate.clock"),
                 ("estimate.part36_deep_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
                 (
                     "estimate.part37_deep_1",
@@ -22175,50 +23676,59 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
                         " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(M, config.merge_1)))"
+                        " if stride1.attended_2 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part38_deep_1",
-                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, fit(M, config.merge_1)))",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1))",
                 ),
                 (
                     "estimate.part39_deep_1",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part26_deep_1)) + estimate.part28_deep_1"
-                        " + estimate.part29_deep_1 * 3 + estimate.part27_deep_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part30_deep_1)) +"
-                        " (0.0 if min(estimate.part30_deep_1, estimate.part35_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part37_deep_1)) +"
-                        " (0.0 if min(estimate.part37_deep_1, estimate.part35_deep_1) == estimate.part25_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part28_deep_1) *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part27_deep_1)) + estimate.part29_deep_1"
+                        " + estimate.part30_deep_1 * 3 + estimate.part28_deep_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part25_deep_1)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part31_deep_1)) +"
+                        " (0.0 if min(estimate.part31_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part37_deep_1)) +"
+                        " (0.0 if min(estimate.part37_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part26_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part29_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part29_deep_1) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part38_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
                         " estimate.part38_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part40_deep_1",
                     (
-                        "float(cdiv(estimate.part13_deep_1, gpu.sms) * estimate.part9_deep_1 * gpu.warp_size) *"
+                        "float(estimate.part14_deep_1 * estimate.part10_deep_1 * gpu.warp_size) *"
                         " estimate.part39_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "max(float(cdiv(estimate.part13_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32_deep_1, rate.threads) /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part18_deep_1 + estimate.part19_deep_1), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part14_deep_1) /"
+                        " max(min(min(min(rate.registers / estimate.part33_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part20_deep_1), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 ("estimate.part42_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part43_deep_1", "float(estimate.part13_deep_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part43_deep_1",
+                    (
+                        "float(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -22779,7 +24289,13 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(g_slab_length, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -22796,21 +24312,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_2_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_stream_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(g_slab_length, 1)", "N", "M", "g_slab_start",
-                        "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1", "fit(M, config.merge_1)",
-                        "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "M",
+                        "g_slab_start",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -22906,21 +24444,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_2_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_deep_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(g_slab_length, 1)", "N", "M", "g_slab_start",
-                        "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1", "fit(M, config.merge_1)",
-                        "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "M",
+                        "g_slab_start",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -23021,7 +24581,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_g_row",
-            digest="2e0579f2f4c2",
+            digest="48f3162bb1c3",
             applies=(
                 "cdiv(N, 128) * g_slab_length * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -23086,7 +24646,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 8"
+                        " and float(min(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -23161,6 +24726,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -23200,42 +24776,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -23248,8 +24905,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -23361,24 +25032,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27_stream_1, 1.0), 0.0) +"
-                " estimate.part28_stream_1 + (0.0 + float(estimate.part26_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part26_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part50_stream_1, estimate.part56_stream_1,"
-                " (estimate.part57_stream_1 * (estimate.part58_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part42_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part55_stream_1 *"
-                " max(float(estimate.part25_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part49_stream_1) + max(estimate.part57_stream_1 * estimate.part58_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part59_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part50_stream_1 + estimate.part56_stream_1 + estimate.part59_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part57_stream_1,"
+                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part51_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part52_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -23407,20 +25080,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part9_deep_1)) /"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part11_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part11_deep_1, 1.0), 0.0) + estimate.part12_deep_1 +"
-                " (0.0 + float(estimate.part10_deep_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part10_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part34_deep_1, estimate.part40_deep_1,"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
+                " / rate.memory, estimate.part35_deep_1, estimate.part40_deep_1,"
                 " (estimate.part41_deep_1 * (estimate.part42_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part39_deep_1 *"
-                " max(float(estimate.part9_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part33_deep_1) +"
-                " max(estimate.part41_deep_1 * estimate.part42_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part34_deep_1)"
+                " + max(estimate.part41_deep_1 * estimate.part42_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part43_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part34_deep_1 + estimate.part40_deep_1 + estimate.part43_deep_1))) +"
+                " (estimate.part35_deep_1 + estimate.part40_deep_1 + estimate.part43_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -23516,6 +25189,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -23635,9 +25309,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -23647,28 +25323,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -23686,229 +25363,251 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "fit(8, estimate.part24_stream_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part26_stream_1", "cdiv(N, 128) * g_slab_length * M"),
                 (
-                    "estimate.part27_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(min(estimate.part26_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "cdiv(N, 128) * g_slab_length * M"),
+                (
+                    "estimate.part29_stream_1",
+                    (
+                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
                         " M) * 4)"
                     ),
                 ),
-                ("estimate.part28_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
-                ("estimate.part29_stream_1", "estimate.part2_stream_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part30_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part31_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part32_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part30_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
                 (
-                    "estimate.part33_stream_1",
+                    "estimate.part31_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                ),
+                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
+                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part34_stream_1", "float(max(cdiv(N, 128), 1))"),
+                (
+                    "estimate.part35_stream_1",
                     (
-                        "1.0 * estimate.part30_stream_1 * estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1)"
+                        "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1)"
                     ),
                 ),
-                ("estimate.part34_stream_1", "estimate.part33_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part35_stream_1", "1.0 * estimate.part30_stream_1 * estimate.part31_stream_1 * 4.0"),
+                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(estimate.part40_stream_1, estimate.part24_stream_1 * fit(M, config.merge_1) //"
-                        " (estimate.part25_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
-                    "cdiv(estimate.part25_stream_1 * gpu.warp_size * estimate.part41_stream_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part25_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part41_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part42_stream_1))"
+                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part44_stream_1", "estimate.part43_stream_1 * cdiv(1, min(1, estimate.part42_stream_1))"),
+                (
+                    "estimate.part44_stream_1",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
+                ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "estimate.part44_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part42_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
+                    ),
+                ),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
+                (
+                    "estimate.part47_stream_1",
+                    (
+                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part48_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
+                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part49_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part40_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_stream_1) +"
-                        " (1.0 if estimate.part46_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part45_stream_1, estimate.part43_stream_1, estimate.part44_stream_1))) +"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part48_stream_1",
-                    (
-                        "min(min(estimate.part47_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part49_stream_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part34_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 /"
-                        " estimate.part32_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part32_stream_1 / estimate.part32_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part30_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part35_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part30_stream_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part31_stream_1 * (estimate.part30_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part28_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part33_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part32_stream_1 /"
-                        " estimate.part32_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part30_stream_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part47_stream_1 - estimate.part48_stream_1) *"
-                        " float(estimate.part25_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
                     "estimate.part50_stream_1",
-                    "float(cdiv(estimate.part29_stream_1, gpu.sms)) * estimate.part49_stream_1 / rate.clock",
-                ),
-                ("estimate.part51_stream_1", "cdiv(fit(M, config.merge_1), estimate.part25_stream_1 * gpu.warp_size)"),
-                ("estimate.part52_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
-                (
-                    "estimate.part53_stream_1",
                     (
-                        "max(min(min(1 if estimate.part52_stream_1 < 16 else estimate.part52_stream_1, 16, 4)"
+                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
+                ),
+                (
+                    "estimate.part51_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 /"
+                        " estimate.part34_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part32_stream_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1 /"
+                        " estimate.part34_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
+                ("estimate.part53_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
+                (
+                    "estimate.part54_stream_1",
+                    (
+                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
                         " if stride3.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
                         " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part54_stream_1",
-                    (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part41_stream_1,"
-                        " fit(M, config.merge_1)))"
+                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part55_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part42_stream_1)) +"
-                        " estimate.part44_stream_1 + estimate.part45_stream_1 * 3 + estimate.part43_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part40_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part43_stream_1,"
-                        " estimate.part46_stream_1)) + (0.0"
-                        " if min(estimate.part46_stream_1, estimate.part51_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part53_stream_1))"
-                        " + (0.0 if min(estimate.part53_stream_1, estimate.part51_stream_1) =="
-                        " estimate.part41_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part44_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part44_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part54_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part42_stream_1) >"
-                        " estimate.part54_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "float(cdiv(estimate.part29_stream_1, gpu.sms) * estimate.part25_stream_1 * gpu.warp_size) *"
-                        " estimate.part55_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
+                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
+                        " estimate.part48_stream_1)) + (0.0"
+                        " if min(estimate.part48_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part54_stream_1))"
+                        " + (0.0 if min(estimate.part54_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "max(float(cdiv(estimate.part29_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part48_stream_1, rate.threads) /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part34_stream_1 + estimate.part35_stream_1), 1.0)), 32.0), 1.0),"
+                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part58_stream_1",
+                    (
+                        "max(float(estimate.part31_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part58_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part59_stream_1", "float(estimate.part29_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part60_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -23918,24 +25617,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -24080,158 +25779,155 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "fit(8, estimate.part8_deep_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part10_deep_1", "cdiv(N, 128) * g_slab_length * M"),
+                ("estimate.part9_deep_1", "fit(M, min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
+                ("estimate.part11_deep_1", "cdiv(N, 128) * g_slab_length * M"),
                 (
-                    "estimate.part11_deep_1",
+                    "estimate.part12_deep_1",
                     (
-                        "float(min(estimate.part10_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length * M)"
+                        "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length * M)"
                         " * 4)"
                     ),
                 ),
-                ("estimate.part12_deep_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
-                ("estimate.part13_deep_1", "estimate.part0_deep_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part14_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part15_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part16_deep_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part13_deep_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
+                ("estimate.part14_deep_1", "cdiv(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1), gpu.sms)"),
+                ("estimate.part15_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part9_deep_1))"),
+                ("estimate.part16_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part17_deep_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part17_deep_1",
+                    "estimate.part18_deep_1",
                     (
-                        "1.0 * estimate.part14_deep_1 * estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 / estimate.part16_deep_1)"
+                        "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 *"
+                        " (estimate.part17_deep_1 / estimate.part17_deep_1)"
                     ),
                 ),
-                ("estimate.part18_deep_1", "estimate.part17_deep_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part19_deep_1", "1.0 * estimate.part14_deep_1 * estimate.part15_deep_1 * 4.0"),
+                ("estimate.part19_deep_1", "estimate.part18_deep_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part20_deep_1", "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 * 4.0"),
                 (
-                    "estimate.part20_deep_1",
+                    "estimate.part21_deep_1",
                     (
                         "gcd(16, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part21_deep_1",
+                    "estimate.part22_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part22_deep_1",
+                    "estimate.part23_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part23_deep_1",
-                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
-                ),
-                (
                     "estimate.part24_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
-                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
-                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
-                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
+                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
                 ),
                 (
                     "estimate.part25_deep_1",
                     (
-                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * fit(M, config.merge_1) //"
-                        " (estimate.part9_deep_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
+                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
+                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
+                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part24_deep_1 < 16 else estimate.part24_deep_1, 16, 4)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part26_deep_1",
-                    "cdiv(estimate.part9_deep_1 * gpu.warp_size * estimate.part25_deep_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(estimate.part25_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part27_deep_1",
-                    (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part9_deep_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part25_deep_1))) *"
-                        " cdiv(1, min(1, estimate.part26_deep_1))"
-                    ),
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1)",
                 ),
-                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part29_deep_1",
+                    "estimate.part28_deep_1",
                     (
-                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part26_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part27_deep_1))"
                     ),
                 ),
+                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
                 (
                     "estimate.part30_deep_1",
                     (
+                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part31_deep_1",
+                    (
                         "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
+                        " if stride2.x_scale == 1 else 1, estimate.part9_deep_1),"
                         " min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part31_deep_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29_deep_1) +"
-                        " (1.0 if estimate.part30_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
-                    ),
-                ),
-                (
                     "estimate.part32_deep_1",
                     (
-                        "min(min(estimate.part31_deep_1, 255.0), rate.registers /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part25_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part30_deep_1) +"
+                        " (1.0 if estimate.part31_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part18_deep_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 /"
-                        " estimate.part16_deep_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride4.partial_sum_deep_1)"
-                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
-                        " if estimate.part15_deep_1 >= float(stride3.partial_sum_deep_1) else 1.0)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 if estimate.part14_deep_1 >= float(stride2.partial_sum_deep_1)"
-                        " else 1.0) if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part19_deep_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part14_deep_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part15_deep_1 * (estimate.part14_deep_1"
-                        " if estimate.part15_deep_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part12_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part17_deep_1 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part16_deep_1 / estimate.part16_deep_1"
-                        " if stride3.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
-                        " if estimate.part15_deep_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 if estimate.part14_deep_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31_deep_1 - estimate.part32_deep_1) *"
-                        " float(estimate.part9_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part32_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
-                    "float(cdiv(estimate.part13_deep_1, gpu.sms)) * estimate.part33_deep_1 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part17_deep_1 /"
+                        " estimate.part17_deep_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part17_deep_1 / estimate.part17_deep_1 >= float(stride4.partial_sum_deep_1)"
+                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 *"
+                        " (estimate.part17_deep_1 / estimate.part17_deep_1"
+                        " if estimate.part16_deep_1 >= float(stride3.partial_sum_deep_1) else 1.0)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.partial_sum_deep_1)"
+                        " else 1.0) if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part20_deep_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part15_deep_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part16_deep_1 * (estimate.part15_deep_1"
+                        " if estimate.part16_deep_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part13_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part18_deep_1 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part17_deep_1 / estimate.part17_deep_1"
+                        " if stride3.attended_2 == 1 else 1.0), estimate.part16_deep_1 *"
+                        " (estimate.part17_deep_1 / estimate.part17_deep_1"
+                        " if estimate.part16_deep_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32_deep_1 - estimate.part33_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part35_deep_1", "cdiv(fit(M, config.merge_1), estimate.part9_deep_1 * gpu.warp_size)"),
+                ("estimate.part35_deep_1", "float(estimate.part14_deep_1) * estimate.part34_deep_1 / rate.clock"),
                 ("estimate.part36_deep_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
                 (
                     "estimate.part37_deep_1",
@@ -24243,50 +25939,59 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
                         " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(M, config.merge_1)))"
+                        " if stride1.attended_2 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part38_deep_1",
-                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, fit(M, config.merge_1)))",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1))",
                 ),
                 (
                     "estimate.part39_deep_1",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part26_deep_1)) + estimate.part28_deep_1"
-                        " + estimate.part29_deep_1 * 3 + estimate.part27_deep_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part30_deep_1)) +"
-                        " (0.0 if min(estimate.part30_deep_1, estimate.part35_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part37_deep_1)) +"
-                        " (0.0 if min(estimate.part37_deep_1, estimate.part35_deep_1) == estimate.part25_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part28_deep_1) *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part27_deep_1)) + estimate.part29_deep_1"
+                        " + estimate.part30_deep_1 * 3 + estimate.part28_deep_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part25_deep_1)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part31_deep_1)) +"
+                        " (0.0 if min(estimate.part31_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part37_deep_1)) +"
+                        " (0.0 if min(estimate.part37_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part26_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part29_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part29_deep_1) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part38_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
                         " estimate.part38_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part40_deep_1",
                     (
-                        "float(cdiv(estimate.part13_deep_1, gpu.sms) * estimate.part9_deep_1 * gpu.warp_size) *"
+                        "float(estimate.part14_deep_1 * estimate.part10_deep_1 * gpu.warp_size) *"
                         " estimate.part39_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "max(float(cdiv(estimate.part13_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32_deep_1, rate.threads) /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part18_deep_1 + estimate.part19_deep_1), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part14_deep_1) /"
+                        " max(min(min(min(rate.registers / estimate.part33_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part20_deep_1), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 ("estimate.part42_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part43_deep_1", "float(estimate.part13_deep_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part43_deep_1",
+                    (
+                        "float(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -24715,7 +26420,13 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(g_slab_length, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -24732,21 +26443,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_2_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_stream_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(g_slab_length, 1)", "N", "M", "g_slab_start",
-                        "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1", "fit(M, config.merge_1)",
-                        "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "M",
+                        "g_slab_start",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -24842,21 +26575,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_2_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_deep_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(g_slab_length, 1)", "N", "M", "g_slab_start",
-                        "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1", "fit(M, config.merge_1)",
-                        "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "M",
+                        "g_slab_start",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -24986,7 +26741,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_g_looped",
-            digest="9d29011fb473",
+            digest="ad2c0bccdcad",
             applies=(
                 "cdiv(N, 128) * g_slab_length * M <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + cdiv(N, 128) * (K / 128),"
@@ -25050,7 +26805,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 8"
+                        " and float(min(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -25125,6 +26885,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -25164,42 +26935,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -25212,8 +27064,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -25307,24 +27173,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part27_stream_1, 1.0), 0.0) +"
-                " estimate.part28_stream_1 + (0.0 + float(estimate.part26_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part26_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part50_stream_1, estimate.part56_stream_1,"
-                " (estimate.part57_stream_1 * (estimate.part58_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part42_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part55_stream_1 *"
-                " max(float(estimate.part25_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part49_stream_1) + max(estimate.part57_stream_1 * estimate.part58_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part59_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part50_stream_1 + estimate.part56_stream_1 + estimate.part59_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part52_stream_1, estimate.part57_stream_1,"
+                " (estimate.part58_stream_1 * (estimate.part59_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part56_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part51_stream_1) + max(estimate.part58_stream_1 * estimate.part59_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part60_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part52_stream_1 + estimate.part57_stream_1 + estimate.part60_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -25353,20 +27221,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part9_deep_1)) /"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
                 " rate.clock + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part11_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part11_deep_1, 1.0), 0.0) + estimate.part12_deep_1 +"
-                " (0.0 + float(estimate.part10_deep_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part10_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part34_deep_1, estimate.part40_deep_1,"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
+                " / rate.memory, estimate.part35_deep_1, estimate.part40_deep_1,"
                 " (estimate.part41_deep_1 * (estimate.part42_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part39_deep_1 *"
-                " max(float(estimate.part9_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part33_deep_1) +"
-                " max(estimate.part41_deep_1 * estimate.part42_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part34_deep_1)"
+                " + max(estimate.part41_deep_1 * estimate.part42_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part43_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part34_deep_1 + estimate.part40_deep_1 + estimate.part43_deep_1))) +"
+                " (estimate.part35_deep_1 + estimate.part40_deep_1 + estimate.part43_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -25462,6 +27330,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -25581,9 +27450,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -25593,28 +27464,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -25632,229 +27504,251 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "fit(8, estimate.part24_stream_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part26_stream_1", "cdiv(N, 128) * g_slab_length * M"),
                 (
-                    "estimate.part27_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(min(estimate.part26_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                ("estimate.part26_stream_1", "fit(M, min(config.merge_1, 16384 // estimate.part25_stream_1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "cdiv(N, 128) * g_slab_length * M"),
+                (
+                    "estimate.part29_stream_1",
+                    (
+                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length *"
                         " M) * 4)"
                     ),
                 ),
-                ("estimate.part28_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
-                ("estimate.part29_stream_1", "estimate.part2_stream_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part30_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part31_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part32_stream_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part30_stream_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
                 (
-                    "estimate.part33_stream_1",
+                    "estimate.part31_stream_1",
+                    "cdiv(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1), gpu.sms)",
+                ),
+                ("estimate.part32_stream_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part26_stream_1))"),
+                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part34_stream_1", "float(max(cdiv(N, 128), 1))"),
+                (
+                    "estimate.part35_stream_1",
                     (
-                        "1.0 * estimate.part30_stream_1 * estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1)"
+                        "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1)"
                     ),
                 ),
-                ("estimate.part34_stream_1", "estimate.part33_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part35_stream_1", "1.0 * estimate.part30_stream_1 * estimate.part31_stream_1 * 4.0"),
+                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part41_stream_1",
-                    (
-                        "max(min(estimate.part40_stream_1, estimate.part24_stream_1 * fit(M, config.merge_1) //"
-                        " (estimate.part25_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part42_stream_1",
-                    "cdiv(estimate.part25_stream_1 * gpu.warp_size * estimate.part41_stream_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
+                        " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part43_stream_1",
                     (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part25_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part41_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part42_stream_1))"
+                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part44_stream_1", "estimate.part43_stream_1 * cdiv(1, min(1, estimate.part42_stream_1))"),
+                (
+                    "estimate.part44_stream_1",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
+                ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "estimate.part44_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part42_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
+                    ),
+                ),
+                ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
+                (
+                    "estimate.part47_stream_1",
+                    (
+                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part48_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
+                        " if stride2.x_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part49_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part40_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part45_stream_1) +"
-                        " (1.0 if estimate.part46_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part45_stream_1, estimate.part43_stream_1, estimate.part44_stream_1))) +"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part47_stream_1) +"
+                        " (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part47_stream_1, estimate.part45_stream_1, estimate.part46_stream_1))) +"
                         " 1.0"
                     ),
                 ),
                 (
-                    "estimate.part48_stream_1",
-                    (
-                        "min(min(estimate.part47_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size))"
-                    ),
-                ),
-                (
-                    "estimate.part49_stream_1",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part34_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 /"
-                        " estimate.part32_stream_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part32_stream_1 / estimate.part32_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part30_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part35_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part30_stream_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part31_stream_1 * (estimate.part30_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part28_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part33_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part32_stream_1 /"
-                        " estimate.part32_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part30_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part30_stream_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part47_stream_1 - estimate.part48_stream_1) *"
-                        " float(estimate.part25_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                (
                     "estimate.part50_stream_1",
-                    "float(cdiv(estimate.part29_stream_1, gpu.sms)) * estimate.part49_stream_1 / rate.clock",
-                ),
-                ("estimate.part51_stream_1", "cdiv(fit(M, config.merge_1), estimate.part25_stream_1 * gpu.warp_size)"),
-                ("estimate.part52_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
-                (
-                    "estimate.part53_stream_1",
                     (
-                        "max(min(min(1 if estimate.part52_stream_1 < 16 else estimate.part52_stream_1, 16, 4)"
+                        "min(min(estimate.part49_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
+                ),
+                (
+                    "estimate.part51_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 /"
+                        " estimate.part34_stream_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part34_stream_1 / estimate.part34_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part32_stream_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1 /"
+                        " estimate.part34_stream_1 if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 / estimate.part34_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part49_stream_1 - estimate.part50_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part52_stream_1", "float(estimate.part31_stream_1) * estimate.part51_stream_1 / rate.clock"),
+                ("estimate.part53_stream_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
+                (
+                    "estimate.part54_stream_1",
+                    (
+                        "max(min(min(1 if estimate.part53_stream_1 < 16 else estimate.part53_stream_1, 16, 4)"
                         " if stride3.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
                         " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part54_stream_1",
-                    (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part41_stream_1,"
-                        " fit(M, config.merge_1)))"
+                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part55_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part42_stream_1)) +"
-                        " estimate.part44_stream_1 + estimate.part45_stream_1 * 3 + estimate.part43_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part40_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part43_stream_1,"
-                        " estimate.part46_stream_1)) + (0.0"
-                        " if min(estimate.part46_stream_1, estimate.part51_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part43_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part53_stream_1))"
-                        " + (0.0 if min(estimate.part53_stream_1, estimate.part51_stream_1) =="
-                        " estimate.part41_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part44_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part44_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part54_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part42_stream_1) >"
-                        " estimate.part54_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "float(cdiv(estimate.part29_stream_1, gpu.sms) * estimate.part25_stream_1 * gpu.warp_size) *"
-                        " estimate.part55_stream_1 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
+                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
+                        " estimate.part48_stream_1)) + (0.0"
+                        " if min(estimate.part48_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part54_stream_1))"
+                        " + (0.0 if min(estimate.part54_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part55_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part55_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "max(float(cdiv(estimate.part29_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part48_stream_1, rate.threads) /"
-                        " float(estimate.part25_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part34_stream_1 + estimate.part35_stream_1), 1.0)), 32.0), 1.0),"
+                        "float(estimate.part31_stream_1 * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part56_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part58_stream_1",
+                    (
+                        "max(float(estimate.part31_stream_1) /"
+                        " max(min(min(min(rate.registers / estimate.part50_stream_1, rate.threads) /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part58_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part59_stream_1", "float(estimate.part29_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part59_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part60_stream_1",
+                    (
+                        "float(estimate.part2_stream_1 * tiles(M, estimate.part26_stream_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -25864,24 +27758,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -26026,158 +27920,155 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "fit(8, estimate.part8_deep_1 * fit(M, config.merge_1) // 1024)"),
-                ("estimate.part10_deep_1", "cdiv(N, 128) * g_slab_length * M"),
+                ("estimate.part9_deep_1", "fit(M, min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
+                ("estimate.part11_deep_1", "cdiv(N, 128) * g_slab_length * M"),
                 (
-                    "estimate.part11_deep_1",
+                    "estimate.part12_deep_1",
                     (
-                        "float(min(estimate.part10_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length * M)"
+                        "float(min(estimate.part11_deep_1 * split.u2_1, split.u2_1 * cdiv(N, 128) * g_slab_length * M)"
                         " * 4)"
                     ),
                 ),
-                ("estimate.part12_deep_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
-                ("estimate.part13_deep_1", "estimate.part0_deep_1 * tiles(M, fit(M, config.merge_1))"),
-                ("estimate.part14_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge_1)))"),
-                ("estimate.part15_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part16_deep_1", "float(max(cdiv(N, 128), 1))"),
+                ("estimate.part13_deep_1", "float(min(g_slab_length * M, M * (K / 128)) * 4)"),
+                ("estimate.part14_deep_1", "cdiv(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1), gpu.sms)"),
+                ("estimate.part15_deep_1", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part9_deep_1))"),
+                ("estimate.part16_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part17_deep_1", "float(max(cdiv(N, 128), 1))"),
                 (
-                    "estimate.part17_deep_1",
+                    "estimate.part18_deep_1",
                     (
-                        "1.0 * estimate.part14_deep_1 * estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 / estimate.part16_deep_1)"
+                        "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 *"
+                        " (estimate.part17_deep_1 / estimate.part17_deep_1)"
                     ),
                 ),
-                ("estimate.part18_deep_1", "estimate.part17_deep_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part19_deep_1", "1.0 * estimate.part14_deep_1 * estimate.part15_deep_1 * 4.0"),
+                ("estimate.part19_deep_1", "estimate.part18_deep_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part20_deep_1", "1.0 * estimate.part15_deep_1 * estimate.part16_deep_1 * 4.0"),
                 (
-                    "estimate.part20_deep_1",
+                    "estimate.part21_deep_1",
                     (
                         "gcd(16, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part21_deep_1",
+                    "estimate.part22_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride2.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part22_deep_1",
+                    "estimate.part23_deep_1",
                     (
                         "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride1.partial_sum_deep_1,"
                         " g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part23_deep_1",
-                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
-                ),
-                (
                     "estimate.part24_deep_1",
-                    (
-                        "max(min(min(1 if estimate.part20_deep_1 < 16 else estimate.part20_deep_1, 16, 4)"
-                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
-                        " min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
-                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(M, config.merge_1)))"
-                    ),
+                    "gcd(16, stride4.partial_sum_deep_1, stride3.partial_sum_deep_1, stride2.partial_sum_deep_1, M)",
                 ),
                 (
                     "estimate.part25_deep_1",
                     (
-                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * fit(M, config.merge_1) //"
-                        " (estimate.part9_deep_1 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part21_deep_1 < 16 else estimate.part21_deep_1, 16, 4)"
+                        " if stride4.partial_sum_deep_1 == 1 else 1, estimate.part8_deep_1),"
+                        " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
+                        " if stride3.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part24_deep_1 < 16 else estimate.part24_deep_1, 16, 4)"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part26_deep_1",
-                    "cdiv(estimate.part9_deep_1 * gpu.warp_size * estimate.part25_deep_1, fit(M, config.merge_1))",
+                    (
+                        "max(min(estimate.part25_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part27_deep_1",
-                    (
-                        "cdiv(fit(M, config.merge_1), min(estimate.part9_deep_1 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge_1), estimate.part25_deep_1))) *"
-                        " cdiv(1, min(1, estimate.part26_deep_1))"
-                    ),
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1)",
                 ),
-                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part29_deep_1",
+                    "estimate.part28_deep_1",
                     (
-                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part26_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part27_deep_1))"
                     ),
                 ),
+                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
                 (
                     "estimate.part30_deep_1",
                     (
+                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part31_deep_1",
+                    (
                         "max(min(min(1 if gcd(16, stride1.x_scale, M) < 16 else gcd(16, stride1.x_scale, M), 16, 4)"
-                        " if stride2.x_scale == 1 else 1, fit(M, config.merge_1)),"
+                        " if stride2.x_scale == 1 else 1, estimate.part9_deep_1),"
                         " min(min(1 if gcd(16, stride2.x_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.x_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.x_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part31_deep_1",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29_deep_1) +"
-                        " (1.0 if estimate.part30_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
-                    ),
-                ),
-                (
                     "estimate.part32_deep_1",
                     (
-                        "min(min(estimate.part31_deep_1, 255.0), rate.registers /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size))"
+                        "16.0 + (0.0 + (1.0 if estimate.part25_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part30_deep_1) +"
+                        " (1.0 if estimate.part31_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part18_deep_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 /"
-                        " estimate.part16_deep_1 * (float(max(split.u2_1, 1))"
-                        " if estimate.part16_deep_1 / estimate.part16_deep_1 >= float(stride4.partial_sum_deep_1)"
-                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
-                        " if estimate.part15_deep_1 >= float(stride3.partial_sum_deep_1) else 1.0)"
-                        " if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 if estimate.part14_deep_1 >= float(stride2.partial_sum_deep_1)"
-                        " else 1.0) if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part19_deep_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part14_deep_1 if stride2.x_scale == 1 else 1.0),"
-                        " estimate.part15_deep_1 * (estimate.part14_deep_1"
-                        " if estimate.part15_deep_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
-                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part12_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part17_deep_1 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part16_deep_1 / estimate.part16_deep_1"
-                        " if stride3.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
-                        " (estimate.part16_deep_1 / estimate.part16_deep_1"
-                        " if estimate.part15_deep_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part14_deep_1 *"
-                        " (estimate.part15_deep_1 if estimate.part14_deep_1 >= float(stride2.attended_2) else 1.0)"
-                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part31_deep_1 - estimate.part32_deep_1) *"
-                        " float(estimate.part9_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "min(min(estimate.part32_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
-                    "float(cdiv(estimate.part13_deep_1, gpu.sms)) * estimate.part33_deep_1 / rate.clock",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
+                        " if stride4.partial_sum_deep_1 == 1 else 1.0), estimate.part17_deep_1 /"
+                        " estimate.part17_deep_1 * (float(max(split.u2_1, 1))"
+                        " if estimate.part17_deep_1 / estimate.part17_deep_1 >= float(stride4.partial_sum_deep_1)"
+                        " else 1.0) if stride3.partial_sum_deep_1 == 1 else 1.0), estimate.part16_deep_1 *"
+                        " (estimate.part17_deep_1 / estimate.part17_deep_1"
+                        " if estimate.part16_deep_1 >= float(stride3.partial_sum_deep_1) else 1.0)"
+                        " if stride2.partial_sum_deep_1 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.partial_sum_deep_1)"
+                        " else 1.0) if stride1.partial_sum_deep_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part20_deep_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part15_deep_1 if stride2.x_scale == 1 else 1.0),"
+                        " estimate.part16_deep_1 * (estimate.part15_deep_1"
+                        " if estimate.part16_deep_1 >= float(stride2.x_scale) else 1.0) if stride1.x_scale == 1"
+                        " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
+                        " if estimate.part13_deep_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part18_deep_1 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part17_deep_1 / estimate.part17_deep_1"
+                        " if stride3.attended_2 == 1 else 1.0), estimate.part16_deep_1 *"
+                        " (estimate.part17_deep_1 / estimate.part17_deep_1"
+                        " if estimate.part16_deep_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
+                        " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.attended_2) else 1.0)"
+                        " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part32_deep_1 - estimate.part33_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
                 ),
-                ("estimate.part35_deep_1", "cdiv(fit(M, config.merge_1), estimate.part9_deep_1 * gpu.warp_size)"),
+                ("estimate.part35_deep_1", "float(estimate.part14_deep_1) * estimate.part34_deep_1 / rate.clock"),
                 ("estimate.part36_deep_1", "gcd(16, stride2.attended_2, stride1.attended_2, cdiv(N, 128))"),
                 (
                     "estimate.part37_deep_1",
@@ -26189,50 +28080,59 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended_2 == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.attended_2, stride2.attended_2, M) < 16"
                         " else gcd(16, stride3.attended_2, stride2.attended_2, M), 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(M, config.merge_1)))"
+                        " if stride1.attended_2 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
                 (
                     "estimate.part38_deep_1",
-                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, fit(M, config.merge_1)))",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1))",
                 ),
                 (
                     "estimate.part39_deep_1",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part26_deep_1)) + estimate.part28_deep_1"
-                        " + estimate.part29_deep_1 * 3 + estimate.part27_deep_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part30_deep_1)) +"
-                        " (0.0 if min(estimate.part30_deep_1, estimate.part35_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part37_deep_1)) +"
-                        " (0.0 if min(estimate.part37_deep_1, estimate.part35_deep_1) == estimate.part25_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part28_deep_1) *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part27_deep_1)) + estimate.part29_deep_1"
+                        " + estimate.part30_deep_1 * 3 + estimate.part28_deep_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part25_deep_1)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part31_deep_1)) +"
+                        " (0.0 if min(estimate.part31_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part37_deep_1)) +"
+                        " (0.0 if min(estimate.part37_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part26_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part29_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part29_deep_1) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part38_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
                         " estimate.part38_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part40_deep_1",
                     (
-                        "float(cdiv(estimate.part13_deep_1, gpu.sms) * estimate.part9_deep_1 * gpu.warp_size) *"
+                        "float(estimate.part14_deep_1 * estimate.part10_deep_1 * gpu.warp_size) *"
                         " estimate.part39_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "max(float(cdiv(estimate.part13_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part32_deep_1, rate.threads) /"
-                        " float(estimate.part9_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part18_deep_1 + estimate.part19_deep_1), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part14_deep_1) /"
+                        " max(min(min(min(rate.registers / estimate.part33_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part20_deep_1), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 ("estimate.part42_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part43_deep_1", "float(estimate.part13_deep_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part43_deep_1",
+                    (
+                        "float(estimate.part0_deep_1 * tiles(M, estimate.part9_deep_1)) * fitted.nest_dispatch /"
+                        " rate.clock"
+                    ),
+                ),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -26656,7 +28556,13 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(g_slab_length, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -26673,21 +28579,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_2_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_stream_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(g_slab_length, 1)", "N", "M", "g_slab_start",
-                        "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1", "fit(M, config.merge_1)",
-                        "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "M",
+                        "g_slab_start",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -26783,21 +28711,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dw_scale_attended_2_stream_merge",
                     programs=(
-                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) * tiles(M, fit(M, config.merge_1))"
+                        "tiles(cdiv(N, 128), 1) * tiles(g_slab_length, 1) *"
+                        " tiles(M, fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) * fit(M, config.merge_1)"
-                        " // 1024)"
+                        "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
+                        " fit(M, min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("x_scale", "partial_sum_deep_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(M, fit(M, config.merge_1))", "tiles(g_slab_length, 1)", "N", "M", "g_slab_start",
-                        "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1", "fit(M, config.merge_1)",
-                        "divides(fit(M, config.merge_1), M)",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(M, fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "M",
+                        "g_slab_start",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(M, min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), M)"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(

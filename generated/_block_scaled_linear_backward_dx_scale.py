@@ -1705,4 +1705,4 @@ def block_scaled_linear_backward_dx_scale_slabs_g_looped(
     tl.store(dx_scale_ptrs, total, m_mask & g_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(block_scaled_linear_backward_dx_scale, DESCRIPTION, digest="5a0762bc479c")
+KERNEL = runtime.Kernel(block_scaled_linear_backward_dx_scale, DESCRIPTION, digest="bbcac9d40f57")

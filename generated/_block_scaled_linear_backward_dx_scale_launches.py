@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="block_scaled_linear_backward_dx_scale",
-    digest="5a0762bc479c",
+    digest="bbcac9d40f57",
     signature=runtime.Signature(
         sizes=("M", "N", "K"),
         tensors=(
@@ -25,7 +25,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="staged_split_flat",
-            digest="42a83bb322a2",
+            digest="5ac58a711e87",
             applies=(
                 "M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -92,7 +92,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 8"
+                        " and float(min(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -167,6 +172,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -206,42 +222,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -254,8 +351,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -345,24 +456,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part26_stream_1) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part28_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28_stream_1, 1.0), 0.0) +"
-                " estimate.part29_stream_1 + (0.0 + float(estimate.part27_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part27_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part60_stream_1,"
-                " (estimate.part61_stream_1 * (estimate.part62_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part59_stream_1 *"
-                " max(estimate.part26_stream_1 / 4.0, fitted.nest_instruction_latency) + estimate.part52_stream_1) +"
-                " max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part63_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -391,19 +504,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part10_deep_1) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part12_deep_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part12_deep_1, 1.0), 0.0) +"
-                " estimate.part13_deep_1 + (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part37_deep_1, estimate.part44_deep_1,"
-                " (estimate.part45_deep_1 * (estimate.part46_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part43_deep_1 *"
-                " max(estimate.part10_deep_1 / 4.0, fitted.nest_instruction_latency) + estimate.part36_deep_1) +"
-                " max(estimate.part45_deep_1 * estimate.part46_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part47_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part37_deep_1 + estimate.part44_deep_1 + estimate.part47_deep_1))) +"
+                " / rate.memory, estimate.part36_deep_1, estimate.part42_deep_1,"
+                " (estimate.part43_deep_1 * (estimate.part44_deep_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part41_deep_1 *"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part35_deep_1)"
+                " + max(estimate.part43_deep_1 * estimate.part44_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part45_deep_1) + fitted.nest_not_overlapped *"
+                " (estimate.part36_deep_1 + estimate.part42_deep_1 + estimate.part45_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - estimate.part1 / max(estimate.part0, 1.0), 0.0) +"
@@ -508,6 +622,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -627,9 +742,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -639,28 +756,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -678,100 +796,115 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "estimate.part24_stream_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part26_stream_1", "float(fit(8, estimate.part25_stream_1 // 1024))"),
-                ("estimate.part27_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part28_stream_1",
-                    "float(min(estimate.part27_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
-                ),
-                ("estimate.part29_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part30_stream_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part31_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part32_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part33_stream_1",
-                    "1.0 * estimate.part31_stream_1 * (estimate.part32_stream_1 / estimate.part32_stream_1)",
+                    "estimate.part26_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
                 ),
-                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part35_stream_1",
-                    "estimate.part33_stream_1 * estimate.part34_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                    "estimate.part29_stream_1",
+                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
                 ),
+                ("estimate.part30_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
+                (
+                    "estimate.part31_stream_1",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
+                ),
+                (
+                    "estimate.part32_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                ),
+                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
+                (
+                    "estimate.part34_stream_1",
+                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                ),
+                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
                     "estimate.part36_stream_1",
+                    "estimate.part34_stream_1 * estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part37_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
-                        "max(min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
                         " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
-                ("estimate.part41_stream_1", "fit(8, estimate.part25_stream_1 // 1024) * gpu.warp_size"),
                 (
                     "estimate.part42_stream_1",
-                    "max(min(estimate.part40_stream_1, estimate.part25_stream_1 // estimate.part41_stream_1), 1)",
+                    (
+                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part43_stream_1",
-                    "cdiv(estimate.part41_stream_1 * estimate.part42_stream_1, fit(cdiv(N, 128), config.merge_1))",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part41_stream_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part42_stream_1))) * cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part43_stream_1))"
                     ),
                 ),
                 ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
                     "estimate.part46_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part43_stream_1))"
+                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
                     ),
                 ),
                 ("estimate.part47_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
@@ -780,7 +913,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part49_stream_1",
                     (
                         "max(min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
                     ),
@@ -788,7 +921,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part40_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part46_stream_1) +"
                         " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
@@ -798,109 +931,114 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part51_stream_1",
-                    "min(min(estimate.part50_stream_1, 255.0), rate.registers / float(estimate.part41_stream_1))",
+                    (
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part35_stream_1 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
                         " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
                         " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part33_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part31_stream_1"
-                        " if stride2.w_scale == 1 else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " estimate.part34_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
+                        " if stride2.w_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part29_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
-                        " estimate.part31_stream_1 * (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.attended) else 1.0)"
+                        " estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
                         " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) * float(estimate.part41_stream_1) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part30_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
+                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
                 ),
-                ("estimate.part54_stream_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part41_stream_1)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part56_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part57_stream_1",
+                    "estimate.part56_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
                         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
                         " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part26_stream_1))"
+                    ),
+                ),
+                (
+                    "estimate.part57_stream_1",
+                    (
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
+                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
+                        " (0.0 if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part45_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part40_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
-                        " (0.0 if min(estimate.part49_stream_1, estimate.part54_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part57_stream_1))"
-                        " + (0.0 if min(estimate.part57_stream_1, estimate.part54_stream_1) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part60_stream_1",
                     (
-                        "float(cdiv(estimate.part30_stream_1, gpu.sms) * estimate.part41_stream_1) *"
-                        " estimate.part59_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part30_stream_1, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part41_stream_1), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part35_stream_1 + estimate.part33_stream_1 * 4.0), 1.0)), 32.0),"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part62_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part63_stream_1", "float(estimate.part30_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part62_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -910,24 +1048,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -1072,8 +1210,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "estimate.part8_deep_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part10_deep_1", "float(fit(8, estimate.part9_deep_1 // 1024))"),
+                ("estimate.part9_deep_1", "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
                 ("estimate.part11_deep_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
                     "estimate.part12_deep_1",
@@ -1082,14 +1220,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part13_deep_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part14_deep_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part15_deep_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part9_deep_1))",
                 ),
                 ("estimate.part16_deep_1", "float(max(K / 128, 1))"),
                 (
@@ -1136,61 +1271,66 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
                         " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
-                ("estimate.part25_deep_1", "fit(8, estimate.part9_deep_1 // 1024) * gpu.warp_size"),
+                (
+                    "estimate.part25_deep_1",
+                    (
+                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
                 (
                     "estimate.part26_deep_1",
-                    "max(min(estimate.part24_deep_1, estimate.part9_deep_1 // estimate.part25_deep_1), 1)",
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part27_deep_1",
-                    "cdiv(estimate.part25_deep_1 * estimate.part26_deep_1, fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part28_deep_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part25_deep_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part26_deep_1))) * cdiv(1, min(1, estimate.part27_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part25_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
+                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part30_deep_1",
+                    "estimate.part29_deep_1",
                     (
-                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
+                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part31_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part32_deep_1", "gcd(16, stride2.w_scale, K / 128)"),
+                ("estimate.part30_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part31_deep_1", "gcd(16, stride2.w_scale, K / 128)"),
+                (
+                    "estimate.part32_deep_1",
+                    (
+                        "max(min(min(1 if estimate.part30_deep_1 < 16 else estimate.part30_deep_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part9_deep_1),"
+                        " min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
+                        " if stride1.w_scale == 1 else 1, 1))"
+                    ),
+                ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "max(min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
-                        " min(min(1 if estimate.part32_deep_1 < 16 else estimate.part32_deep_1, 16, 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
+                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_deep_1) +"
+                        " (1.0 if estimate.part32_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30_deep_1) +"
-                        " (1.0 if estimate.part33_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
+                        "min(min(estimate.part33_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part35_deep_1",
-                    "min(min(estimate.part34_deep_1, 255.0), rate.registers / float(estimate.part25_deep_1))",
-                ),
-                (
-                    "estimate.part36_deep_1",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
@@ -1217,73 +1357,72 @@ DESCRIPTION = runtime.Description(
                         " * (estimate.part16_deep_1 / estimate.part16_deep_1"
                         " if estimate.part15_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34_deep_1 - estimate.part35_deep_1) * float(estimate.part25_deep_1) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part33_deep_1 - estimate.part34_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part37_deep_1",
-                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part36_deep_1 / rate.clock",
+                    "estimate.part36_deep_1",
+                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part35_deep_1 / rate.clock",
                 ),
-                ("estimate.part38_deep_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part25_deep_1)"),
-                ("estimate.part39_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part40_deep_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                ("estimate.part37_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part38_deep_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part41_deep_1",
+                    "estimate.part39_deep_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
                         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part39_deep_1 < 16 else estimate.part39_deep_1, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part37_deep_1 < 16 else estimate.part37_deep_1, 16, 4)"
                         " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_deep_1 < 16 else estimate.part40_deep_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part38_deep_1 < 16 else estimate.part38_deep_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part9_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part40_deep_1",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1))",
+                ),
+                (
+                    "estimate.part41_deep_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part28_deep_1 + estimate.part29_deep_1 * 3 +"
+                        " estimate.part27_deep_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part32_deep_1)) +"
+                        " (0.0 if min(estimate.part32_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part39_deep_1)) +"
+                        " (0.0 if min(estimate.part39_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part25_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part28_deep_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part40_deep_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
+                        " estimate.part40_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part10_deep_1 * gpu.warp_size) *"
+                        " estimate.part41_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part43_deep_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part29_deep_1 + estimate.part30_deep_1 * 3 +"
-                        " estimate.part28_deep_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part30_deep_1, estimate.part24_deep_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part33_deep_1)) +"
-                        " (0.0 if min(estimate.part33_deep_1, estimate.part38_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part41_deep_1)) +"
-                        " (0.0 if min(estimate.part41_deep_1, estimate.part38_deep_1) == estimate.part26_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part29_deep_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part42_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
-                        " estimate.part42_deep_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part44_deep_1",
-                    (
-                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part25_deep_1) *"
-                        " estimate.part43_deep_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part45_deep_1",
-                    (
                         "max(float(cdiv(estimate.part14_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35_deep_1, rate.threads) /"
-                        " float(estimate.part25_deep_1), float(gpu.shared_bytes) /"
+                        " max(min(min(min(rate.registers / estimate.part34_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part46_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part47_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part44_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part45_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -1788,7 +1927,13 @@ DESCRIPTION = runtime.Description(
                         "tiles(cdiv(N, 128), 1)",
                         "M",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -1805,21 +1950,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_attended_stream_merge",
                     programs=(
-                        "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))"
+                        "tiles(M, 1) * tiles(K / 128, 1) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_stream_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(K / 128, 1)", "K", "N", "M",
-                        "split.u2_1", "dtype(call.int)", "1", "1", "fit(cdiv(N, 128), config.merge_1)",
-                        "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -1914,21 +2081,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_attended_stream_merge",
                     programs=(
-                        "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))"
+                        "tiles(M, 1) * tiles(K / 128, 1) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_deep_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(K / 128, 1)", "K", "N", "M",
-                        "split.u2_1", "dtype(call.int)", "1", "1", "fit(cdiv(N, 128), config.merge_1)",
-                        "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -2015,7 +2204,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_row_flat",
-            digest="cc256e0890fd",
+            digest="9fb4376ae82e",
             applies=(
                 "M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -2082,7 +2271,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 8"
+                        " and float(min(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -2157,6 +2351,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -2196,42 +2401,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -2244,8 +2530,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -2345,24 +2645,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part26_stream_1) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part28_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28_stream_1, 1.0), 0.0) +"
-                " estimate.part29_stream_1 + (0.0 + float(estimate.part27_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part27_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part60_stream_1,"
-                " (estimate.part61_stream_1 * (estimate.part62_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part59_stream_1 *"
-                " max(estimate.part26_stream_1 / 4.0, fitted.nest_instruction_latency) + estimate.part52_stream_1) +"
-                " max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part63_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -2391,19 +2693,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part10_deep_1) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part12_deep_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part12_deep_1, 1.0), 0.0) +"
-                " estimate.part13_deep_1 + (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part37_deep_1, estimate.part44_deep_1,"
-                " (estimate.part45_deep_1 * (estimate.part46_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part43_deep_1 *"
-                " max(estimate.part10_deep_1 / 4.0, fitted.nest_instruction_latency) + estimate.part36_deep_1) +"
-                " max(estimate.part45_deep_1 * estimate.part46_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part47_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part37_deep_1 + estimate.part44_deep_1 + estimate.part47_deep_1))) +"
+                " / rate.memory, estimate.part36_deep_1, estimate.part42_deep_1,"
+                " (estimate.part43_deep_1 * (estimate.part44_deep_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part41_deep_1 *"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part35_deep_1)"
+                " + max(estimate.part43_deep_1 * estimate.part44_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part45_deep_1) + fitted.nest_not_overlapped *"
+                " (estimate.part36_deep_1 + estimate.part42_deep_1 + estimate.part45_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -2498,6 +2801,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -2617,9 +2921,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -2629,28 +2935,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -2668,100 +2975,115 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "estimate.part24_stream_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part26_stream_1", "float(fit(8, estimate.part25_stream_1 // 1024))"),
-                ("estimate.part27_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part28_stream_1",
-                    "float(min(estimate.part27_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
-                ),
-                ("estimate.part29_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part30_stream_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part31_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part32_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part33_stream_1",
-                    "1.0 * estimate.part31_stream_1 * (estimate.part32_stream_1 / estimate.part32_stream_1)",
+                    "estimate.part26_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
                 ),
-                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part35_stream_1",
-                    "estimate.part33_stream_1 * estimate.part34_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                    "estimate.part29_stream_1",
+                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
                 ),
+                ("estimate.part30_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
+                (
+                    "estimate.part31_stream_1",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
+                ),
+                (
+                    "estimate.part32_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                ),
+                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
+                (
+                    "estimate.part34_stream_1",
+                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                ),
+                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
                     "estimate.part36_stream_1",
+                    "estimate.part34_stream_1 * estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part37_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
-                        "max(min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
                         " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
-                ("estimate.part41_stream_1", "fit(8, estimate.part25_stream_1 // 1024) * gpu.warp_size"),
                 (
                     "estimate.part42_stream_1",
-                    "max(min(estimate.part40_stream_1, estimate.part25_stream_1 // estimate.part41_stream_1), 1)",
+                    (
+                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part43_stream_1",
-                    "cdiv(estimate.part41_stream_1 * estimate.part42_stream_1, fit(cdiv(N, 128), config.merge_1))",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part41_stream_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part42_stream_1))) * cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part43_stream_1))"
                     ),
                 ),
                 ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
                     "estimate.part46_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part43_stream_1))"
+                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
                     ),
                 ),
                 ("estimate.part47_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
@@ -2770,7 +3092,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part49_stream_1",
                     (
                         "max(min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
                     ),
@@ -2778,7 +3100,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part40_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part46_stream_1) +"
                         " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
@@ -2788,109 +3110,114 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part51_stream_1",
-                    "min(min(estimate.part50_stream_1, 255.0), rate.registers / float(estimate.part41_stream_1))",
+                    (
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part35_stream_1 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
                         " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
                         " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part33_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part31_stream_1"
-                        " if stride2.w_scale == 1 else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " estimate.part34_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
+                        " if stride2.w_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part29_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
-                        " estimate.part31_stream_1 * (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.attended) else 1.0)"
+                        " estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
                         " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) * float(estimate.part41_stream_1) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part30_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
+                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
                 ),
-                ("estimate.part54_stream_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part41_stream_1)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part56_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part57_stream_1",
+                    "estimate.part56_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
                         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
                         " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part26_stream_1))"
+                    ),
+                ),
+                (
+                    "estimate.part57_stream_1",
+                    (
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
+                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
+                        " (0.0 if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part45_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part40_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
-                        " (0.0 if min(estimate.part49_stream_1, estimate.part54_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part57_stream_1))"
-                        " + (0.0 if min(estimate.part57_stream_1, estimate.part54_stream_1) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part60_stream_1",
                     (
-                        "float(cdiv(estimate.part30_stream_1, gpu.sms) * estimate.part41_stream_1) *"
-                        " estimate.part59_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part30_stream_1, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part41_stream_1), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part35_stream_1 + estimate.part33_stream_1 * 4.0), 1.0)), 32.0),"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part62_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part63_stream_1", "float(estimate.part30_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part62_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -2900,24 +3227,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -3062,8 +3389,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "estimate.part8_deep_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part10_deep_1", "float(fit(8, estimate.part9_deep_1 // 1024))"),
+                ("estimate.part9_deep_1", "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
                 ("estimate.part11_deep_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
                     "estimate.part12_deep_1",
@@ -3072,14 +3399,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part13_deep_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part14_deep_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part15_deep_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part9_deep_1))",
                 ),
                 ("estimate.part16_deep_1", "float(max(K / 128, 1))"),
                 (
@@ -3126,61 +3450,66 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
                         " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
-                ("estimate.part25_deep_1", "fit(8, estimate.part9_deep_1 // 1024) * gpu.warp_size"),
+                (
+                    "estimate.part25_deep_1",
+                    (
+                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
                 (
                     "estimate.part26_deep_1",
-                    "max(min(estimate.part24_deep_1, estimate.part9_deep_1 // estimate.part25_deep_1), 1)",
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part27_deep_1",
-                    "cdiv(estimate.part25_deep_1 * estimate.part26_deep_1, fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part28_deep_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part25_deep_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part26_deep_1))) * cdiv(1, min(1, estimate.part27_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part25_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
+                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part30_deep_1",
+                    "estimate.part29_deep_1",
                     (
-                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
+                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part31_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part32_deep_1", "gcd(16, stride2.w_scale, K / 128)"),
+                ("estimate.part30_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part31_deep_1", "gcd(16, stride2.w_scale, K / 128)"),
+                (
+                    "estimate.part32_deep_1",
+                    (
+                        "max(min(min(1 if estimate.part30_deep_1 < 16 else estimate.part30_deep_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part9_deep_1),"
+                        " min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
+                        " if stride1.w_scale == 1 else 1, 1))"
+                    ),
+                ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "max(min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
-                        " min(min(1 if estimate.part32_deep_1 < 16 else estimate.part32_deep_1, 16, 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
+                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_deep_1) +"
+                        " (1.0 if estimate.part32_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30_deep_1) +"
-                        " (1.0 if estimate.part33_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
+                        "min(min(estimate.part33_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part35_deep_1",
-                    "min(min(estimate.part34_deep_1, 255.0), rate.registers / float(estimate.part25_deep_1))",
-                ),
-                (
-                    "estimate.part36_deep_1",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
@@ -3207,73 +3536,72 @@ DESCRIPTION = runtime.Description(
                         " * (estimate.part16_deep_1 / estimate.part16_deep_1"
                         " if estimate.part15_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34_deep_1 - estimate.part35_deep_1) * float(estimate.part25_deep_1) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part33_deep_1 - estimate.part34_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part37_deep_1",
-                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part36_deep_1 / rate.clock",
+                    "estimate.part36_deep_1",
+                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part35_deep_1 / rate.clock",
                 ),
-                ("estimate.part38_deep_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part25_deep_1)"),
-                ("estimate.part39_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part40_deep_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                ("estimate.part37_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part38_deep_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part41_deep_1",
+                    "estimate.part39_deep_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
                         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part39_deep_1 < 16 else estimate.part39_deep_1, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part37_deep_1 < 16 else estimate.part37_deep_1, 16, 4)"
                         " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_deep_1 < 16 else estimate.part40_deep_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part38_deep_1 < 16 else estimate.part38_deep_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part9_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part40_deep_1",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1))",
+                ),
+                (
+                    "estimate.part41_deep_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part28_deep_1 + estimate.part29_deep_1 * 3 +"
+                        " estimate.part27_deep_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part32_deep_1)) +"
+                        " (0.0 if min(estimate.part32_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part39_deep_1)) +"
+                        " (0.0 if min(estimate.part39_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part25_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part28_deep_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part40_deep_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
+                        " estimate.part40_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part10_deep_1 * gpu.warp_size) *"
+                        " estimate.part41_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part43_deep_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part29_deep_1 + estimate.part30_deep_1 * 3 +"
-                        " estimate.part28_deep_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part30_deep_1, estimate.part24_deep_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part33_deep_1)) +"
-                        " (0.0 if min(estimate.part33_deep_1, estimate.part38_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part41_deep_1)) +"
-                        " (0.0 if min(estimate.part41_deep_1, estimate.part38_deep_1) == estimate.part26_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part29_deep_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part42_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
-                        " estimate.part42_deep_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part44_deep_1",
-                    (
-                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part25_deep_1) *"
-                        " estimate.part43_deep_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part45_deep_1",
-                    (
                         "max(float(cdiv(estimate.part14_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35_deep_1, rate.threads) /"
-                        " float(estimate.part25_deep_1), float(gpu.shared_bytes) /"
+                        " max(min(min(min(rate.registers / estimate.part34_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part46_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part47_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part44_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part45_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -3666,7 +3994,13 @@ DESCRIPTION = runtime.Description(
                         "tiles(cdiv(N, 128), 1)",
                         "M",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -3683,21 +4017,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_attended_stream_merge",
                     programs=(
-                        "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))"
+                        "tiles(M, 1) * tiles(K / 128, 1) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_stream_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(K / 128, 1)", "K", "N", "M",
-                        "split.u2_1", "dtype(call.int)", "1", "1", "fit(cdiv(N, 128), config.merge_1)",
-                        "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -3792,21 +4148,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_attended_stream_merge",
                     programs=(
-                        "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))"
+                        "tiles(M, 1) * tiles(K / 128, 1) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_deep_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(K / 128, 1)", "K", "N", "M",
-                        "split.u2_1", "dtype(call.int)", "1", "1", "fit(cdiv(N, 128), config.merge_1)",
-                        "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -3945,7 +4323,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_looped_flat",
-            digest="dda08a8e9f73",
+            digest="673b2e51363f",
             applies=(
                 "M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -4011,7 +4389,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 8"
+                        " and float(min(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -4086,6 +4469,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -4125,42 +4519,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -4173,8 +4648,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -4255,24 +4744,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part26_stream_1) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part28_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28_stream_1, 1.0), 0.0) +"
-                " estimate.part29_stream_1 + (0.0 + float(estimate.part27_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part27_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part60_stream_1,"
-                " (estimate.part61_stream_1 * (estimate.part62_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part59_stream_1 *"
-                " max(estimate.part26_stream_1 / 4.0, fitted.nest_instruction_latency) + estimate.part52_stream_1) +"
-                " max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part63_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -4301,19 +4792,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part10_deep_1) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part12_deep_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part12_deep_1, 1.0), 0.0) +"
-                " estimate.part13_deep_1 + (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part37_deep_1, estimate.part44_deep_1,"
-                " (estimate.part45_deep_1 * (estimate.part46_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part43_deep_1 *"
-                " max(estimate.part10_deep_1 / 4.0, fitted.nest_instruction_latency) + estimate.part36_deep_1) +"
-                " max(estimate.part45_deep_1 * estimate.part46_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part47_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part37_deep_1 + estimate.part44_deep_1 + estimate.part47_deep_1))) +"
+                " / rate.memory, estimate.part36_deep_1, estimate.part42_deep_1,"
+                " (estimate.part43_deep_1 * (estimate.part44_deep_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part41_deep_1 *"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part35_deep_1)"
+                " + max(estimate.part43_deep_1 * estimate.part44_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part45_deep_1) + fitted.nest_not_overlapped *"
+                " (estimate.part36_deep_1 + estimate.part42_deep_1 + estimate.part45_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -4407,6 +4899,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -4526,9 +5019,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -4538,28 +5033,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -4577,100 +5073,115 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "estimate.part24_stream_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part26_stream_1", "float(fit(8, estimate.part25_stream_1 // 1024))"),
-                ("estimate.part27_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part28_stream_1",
-                    "float(min(estimate.part27_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
-                ),
-                ("estimate.part29_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part30_stream_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part31_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part32_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part33_stream_1",
-                    "1.0 * estimate.part31_stream_1 * (estimate.part32_stream_1 / estimate.part32_stream_1)",
+                    "estimate.part26_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
                 ),
-                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part35_stream_1",
-                    "estimate.part33_stream_1 * estimate.part34_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                    "estimate.part29_stream_1",
+                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
                 ),
+                ("estimate.part30_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
+                (
+                    "estimate.part31_stream_1",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
+                ),
+                (
+                    "estimate.part32_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                ),
+                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
+                (
+                    "estimate.part34_stream_1",
+                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                ),
+                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
                     "estimate.part36_stream_1",
+                    "estimate.part34_stream_1 * estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part37_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
-                        "max(min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
                         " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
-                ("estimate.part41_stream_1", "fit(8, estimate.part25_stream_1 // 1024) * gpu.warp_size"),
                 (
                     "estimate.part42_stream_1",
-                    "max(min(estimate.part40_stream_1, estimate.part25_stream_1 // estimate.part41_stream_1), 1)",
+                    (
+                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part43_stream_1",
-                    "cdiv(estimate.part41_stream_1 * estimate.part42_stream_1, fit(cdiv(N, 128), config.merge_1))",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part41_stream_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part42_stream_1))) * cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part43_stream_1))"
                     ),
                 ),
                 ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
                     "estimate.part46_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part43_stream_1))"
+                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
                     ),
                 ),
                 ("estimate.part47_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
@@ -4679,7 +5190,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part49_stream_1",
                     (
                         "max(min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
                     ),
@@ -4687,7 +5198,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part40_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part46_stream_1) +"
                         " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
@@ -4697,109 +5208,114 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part51_stream_1",
-                    "min(min(estimate.part50_stream_1, 255.0), rate.registers / float(estimate.part41_stream_1))",
+                    (
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part35_stream_1 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
                         " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
                         " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part33_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part31_stream_1"
-                        " if stride2.w_scale == 1 else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " estimate.part34_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
+                        " if stride2.w_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part29_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
-                        " estimate.part31_stream_1 * (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.attended) else 1.0)"
+                        " estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
                         " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) * float(estimate.part41_stream_1) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part30_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
+                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
                 ),
-                ("estimate.part54_stream_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part41_stream_1)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part56_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part57_stream_1",
+                    "estimate.part56_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
                         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
                         " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part26_stream_1))"
+                    ),
+                ),
+                (
+                    "estimate.part57_stream_1",
+                    (
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
+                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
+                        " (0.0 if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part45_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part40_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
-                        " (0.0 if min(estimate.part49_stream_1, estimate.part54_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part57_stream_1))"
-                        " + (0.0 if min(estimate.part57_stream_1, estimate.part54_stream_1) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part60_stream_1",
                     (
-                        "float(cdiv(estimate.part30_stream_1, gpu.sms) * estimate.part41_stream_1) *"
-                        " estimate.part59_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part30_stream_1, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part41_stream_1), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part35_stream_1 + estimate.part33_stream_1 * 4.0), 1.0)), 32.0),"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part62_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part63_stream_1", "float(estimate.part30_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part62_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -4809,24 +5325,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -4971,8 +5487,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "estimate.part8_deep_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part10_deep_1", "float(fit(8, estimate.part9_deep_1 // 1024))"),
+                ("estimate.part9_deep_1", "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
                 ("estimate.part11_deep_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
                     "estimate.part12_deep_1",
@@ -4981,14 +5497,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part13_deep_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part14_deep_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part15_deep_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part9_deep_1))",
                 ),
                 ("estimate.part16_deep_1", "float(max(K / 128, 1))"),
                 (
@@ -5035,61 +5548,66 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
                         " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
-                ("estimate.part25_deep_1", "fit(8, estimate.part9_deep_1 // 1024) * gpu.warp_size"),
+                (
+                    "estimate.part25_deep_1",
+                    (
+                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
                 (
                     "estimate.part26_deep_1",
-                    "max(min(estimate.part24_deep_1, estimate.part9_deep_1 // estimate.part25_deep_1), 1)",
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part27_deep_1",
-                    "cdiv(estimate.part25_deep_1 * estimate.part26_deep_1, fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part28_deep_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part25_deep_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part26_deep_1))) * cdiv(1, min(1, estimate.part27_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part25_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
+                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part30_deep_1",
+                    "estimate.part29_deep_1",
                     (
-                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
+                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part31_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part32_deep_1", "gcd(16, stride2.w_scale, K / 128)"),
+                ("estimate.part30_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part31_deep_1", "gcd(16, stride2.w_scale, K / 128)"),
+                (
+                    "estimate.part32_deep_1",
+                    (
+                        "max(min(min(1 if estimate.part30_deep_1 < 16 else estimate.part30_deep_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part9_deep_1),"
+                        " min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
+                        " if stride1.w_scale == 1 else 1, 1))"
+                    ),
+                ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "max(min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
-                        " min(min(1 if estimate.part32_deep_1 < 16 else estimate.part32_deep_1, 16, 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
+                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_deep_1) +"
+                        " (1.0 if estimate.part32_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30_deep_1) +"
-                        " (1.0 if estimate.part33_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
+                        "min(min(estimate.part33_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part35_deep_1",
-                    "min(min(estimate.part34_deep_1, 255.0), rate.registers / float(estimate.part25_deep_1))",
-                ),
-                (
-                    "estimate.part36_deep_1",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
@@ -5116,73 +5634,72 @@ DESCRIPTION = runtime.Description(
                         " * (estimate.part16_deep_1 / estimate.part16_deep_1"
                         " if estimate.part15_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34_deep_1 - estimate.part35_deep_1) * float(estimate.part25_deep_1) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part33_deep_1 - estimate.part34_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part37_deep_1",
-                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part36_deep_1 / rate.clock",
+                    "estimate.part36_deep_1",
+                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part35_deep_1 / rate.clock",
                 ),
-                ("estimate.part38_deep_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part25_deep_1)"),
-                ("estimate.part39_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part40_deep_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                ("estimate.part37_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part38_deep_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part41_deep_1",
+                    "estimate.part39_deep_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
                         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part39_deep_1 < 16 else estimate.part39_deep_1, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part37_deep_1 < 16 else estimate.part37_deep_1, 16, 4)"
                         " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_deep_1 < 16 else estimate.part40_deep_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part38_deep_1 < 16 else estimate.part38_deep_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part9_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part40_deep_1",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1))",
+                ),
+                (
+                    "estimate.part41_deep_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part28_deep_1 + estimate.part29_deep_1 * 3 +"
+                        " estimate.part27_deep_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part32_deep_1)) +"
+                        " (0.0 if min(estimate.part32_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part39_deep_1)) +"
+                        " (0.0 if min(estimate.part39_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part25_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part28_deep_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part40_deep_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
+                        " estimate.part40_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part10_deep_1 * gpu.warp_size) *"
+                        " estimate.part41_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part43_deep_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part29_deep_1 + estimate.part30_deep_1 * 3 +"
-                        " estimate.part28_deep_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part30_deep_1, estimate.part24_deep_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part33_deep_1)) +"
-                        " (0.0 if min(estimate.part33_deep_1, estimate.part38_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part41_deep_1)) +"
-                        " (0.0 if min(estimate.part41_deep_1, estimate.part38_deep_1) == estimate.part26_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part29_deep_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part42_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
-                        " estimate.part42_deep_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part44_deep_1",
-                    (
-                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part25_deep_1) *"
-                        " estimate.part43_deep_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part45_deep_1",
-                    (
                         "max(float(cdiv(estimate.part14_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35_deep_1, rate.threads) /"
-                        " float(estimate.part25_deep_1), float(gpu.shared_bytes) /"
+                        " max(min(min(min(rate.registers / estimate.part34_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part46_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part47_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part44_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part45_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -5569,7 +6086,13 @@ DESCRIPTION = runtime.Description(
                         "tiles(cdiv(N, 128), 1)",
                         "M",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -5586,21 +6109,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_attended_stream_merge",
                     programs=(
-                        "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))"
+                        "tiles(M, 1) * tiles(K / 128, 1) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_stream_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(K / 128, 1)", "K", "N", "M",
-                        "split.u2_1", "dtype(call.int)", "1", "1", "fit(cdiv(N, 128), config.merge_1)",
-                        "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -5695,21 +6240,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_attended_stream_merge",
                     programs=(
-                        "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))"
+                        "tiles(M, 1) * tiles(K / 128, 1) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_deep_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(K / 128, 1)", "K", "N", "M",
-                        "split.u2_1", "dtype(call.int)", "1", "1", "fit(cdiv(N, 128), config.merge_1)",
-                        "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -5763,7 +6330,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_split",
-            digest="ab81b7ecc534",
+            digest="06980b2c0d85",
             applies=(
                 "M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -5830,7 +6397,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 8"
+                        " and float(min(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -5905,6 +6477,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -5944,42 +6527,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -5992,8 +6656,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -6095,24 +6773,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part26_stream_1) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part28_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28_stream_1, 1.0), 0.0) +"
-                " estimate.part29_stream_1 + (0.0 + float(estimate.part27_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part27_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part60_stream_1,"
-                " (estimate.part61_stream_1 * (estimate.part62_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part59_stream_1 *"
-                " max(estimate.part26_stream_1 / 4.0, fitted.nest_instruction_latency) + estimate.part52_stream_1) +"
-                " max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part63_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -6141,19 +6821,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part10_deep_1) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part12_deep_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part12_deep_1, 1.0), 0.0) +"
-                " estimate.part13_deep_1 + (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part37_deep_1, estimate.part44_deep_1,"
-                " (estimate.part45_deep_1 * (estimate.part46_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part43_deep_1 *"
-                " max(estimate.part10_deep_1 / 4.0, fitted.nest_instruction_latency) + estimate.part36_deep_1) +"
-                " max(estimate.part45_deep_1 * estimate.part46_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part47_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part37_deep_1 + estimate.part44_deep_1 + estimate.part47_deep_1))) +"
+                " / rate.memory, estimate.part36_deep_1, estimate.part42_deep_1,"
+                " (estimate.part43_deep_1 * (estimate.part44_deep_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part41_deep_1 *"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part35_deep_1)"
+                " + max(estimate.part43_deep_1 * estimate.part44_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part45_deep_1) + fitted.nest_not_overlapped *"
+                " (estimate.part36_deep_1 + estimate.part42_deep_1 + estimate.part45_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - estimate.part1 / max(estimate.part0, 1.0), 0.0) +"
@@ -6258,6 +6939,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -6377,9 +7059,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -6389,28 +7073,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -6428,100 +7113,115 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "estimate.part24_stream_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part26_stream_1", "float(fit(8, estimate.part25_stream_1 // 1024))"),
-                ("estimate.part27_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part28_stream_1",
-                    "float(min(estimate.part27_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
-                ),
-                ("estimate.part29_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part30_stream_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part31_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part32_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part33_stream_1",
-                    "1.0 * estimate.part31_stream_1 * (estimate.part32_stream_1 / estimate.part32_stream_1)",
+                    "estimate.part26_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
                 ),
-                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part35_stream_1",
-                    "estimate.part33_stream_1 * estimate.part34_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                    "estimate.part29_stream_1",
+                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
                 ),
+                ("estimate.part30_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
+                (
+                    "estimate.part31_stream_1",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
+                ),
+                (
+                    "estimate.part32_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                ),
+                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
+                (
+                    "estimate.part34_stream_1",
+                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                ),
+                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
                     "estimate.part36_stream_1",
+                    "estimate.part34_stream_1 * estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part37_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
-                        "max(min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
                         " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
-                ("estimate.part41_stream_1", "fit(8, estimate.part25_stream_1 // 1024) * gpu.warp_size"),
                 (
                     "estimate.part42_stream_1",
-                    "max(min(estimate.part40_stream_1, estimate.part25_stream_1 // estimate.part41_stream_1), 1)",
+                    (
+                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part43_stream_1",
-                    "cdiv(estimate.part41_stream_1 * estimate.part42_stream_1, fit(cdiv(N, 128), config.merge_1))",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part41_stream_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part42_stream_1))) * cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part43_stream_1))"
                     ),
                 ),
                 ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
                     "estimate.part46_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part43_stream_1))"
+                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
                     ),
                 ),
                 ("estimate.part47_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
@@ -6530,7 +7230,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part49_stream_1",
                     (
                         "max(min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
                     ),
@@ -6538,7 +7238,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part40_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part46_stream_1) +"
                         " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
@@ -6548,109 +7248,114 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part51_stream_1",
-                    "min(min(estimate.part50_stream_1, 255.0), rate.registers / float(estimate.part41_stream_1))",
+                    (
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part35_stream_1 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
                         " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
                         " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part33_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part31_stream_1"
-                        " if stride2.w_scale == 1 else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " estimate.part34_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
+                        " if stride2.w_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part29_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
-                        " estimate.part31_stream_1 * (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.attended) else 1.0)"
+                        " estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
                         " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) * float(estimate.part41_stream_1) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part30_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
+                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
                 ),
-                ("estimate.part54_stream_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part41_stream_1)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part56_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part57_stream_1",
+                    "estimate.part56_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
                         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
                         " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part26_stream_1))"
+                    ),
+                ),
+                (
+                    "estimate.part57_stream_1",
+                    (
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
+                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
+                        " (0.0 if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part45_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part40_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
-                        " (0.0 if min(estimate.part49_stream_1, estimate.part54_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part57_stream_1))"
-                        " + (0.0 if min(estimate.part57_stream_1, estimate.part54_stream_1) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part60_stream_1",
                     (
-                        "float(cdiv(estimate.part30_stream_1, gpu.sms) * estimate.part41_stream_1) *"
-                        " estimate.part59_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part30_stream_1, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part41_stream_1), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part35_stream_1 + estimate.part33_stream_1 * 4.0), 1.0)), 32.0),"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part62_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part63_stream_1", "float(estimate.part30_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part62_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -6660,24 +7365,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -6822,8 +7527,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "estimate.part8_deep_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part10_deep_1", "float(fit(8, estimate.part9_deep_1 // 1024))"),
+                ("estimate.part9_deep_1", "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
                 ("estimate.part11_deep_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
                     "estimate.part12_deep_1",
@@ -6832,14 +7537,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part13_deep_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part14_deep_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part15_deep_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part9_deep_1))",
                 ),
                 ("estimate.part16_deep_1", "float(max(K / 128, 1))"),
                 (
@@ -6886,61 +7588,66 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
                         " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
-                ("estimate.part25_deep_1", "fit(8, estimate.part9_deep_1 // 1024) * gpu.warp_size"),
+                (
+                    "estimate.part25_deep_1",
+                    (
+                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
                 (
                     "estimate.part26_deep_1",
-                    "max(min(estimate.part24_deep_1, estimate.part9_deep_1 // estimate.part25_deep_1), 1)",
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part27_deep_1",
-                    "cdiv(estimate.part25_deep_1 * estimate.part26_deep_1, fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part28_deep_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part25_deep_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part26_deep_1))) * cdiv(1, min(1, estimate.part27_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part25_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
+                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part30_deep_1",
+                    "estimate.part29_deep_1",
                     (
-                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
+                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part31_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part32_deep_1", "gcd(16, stride2.w_scale, K / 128)"),
+                ("estimate.part30_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part31_deep_1", "gcd(16, stride2.w_scale, K / 128)"),
+                (
+                    "estimate.part32_deep_1",
+                    (
+                        "max(min(min(1 if estimate.part30_deep_1 < 16 else estimate.part30_deep_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part9_deep_1),"
+                        " min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
+                        " if stride1.w_scale == 1 else 1, 1))"
+                    ),
+                ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "max(min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
-                        " min(min(1 if estimate.part32_deep_1 < 16 else estimate.part32_deep_1, 16, 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
+                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_deep_1) +"
+                        " (1.0 if estimate.part32_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30_deep_1) +"
-                        " (1.0 if estimate.part33_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
+                        "min(min(estimate.part33_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part35_deep_1",
-                    "min(min(estimate.part34_deep_1, 255.0), rate.registers / float(estimate.part25_deep_1))",
-                ),
-                (
-                    "estimate.part36_deep_1",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
@@ -6967,73 +7674,72 @@ DESCRIPTION = runtime.Description(
                         " * (estimate.part16_deep_1 / estimate.part16_deep_1"
                         " if estimate.part15_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34_deep_1 - estimate.part35_deep_1) * float(estimate.part25_deep_1) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part33_deep_1 - estimate.part34_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part37_deep_1",
-                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part36_deep_1 / rate.clock",
+                    "estimate.part36_deep_1",
+                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part35_deep_1 / rate.clock",
                 ),
-                ("estimate.part38_deep_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part25_deep_1)"),
-                ("estimate.part39_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part40_deep_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                ("estimate.part37_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part38_deep_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part41_deep_1",
+                    "estimate.part39_deep_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
                         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part39_deep_1 < 16 else estimate.part39_deep_1, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part37_deep_1 < 16 else estimate.part37_deep_1, 16, 4)"
                         " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_deep_1 < 16 else estimate.part40_deep_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part38_deep_1 < 16 else estimate.part38_deep_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part9_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part40_deep_1",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1))",
+                ),
+                (
+                    "estimate.part41_deep_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part28_deep_1 + estimate.part29_deep_1 * 3 +"
+                        " estimate.part27_deep_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part32_deep_1)) +"
+                        " (0.0 if min(estimate.part32_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part39_deep_1)) +"
+                        " (0.0 if min(estimate.part39_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part25_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part28_deep_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part40_deep_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
+                        " estimate.part40_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part10_deep_1 * gpu.warp_size) *"
+                        " estimate.part41_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part43_deep_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part29_deep_1 + estimate.part30_deep_1 * 3 +"
-                        " estimate.part28_deep_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part30_deep_1, estimate.part24_deep_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part33_deep_1)) +"
-                        " (0.0 if min(estimate.part33_deep_1, estimate.part38_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part41_deep_1)) +"
-                        " (0.0 if min(estimate.part41_deep_1, estimate.part38_deep_1) == estimate.part26_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part29_deep_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part42_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
-                        " estimate.part42_deep_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part44_deep_1",
-                    (
-                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part25_deep_1) *"
-                        " estimate.part43_deep_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part45_deep_1",
-                    (
                         "max(float(cdiv(estimate.part14_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35_deep_1, rate.threads) /"
-                        " float(estimate.part25_deep_1), float(gpu.shared_bytes) /"
+                        " max(min(min(min(rate.registers / estimate.part34_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part46_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part47_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part44_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part45_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -7569,7 +8275,13 @@ DESCRIPTION = runtime.Description(
                         "tiles(cdiv(N, 128), 1)",
                         "M",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -7586,21 +8298,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_attended_stream_merge",
                     programs=(
-                        "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))"
+                        "tiles(M, 1) * tiles(K / 128, 1) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_stream_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(K / 128, 1)", "K", "N", "M",
-                        "split.u2_1", "dtype(call.int)", "1", "1", "fit(cdiv(N, 128), config.merge_1)",
-                        "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -7695,21 +8429,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_attended_stream_merge",
                     programs=(
-                        "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))"
+                        "tiles(M, 1) * tiles(K / 128, 1) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_deep_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(K / 128, 1)", "K", "N", "M",
-                        "split.u2_1", "dtype(call.int)", "1", "1", "fit(cdiv(N, 128), config.merge_1)",
-                        "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -7807,7 +8563,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_row",
-            digest="15e6e3b671b6",
+            digest="fbb2d085eb19",
             applies=(
                 "M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -7874,7 +8630,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 8"
+                        " and float(min(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -7949,6 +8710,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -7988,42 +8760,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -8036,8 +8889,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -8151,24 +9018,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part26_stream_1) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part28_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28_stream_1, 1.0), 0.0) +"
-                " estimate.part29_stream_1 + (0.0 + float(estimate.part27_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part27_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part60_stream_1,"
-                " (estimate.part61_stream_1 * (estimate.part62_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part59_stream_1 *"
-                " max(estimate.part26_stream_1 / 4.0, fitted.nest_instruction_latency) + estimate.part52_stream_1) +"
-                " max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part63_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -8197,19 +9066,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part10_deep_1) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part12_deep_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part12_deep_1, 1.0), 0.0) +"
-                " estimate.part13_deep_1 + (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part37_deep_1, estimate.part44_deep_1,"
-                " (estimate.part45_deep_1 * (estimate.part46_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part43_deep_1 *"
-                " max(estimate.part10_deep_1 / 4.0, fitted.nest_instruction_latency) + estimate.part36_deep_1) +"
-                " max(estimate.part45_deep_1 * estimate.part46_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part47_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part37_deep_1 + estimate.part44_deep_1 + estimate.part47_deep_1))) +"
+                " / rate.memory, estimate.part36_deep_1, estimate.part42_deep_1,"
+                " (estimate.part43_deep_1 * (estimate.part44_deep_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part41_deep_1 *"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part35_deep_1)"
+                " + max(estimate.part43_deep_1 * estimate.part44_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part45_deep_1) + fitted.nest_not_overlapped *"
+                " (estimate.part36_deep_1 + estimate.part42_deep_1 + estimate.part45_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -8304,6 +9174,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -8423,9 +9294,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -8435,28 +9308,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -8474,100 +9348,115 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "estimate.part24_stream_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part26_stream_1", "float(fit(8, estimate.part25_stream_1 // 1024))"),
-                ("estimate.part27_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part28_stream_1",
-                    "float(min(estimate.part27_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
-                ),
-                ("estimate.part29_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part30_stream_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part31_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part32_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part33_stream_1",
-                    "1.0 * estimate.part31_stream_1 * (estimate.part32_stream_1 / estimate.part32_stream_1)",
+                    "estimate.part26_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
                 ),
-                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part35_stream_1",
-                    "estimate.part33_stream_1 * estimate.part34_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                    "estimate.part29_stream_1",
+                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
                 ),
+                ("estimate.part30_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
+                (
+                    "estimate.part31_stream_1",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
+                ),
+                (
+                    "estimate.part32_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                ),
+                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
+                (
+                    "estimate.part34_stream_1",
+                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                ),
+                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
                     "estimate.part36_stream_1",
+                    "estimate.part34_stream_1 * estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part37_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
-                        "max(min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
                         " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
-                ("estimate.part41_stream_1", "fit(8, estimate.part25_stream_1 // 1024) * gpu.warp_size"),
                 (
                     "estimate.part42_stream_1",
-                    "max(min(estimate.part40_stream_1, estimate.part25_stream_1 // estimate.part41_stream_1), 1)",
+                    (
+                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part43_stream_1",
-                    "cdiv(estimate.part41_stream_1 * estimate.part42_stream_1, fit(cdiv(N, 128), config.merge_1))",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part41_stream_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part42_stream_1))) * cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part43_stream_1))"
                     ),
                 ),
                 ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
                     "estimate.part46_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part43_stream_1))"
+                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
                     ),
                 ),
                 ("estimate.part47_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
@@ -8576,7 +9465,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part49_stream_1",
                     (
                         "max(min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
                     ),
@@ -8584,7 +9473,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part40_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part46_stream_1) +"
                         " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
@@ -8594,109 +9483,114 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part51_stream_1",
-                    "min(min(estimate.part50_stream_1, 255.0), rate.registers / float(estimate.part41_stream_1))",
+                    (
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part35_stream_1 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
                         " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
                         " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part33_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part31_stream_1"
-                        " if stride2.w_scale == 1 else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " estimate.part34_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
+                        " if stride2.w_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part29_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
-                        " estimate.part31_stream_1 * (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.attended) else 1.0)"
+                        " estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
                         " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) * float(estimate.part41_stream_1) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part30_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
+                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
                 ),
-                ("estimate.part54_stream_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part41_stream_1)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part56_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part57_stream_1",
+                    "estimate.part56_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
                         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
                         " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part26_stream_1))"
+                    ),
+                ),
+                (
+                    "estimate.part57_stream_1",
+                    (
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
+                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
+                        " (0.0 if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part45_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part40_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
-                        " (0.0 if min(estimate.part49_stream_1, estimate.part54_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part57_stream_1))"
-                        " + (0.0 if min(estimate.part57_stream_1, estimate.part54_stream_1) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part60_stream_1",
                     (
-                        "float(cdiv(estimate.part30_stream_1, gpu.sms) * estimate.part41_stream_1) *"
-                        " estimate.part59_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part30_stream_1, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part41_stream_1), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part35_stream_1 + estimate.part33_stream_1 * 4.0), 1.0)), 32.0),"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part62_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part63_stream_1", "float(estimate.part30_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part62_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -8706,24 +9600,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -8868,8 +9762,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "estimate.part8_deep_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part10_deep_1", "float(fit(8, estimate.part9_deep_1 // 1024))"),
+                ("estimate.part9_deep_1", "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
                 ("estimate.part11_deep_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
                     "estimate.part12_deep_1",
@@ -8878,14 +9772,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part13_deep_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part14_deep_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part15_deep_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part9_deep_1))",
                 ),
                 ("estimate.part16_deep_1", "float(max(K / 128, 1))"),
                 (
@@ -8932,61 +9823,66 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
                         " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
-                ("estimate.part25_deep_1", "fit(8, estimate.part9_deep_1 // 1024) * gpu.warp_size"),
+                (
+                    "estimate.part25_deep_1",
+                    (
+                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
                 (
                     "estimate.part26_deep_1",
-                    "max(min(estimate.part24_deep_1, estimate.part9_deep_1 // estimate.part25_deep_1), 1)",
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part27_deep_1",
-                    "cdiv(estimate.part25_deep_1 * estimate.part26_deep_1, fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part28_deep_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part25_deep_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part26_deep_1))) * cdiv(1, min(1, estimate.part27_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part25_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
+                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part30_deep_1",
+                    "estimate.part29_deep_1",
                     (
-                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
+                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part31_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part32_deep_1", "gcd(16, stride2.w_scale, K / 128)"),
+                ("estimate.part30_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part31_deep_1", "gcd(16, stride2.w_scale, K / 128)"),
+                (
+                    "estimate.part32_deep_1",
+                    (
+                        "max(min(min(1 if estimate.part30_deep_1 < 16 else estimate.part30_deep_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part9_deep_1),"
+                        " min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
+                        " if stride1.w_scale == 1 else 1, 1))"
+                    ),
+                ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "max(min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
-                        " min(min(1 if estimate.part32_deep_1 < 16 else estimate.part32_deep_1, 16, 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
+                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_deep_1) +"
+                        " (1.0 if estimate.part32_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30_deep_1) +"
-                        " (1.0 if estimate.part33_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
+                        "min(min(estimate.part33_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part35_deep_1",
-                    "min(min(estimate.part34_deep_1, 255.0), rate.registers / float(estimate.part25_deep_1))",
-                ),
-                (
-                    "estimate.part36_deep_1",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
@@ -9013,73 +9909,72 @@ DESCRIPTION = runtime.Description(
                         " * (estimate.part16_deep_1 / estimate.part16_deep_1"
                         " if estimate.part15_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34_deep_1 - estimate.part35_deep_1) * float(estimate.part25_deep_1) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part33_deep_1 - estimate.part34_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part37_deep_1",
-                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part36_deep_1 / rate.clock",
+                    "estimate.part36_deep_1",
+                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part35_deep_1 / rate.clock",
                 ),
-                ("estimate.part38_deep_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part25_deep_1)"),
-                ("estimate.part39_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part40_deep_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                ("estimate.part37_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part38_deep_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part41_deep_1",
+                    "estimate.part39_deep_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
                         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part39_deep_1 < 16 else estimate.part39_deep_1, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part37_deep_1 < 16 else estimate.part37_deep_1, 16, 4)"
                         " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_deep_1 < 16 else estimate.part40_deep_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part38_deep_1 < 16 else estimate.part38_deep_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part9_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part40_deep_1",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1))",
+                ),
+                (
+                    "estimate.part41_deep_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part28_deep_1 + estimate.part29_deep_1 * 3 +"
+                        " estimate.part27_deep_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part32_deep_1)) +"
+                        " (0.0 if min(estimate.part32_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part39_deep_1)) +"
+                        " (0.0 if min(estimate.part39_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part25_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part28_deep_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part40_deep_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
+                        " estimate.part40_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part10_deep_1 * gpu.warp_size) *"
+                        " estimate.part41_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part43_deep_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part29_deep_1 + estimate.part30_deep_1 * 3 +"
-                        " estimate.part28_deep_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part30_deep_1, estimate.part24_deep_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part33_deep_1)) +"
-                        " (0.0 if min(estimate.part33_deep_1, estimate.part38_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part41_deep_1)) +"
-                        " (0.0 if min(estimate.part41_deep_1, estimate.part38_deep_1) == estimate.part26_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part29_deep_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part42_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
-                        " estimate.part42_deep_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part44_deep_1",
-                    (
-                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part25_deep_1) *"
-                        " estimate.part43_deep_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part45_deep_1",
-                    (
                         "max(float(cdiv(estimate.part14_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35_deep_1, rate.threads) /"
-                        " float(estimate.part25_deep_1), float(gpu.shared_bytes) /"
+                        " max(min(min(min(rate.registers / estimate.part34_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part46_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part47_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part44_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part45_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -9489,7 +10384,13 @@ DESCRIPTION = runtime.Description(
                         "tiles(cdiv(N, 128), 1)",
                         "M",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -9506,21 +10407,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_attended_stream_merge",
                     programs=(
-                        "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))"
+                        "tiles(M, 1) * tiles(K / 128, 1) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_stream_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(K / 128, 1)", "K", "N", "M",
-                        "split.u2_1", "dtype(call.int)", "1", "1", "fit(cdiv(N, 128), config.merge_1)",
-                        "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -9615,21 +10538,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_attended_stream_merge",
                     programs=(
-                        "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))"
+                        "tiles(M, 1) * tiles(K / 128, 1) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_deep_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(K / 128, 1)", "K", "N", "M",
-                        "split.u2_1", "dtype(call.int)", "1", "1", "fit(cdiv(N, 128), config.merge_1)",
-                        "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -9776,7 +10721,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_looped",
-            digest="efcd5f61b12e",
+            digest="28255815b418",
             applies=(
                 "M * (K / 128) * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -9842,7 +10787,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 8"
+                        " and float(min(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -9917,6 +10867,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -9956,42 +10917,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -10004,8 +11046,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -10098,24 +11154,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part26_stream_1) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part28_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28_stream_1, 1.0), 0.0) +"
-                " estimate.part29_stream_1 + (0.0 + float(estimate.part27_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part27_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part60_stream_1,"
-                " (estimate.part61_stream_1 * (estimate.part62_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part43_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part59_stream_1 *"
-                " max(estimate.part26_stream_1 / 4.0, fitted.nest_instruction_latency) + estimate.part52_stream_1) +"
-                " max(estimate.part61_stream_1 * estimate.part62_stream_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part63_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part60_stream_1 + estimate.part63_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
+                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part43_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -10144,19 +11202,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part10_deep_1) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part12_deep_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part12_deep_1, 1.0), 0.0) +"
-                " estimate.part13_deep_1 + (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part37_deep_1, estimate.part44_deep_1,"
-                " (estimate.part45_deep_1 * (estimate.part46_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part43_deep_1 *"
-                " max(estimate.part10_deep_1 / 4.0, fitted.nest_instruction_latency) + estimate.part36_deep_1) +"
-                " max(estimate.part45_deep_1 * estimate.part46_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part47_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part37_deep_1 + estimate.part44_deep_1 + estimate.part47_deep_1))) +"
+                " / rate.memory, estimate.part36_deep_1, estimate.part42_deep_1,"
+                " (estimate.part43_deep_1 * (estimate.part44_deep_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part26_deep_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part41_deep_1 *"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part35_deep_1)"
+                " + max(estimate.part43_deep_1 * estimate.part44_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part45_deep_1) + fitted.nest_not_overlapped *"
+                " (estimate.part36_deep_1 + estimate.part42_deep_1 + estimate.part45_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -10250,6 +11309,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -10369,9 +11429,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -10381,28 +11443,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -10420,100 +11483,115 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "estimate.part24_stream_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part26_stream_1", "float(fit(8, estimate.part25_stream_1 // 1024))"),
-                ("estimate.part27_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part28_stream_1",
-                    "float(min(estimate.part27_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
-                ),
-                ("estimate.part29_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part30_stream_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part31_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part32_stream_1", "float(max(K / 128, 1))"),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
                 (
-                    "estimate.part33_stream_1",
-                    "1.0 * estimate.part31_stream_1 * (estimate.part32_stream_1 / estimate.part32_stream_1)",
+                    "estimate.part26_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
                 ),
-                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
-                    "estimate.part35_stream_1",
-                    "estimate.part33_stream_1 * estimate.part34_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                    "estimate.part29_stream_1",
+                    "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * (K / 128) * cdiv(N, 128)) * 4)",
                 ),
+                ("estimate.part30_stream_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
+                (
+                    "estimate.part31_stream_1",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
+                ),
+                (
+                    "estimate.part32_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
+                ),
+                ("estimate.part33_stream_1", "float(max(K / 128, 1))"),
+                (
+                    "estimate.part34_stream_1",
+                    "1.0 * estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1)",
+                ),
+                ("estimate.part35_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
                     "estimate.part36_stream_1",
+                    "estimate.part34_stream_1 * estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0",
+                ),
+                (
+                    "estimate.part37_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, K / 128)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
-                        "max(min(min(1 if estimate.part36_stream_1 < 16 else estimate.part36_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
                         " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
-                ("estimate.part41_stream_1", "fit(8, estimate.part25_stream_1 // 1024) * gpu.warp_size"),
                 (
                     "estimate.part42_stream_1",
-                    "max(min(estimate.part40_stream_1, estimate.part25_stream_1 // estimate.part41_stream_1), 1)",
+                    (
+                        "max(min(estimate.part41_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part43_stream_1",
-                    "cdiv(estimate.part41_stream_1 * estimate.part42_stream_1, fit(cdiv(N, 128), config.merge_1))",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
                 ),
                 (
                     "estimate.part44_stream_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part41_stream_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part42_stream_1))) * cdiv(1, min(1, estimate.part43_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part42_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part43_stream_1))"
                     ),
                 ),
                 ("estimate.part45_stream_1", "estimate.part44_stream_1 * cdiv(1, min(1, estimate.part43_stream_1))"),
                 (
                     "estimate.part46_stream_1",
                     (
-                        "estimate.part45_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part43_stream_1))"
+                        "estimate.part45_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part43_stream_1))"
                     ),
                 ),
                 ("estimate.part47_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
@@ -10522,7 +11600,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part49_stream_1",
                     (
                         "max(min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
                     ),
@@ -10530,7 +11608,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part40_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part46_stream_1) +"
                         " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part44_stream_1) + 0.0 + fitted.nest_registers *"
@@ -10540,109 +11618,114 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part51_stream_1",
-                    "min(min(estimate.part50_stream_1, 255.0), rate.registers / float(estimate.part41_stream_1))",
+                    (
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part35_stream_1 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part35_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part35_stream_1 >="
                         " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
                         " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part33_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part31_stream_1"
-                        " if stride2.w_scale == 1 else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part31_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " estimate.part34_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part32_stream_1"
+                        " if stride2.w_scale == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part32_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride2.w_scale) else 1.0) if stride1.w_scale == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part29_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part33_stream_1 * estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
-                        " if stride3.attended == 1 else 1.0), estimate.part32_stream_1 / estimate.part32_stream_1 *"
-                        " (estimate.part34_stream_1 if estimate.part32_stream_1 / estimate.part32_stream_1 >="
+                        " (fitted.nest_l1_hit if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part34_stream_1 * estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35_stream_1"
+                        " if stride3.attended == 1 else 1.0), estimate.part33_stream_1 / estimate.part33_stream_1 *"
+                        " (estimate.part35_stream_1 if estimate.part33_stream_1 / estimate.part33_stream_1 >="
                         " float(stride3.attended) else 1.0) if stride2.attended == 1 else 1.0),"
-                        " estimate.part31_stream_1 * (estimate.part32_stream_1 / estimate.part32_stream_1"
-                        " if estimate.part31_stream_1 >= float(stride2.attended) else 1.0)"
+                        " estimate.part32_stream_1 * (estimate.part33_stream_1 / estimate.part33_stream_1"
+                        " if estimate.part32_stream_1 >= float(stride2.attended) else 1.0)"
                         " if stride1.attended == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) * float(estimate.part41_stream_1) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part30_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
+                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
                 ),
-                ("estimate.part54_stream_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part41_stream_1)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part56_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part55_stream_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part57_stream_1",
+                    "estimate.part56_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
                         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
                         " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part26_stream_1))"
+                    ),
+                ),
+                (
+                    "estimate.part57_stream_1",
+                    (
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part42_stream_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
+                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part46_stream_1, estimate.part41_stream_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
+                        " (0.0 if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part56_stream_1))"
+                        " + (0.0 if min(estimate.part56_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part45_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part43_stream_1) >"
+                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part45_stream_1 + estimate.part46_stream_1 * 3 +"
-                        " estimate.part44_stream_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part46_stream_1, estimate.part40_stream_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part44_stream_1, estimate.part49_stream_1)) +"
-                        " (0.0 if min(estimate.part49_stream_1, estimate.part54_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part44_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1, estimate.part57_stream_1))"
-                        " + (0.0 if min(estimate.part57_stream_1, estimate.part54_stream_1) =="
-                        " estimate.part42_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part45_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part58_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part43_stream_1) >"
-                        " estimate.part58_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part60_stream_1",
                     (
-                        "float(cdiv(estimate.part30_stream_1, gpu.sms) * estimate.part41_stream_1) *"
-                        " estimate.part59_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part61_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part30_stream_1, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part41_stream_1), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part35_stream_1 + estimate.part33_stream_1 * 4.0), 1.0)), 32.0),"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part34_stream_1 * 4.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part62_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part63_stream_1", "float(estimate.part30_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part62_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -10652,24 +11735,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -10814,8 +11897,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "estimate.part8_deep_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part10_deep_1", "float(fit(8, estimate.part9_deep_1 // 1024))"),
+                ("estimate.part9_deep_1", "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
                 ("estimate.part11_deep_1", "M * (K / 128) * cdiv(N, 128)"),
                 (
                     "estimate.part12_deep_1",
@@ -10824,14 +11907,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part13_deep_1", "float(min(K / 128 * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part14_deep_1",
-                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
+                    "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part15_deep_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part9_deep_1))",
                 ),
                 ("estimate.part16_deep_1", "float(max(K / 128, 1))"),
                 (
@@ -10878,61 +11958,66 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if estimate.part22_deep_1 < 16 else estimate.part22_deep_1, 16, 4)"
                         " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
-                ("estimate.part25_deep_1", "fit(8, estimate.part9_deep_1 // 1024) * gpu.warp_size"),
+                (
+                    "estimate.part25_deep_1",
+                    (
+                        "max(min(estimate.part24_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
                 (
                     "estimate.part26_deep_1",
-                    "max(min(estimate.part24_deep_1, estimate.part9_deep_1 // estimate.part25_deep_1), 1)",
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part27_deep_1",
-                    "cdiv(estimate.part25_deep_1 * estimate.part26_deep_1, fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part28_deep_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part25_deep_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part26_deep_1))) * cdiv(1, min(1, estimate.part27_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part25_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
+                ("estimate.part28_deep_1", "estimate.part27_deep_1 * cdiv(1, min(1, estimate.part26_deep_1))"),
                 (
-                    "estimate.part30_deep_1",
+                    "estimate.part29_deep_1",
                     (
-                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
+                        "estimate.part28_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part26_deep_1))"
                     ),
                 ),
-                ("estimate.part31_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
-                ("estimate.part32_deep_1", "gcd(16, stride2.w_scale, K / 128)"),
+                ("estimate.part30_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part31_deep_1", "gcd(16, stride2.w_scale, K / 128)"),
+                (
+                    "estimate.part32_deep_1",
+                    (
+                        "max(min(min(1 if estimate.part30_deep_1 < 16 else estimate.part30_deep_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part9_deep_1),"
+                        " min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
+                        " if stride1.w_scale == 1 else 1, 1))"
+                    ),
+                ),
                 (
                     "estimate.part33_deep_1",
                     (
-                        "max(min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
-                        " min(min(1 if estimate.part32_deep_1 < 16 else estimate.part32_deep_1, 16, 4)"
-                        " if stride1.w_scale == 1 else 1, 1))"
+                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_deep_1) +"
+                        " (1.0 if estimate.part32_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part29_deep_1, estimate.part27_deep_1, estimate.part28_deep_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part34_deep_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part24_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part30_deep_1) +"
-                        " (1.0 if estimate.part33_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
+                        "min(min(estimate.part33_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part35_deep_1",
-                    "min(min(estimate.part34_deep_1, 255.0), rate.registers / float(estimate.part25_deep_1))",
-                ),
-                (
-                    "estimate.part36_deep_1",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
@@ -10959,73 +12044,72 @@ DESCRIPTION = runtime.Description(
                         " * (estimate.part16_deep_1 / estimate.part16_deep_1"
                         " if estimate.part15_deep_1 >= float(stride2.attended) else 1.0) if stride1.attended == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34_deep_1 - estimate.part35_deep_1) * float(estimate.part25_deep_1) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part33_deep_1 - estimate.part34_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part37_deep_1",
-                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part36_deep_1 / rate.clock",
+                    "estimate.part36_deep_1",
+                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part35_deep_1 / rate.clock",
                 ),
-                ("estimate.part38_deep_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part25_deep_1)"),
-                ("estimate.part39_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
-                ("estimate.part40_deep_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
+                ("estimate.part37_deep_1", "gcd(16, stride3.attended, stride1.attended, K / 128)"),
+                ("estimate.part38_deep_1", "gcd(16, stride3.attended, stride2.attended, cdiv(N, 128))"),
                 (
-                    "estimate.part41_deep_1",
+                    "estimate.part39_deep_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended, stride1.attended, M) < 16"
                         " else gcd(16, stride2.attended, stride1.attended, M), 16, 4) if stride3.attended == 1"
-                        " else 1, 1), min(min(1 if estimate.part39_deep_1 < 16 else estimate.part39_deep_1, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part37_deep_1 < 16 else estimate.part37_deep_1, 16, 4)"
                         " if stride2.attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40_deep_1 < 16 else estimate.part40_deep_1, 16, 4)"
-                        " if stride1.attended == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part38_deep_1 < 16 else estimate.part38_deep_1, 16, 4)"
+                        " if stride1.attended == 1 else 1, estimate.part9_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part40_deep_1",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part25_deep_1, estimate.part9_deep_1))",
+                ),
+                (
+                    "estimate.part41_deep_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part28_deep_1 + estimate.part29_deep_1 * 3 +"
+                        " estimate.part27_deep_1) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part29_deep_1, estimate.part24_deep_1)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part27_deep_1, estimate.part32_deep_1)) +"
+                        " (0.0 if min(estimate.part32_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part27_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part39_deep_1)) +"
+                        " (0.0 if min(estimate.part39_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part25_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part28_deep_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part40_deep_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part26_deep_1) >"
+                        " estimate.part40_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part10_deep_1 * gpu.warp_size) *"
+                        " estimate.part41_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part43_deep_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part29_deep_1 + estimate.part30_deep_1 * 3 +"
-                        " estimate.part28_deep_1) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part30_deep_1, estimate.part24_deep_1)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part33_deep_1)) +"
-                        " (0.0 if min(estimate.part33_deep_1, estimate.part38_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part41_deep_1)) +"
-                        " (0.0 if min(estimate.part41_deep_1, estimate.part38_deep_1) == estimate.part26_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part29_deep_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part42_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
-                        " estimate.part42_deep_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part44_deep_1",
-                    (
-                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part25_deep_1) *"
-                        " estimate.part43_deep_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part45_deep_1",
-                    (
                         "max(float(cdiv(estimate.part14_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35_deep_1, rate.threads) /"
-                        " float(estimate.part25_deep_1), float(gpu.shared_bytes) /"
+                        " max(min(min(min(rate.registers / estimate.part34_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part17_deep_1 * 4.0), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part46_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part47_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part44_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part45_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -11429,7 +12513,13 @@ DESCRIPTION = runtime.Description(
                         "tiles(cdiv(N, 128), 1)",
                         "M",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(K / 128, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -11446,21 +12536,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_attended_stream_merge",
                     programs=(
-                        "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))"
+                        "tiles(M, 1) * tiles(K / 128, 1) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_stream_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(K / 128, 1)", "K", "N", "M",
-                        "split.u2_1", "dtype(call.int)", "1", "1", "fit(cdiv(N, 128), config.merge_1)",
-                        "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -11555,21 +12667,43 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "block_scaled_linear_backward_dx_scale_attended_stream_merge",
                     programs=(
-                        "tiles(M, 1) * tiles(K / 128, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))"
+                        "tiles(M, 1) * tiles(K / 128, 1) *"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
                         " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_deep_1", "attended"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(K / 128, 1)", "K", "N", "M",
-                        "split.u2_1", "dtype(call.int)", "1", "1", "fit(cdiv(N, 128), config.merge_1)",
-                        "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(K / 128, 1)",
+                        "K",
+                        "N",
+                        "M",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -19047,7 +20181,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_g_split_flat",
-            digest="effcf9d73a68",
+            digest="32c826b1836d",
             applies=(
                 "M * g_slab_length * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -19113,7 +20247,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 8"
+                        " and float(min(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -19188,6 +20327,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -19227,42 +20377,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -19275,8 +20506,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -19369,24 +20614,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part26_stream_1) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part28_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28_stream_1, 1.0), 0.0) +"
-                " estimate.part29_stream_1 + (0.0 + float(estimate.part27_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part27_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
-                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part44_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
-                " max(estimate.part26_stream_1 / 4.0, fitted.nest_instruction_latency) + estimate.part52_stream_1) +"
-                " max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part58_stream_1,"
+                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -19415,19 +20662,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part10_deep_1) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part12_deep_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part12_deep_1, 1.0), 0.0) +"
-                " estimate.part13_deep_1 + (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part37_deep_1, estimate.part43_deep_1,"
-                " (estimate.part44_deep_1 * (estimate.part45_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part28_deep_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part42_deep_1 *"
-                " max(estimate.part10_deep_1 / 4.0, fitted.nest_instruction_latency) + estimate.part36_deep_1) +"
-                " max(estimate.part44_deep_1 * estimate.part45_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part46_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part37_deep_1 + estimate.part43_deep_1 + estimate.part46_deep_1))) +"
+                " / rate.memory, estimate.part36_deep_1, estimate.part41_deep_1,"
+                " (estimate.part42_deep_1 * (estimate.part43_deep_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part40_deep_1 *"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part35_deep_1)"
+                " + max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part44_deep_1) + fitted.nest_not_overlapped *"
+                " (estimate.part36_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - estimate.part1 / max(estimate.part0, 1.0), 0.0) +"
@@ -19533,6 +20781,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -19652,9 +20901,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -19664,28 +20915,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -19703,101 +20955,116 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "estimate.part24_stream_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part26_stream_1", "float(fit(8, estimate.part25_stream_1 // 1024))"),
-                ("estimate.part27_stream_1", "M * g_slab_length * cdiv(N, 128)"),
                 (
-                    "estimate.part28_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(min(estimate.part27_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                (
+                    "estimate.part26_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
+                ),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "M * g_slab_length * cdiv(N, 128)"),
+                (
+                    "estimate.part29_stream_1",
+                    (
+                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
                         " cdiv(N, 128)) * 4)"
                     ),
                 ),
-                ("estimate.part29_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part30_stream_1",
-                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
-                ),
+                ("estimate.part30_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part31_stream_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
                 ),
-                ("estimate.part32_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part33_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part31_stream_1 * estimate.part32_stream_1 * estimate.part33_stream_1",
+                    "estimate.part32_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
                 ),
-                ("estimate.part35_stream_1", "estimate.part34_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part36_stream_1", "1.0 * estimate.part31_stream_1 * estimate.part32_stream_1 * 4.0"),
+                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * estimate.part34_stream_1",
+                ),
+                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
+                (
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
+                    "estimate.part42_stream_1",
                     (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
                         " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
-                ("estimate.part42_stream_1", "fit(8, estimate.part25_stream_1 // 1024) * gpu.warp_size"),
                 (
                     "estimate.part43_stream_1",
-                    "max(min(estimate.part41_stream_1, estimate.part25_stream_1 // estimate.part42_stream_1), 1)",
+                    (
+                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part44_stream_1",
-                    "cdiv(estimate.part42_stream_1 * estimate.part43_stream_1, fit(cdiv(N, 128), config.merge_1))",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
                 ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part42_stream_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part43_stream_1))) * cdiv(1, min(1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
                 ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
                     "estimate.part47_stream_1",
                     (
-                        "estimate.part46_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part44_stream_1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
                 ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
@@ -19805,7 +21072,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part49_stream_1",
                     (
                         "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
@@ -19814,7 +21081,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part47_stream_1) +"
                         " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
@@ -19824,46 +21091,48 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part51_stream_1",
-                    "min(min(estimate.part50_stream_1, 255.0), rate.registers / float(estimate.part42_stream_1))",
+                    (
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part35_stream_1 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part33_stream_1 >="
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
                         " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride3.partial_sum_stream_1)"
-                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part31_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1)"
+                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
                         " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part36_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part31_stream_1 if stride2.w_scale == 1 else 1.0),"
-                        " estimate.part32_stream_1 * (estimate.part31_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
+                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part32_stream_1 if stride2.w_scale == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
                         " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part29_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part33_stream_1"
-                        " if stride3.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part31_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
+                        " if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
                         " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) * float(estimate.part42_stream_1) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part30_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
+                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
                 ),
-                ("estimate.part54_stream_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part42_stream_1)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part56_stream_1",
+                    "estimate.part55_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
                         " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
@@ -19871,61 +21140,64 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
+                    ),
+                ),
+                (
+                    "estimate.part56_stream_1",
+                    (
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
+                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
+                        " estimate.part49_stream_1)) + (0.0"
+                        " if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part55_stream_1))"
+                        " + (0.0 if min(estimate.part55_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
-                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part41_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
-                        " estimate.part49_stream_1)) + (0.0"
-                        " if min(estimate.part49_stream_1, estimate.part54_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part56_stream_1))"
-                        " + (0.0 if min(estimate.part56_stream_1, estimate.part54_stream_1) =="
-                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part46_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part44_stream_1) >"
-                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "float(cdiv(estimate.part30_stream_1, gpu.sms) * estimate.part42_stream_1) *"
-                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part60_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part30_stream_1, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part42_stream_1), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part35_stream_1 + estimate.part36_stream_1), 1.0)), 32.0), 1.0),"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62_stream_1", "float(estimate.part30_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part61_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -19935,24 +21207,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -20097,8 +21369,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "estimate.part8_deep_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part10_deep_1", "float(fit(8, estimate.part9_deep_1 // 1024))"),
+                ("estimate.part9_deep_1", "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
                 ("estimate.part11_deep_1", "M * g_slab_length * cdiv(N, 128)"),
                 (
                     "estimate.part12_deep_1",
@@ -20110,14 +21382,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part13_deep_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part14_deep_1",
-                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
+                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part15_deep_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part9_deep_1))",
                 ),
                 ("estimate.part16_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
                 ("estimate.part17_deep_1", "float(max(M, 1)) / float(max(M, 1))"),
@@ -20162,61 +21431,66 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
                         " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part24_deep_1 < 16 else estimate.part24_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
-                ("estimate.part26_deep_1", "fit(8, estimate.part9_deep_1 // 1024) * gpu.warp_size"),
+                (
+                    "estimate.part26_deep_1",
+                    (
+                        "max(min(estimate.part25_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
                 (
                     "estimate.part27_deep_1",
-                    "max(min(estimate.part25_deep_1, estimate.part9_deep_1 // estimate.part26_deep_1), 1)",
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part28_deep_1",
-                    "cdiv(estimate.part26_deep_1 * estimate.part27_deep_1, fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part29_deep_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part26_deep_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part27_deep_1))) * cdiv(1, min(1, estimate.part28_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part26_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part27_deep_1))"
                     ),
                 ),
-                ("estimate.part30_deep_1", "estimate.part29_deep_1 * cdiv(1, min(1, estimate.part28_deep_1))"),
+                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
                 (
-                    "estimate.part31_deep_1",
+                    "estimate.part30_deep_1",
                     (
-                        "estimate.part30_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part28_deep_1))"
+                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
                     ),
                 ),
-                ("estimate.part32_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part31_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
                 (
-                    "estimate.part33_deep_1",
+                    "estimate.part32_deep_1",
                     (
-                        "max(min(min(1 if estimate.part32_deep_1 < 16 else estimate.part32_deep_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        "max(min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part9_deep_1),"
                         " min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part34_deep_1",
+                    "estimate.part33_deep_1",
                     (
                         "16.0 + (0.0 + (1.0 if estimate.part25_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31_deep_1) +"
-                        " (1.0 if estimate.part33_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part31_deep_1, estimate.part29_deep_1, estimate.part30_deep_1))) + 1.0"
+                        " float(estimate.part30_deep_1) +"
+                        " (1.0 if estimate.part32_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part34_deep_1",
+                    (
+                        "min(min(estimate.part33_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part35_deep_1",
-                    "min(min(estimate.part34_deep_1, 255.0), rate.registers / float(estimate.part26_deep_1))",
-                ),
-                (
-                    "estimate.part36_deep_1",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
@@ -20240,18 +21514,17 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
                         " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.attended_2) else 1.0)"
                         " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34_deep_1 - estimate.part35_deep_1) * float(estimate.part26_deep_1) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part33_deep_1 - estimate.part34_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part37_deep_1",
-                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part36_deep_1 / rate.clock",
+                    "estimate.part36_deep_1",
+                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part35_deep_1 / rate.clock",
                 ),
-                ("estimate.part38_deep_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part26_deep_1)"),
-                ("estimate.part39_deep_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
+                ("estimate.part37_deep_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part40_deep_1",
+                    "estimate.part38_deep_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
                         " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
@@ -20259,54 +21532,54 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_deep_1 < 16 else estimate.part39_deep_1, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part37_deep_1 < 16 else estimate.part37_deep_1, 16, 4)"
+                        " if stride1.attended_2 == 1 else 1, estimate.part9_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part39_deep_1",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1))",
+                ),
+                (
+                    "estimate.part40_deep_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part27_deep_1)) + estimate.part29_deep_1"
+                        " + estimate.part30_deep_1 * 3 + estimate.part28_deep_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part25_deep_1)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part32_deep_1)) +"
+                        " (0.0 if min(estimate.part32_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part38_deep_1)) +"
+                        " (0.0 if min(estimate.part38_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part26_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part29_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part29_deep_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part39_deep_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
+                        " estimate.part39_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part27_deep_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part10_deep_1 * gpu.warp_size) *"
+                        " estimate.part40_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part28_deep_1)) + estimate.part30_deep_1"
-                        " + estimate.part31_deep_1 * 3 + estimate.part29_deep_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part31_deep_1, estimate.part25_deep_1)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part33_deep_1)) +"
-                        " (0.0 if min(estimate.part33_deep_1, estimate.part38_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part40_deep_1)) +"
-                        " (0.0 if min(estimate.part40_deep_1, estimate.part38_deep_1) == estimate.part27_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part30_deep_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part41_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part28_deep_1) >"
-                        " estimate.part41_deep_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part43_deep_1",
-                    (
-                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part26_deep_1) *"
-                        " estimate.part42_deep_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part44_deep_1",
-                    (
                         "max(float(cdiv(estimate.part14_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35_deep_1, rate.threads) /"
-                        " float(estimate.part26_deep_1), float(gpu.shared_bytes) /"
+                        " max(min(min(min(rate.registers / estimate.part34_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part20_deep_1), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part45_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part46_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part44_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -20849,7 +22122,13 @@ DESCRIPTION = runtime.Description(
                         "tiles(cdiv(N, 128), 1)",
                         "M",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -20867,21 +22146,43 @@ DESCRIPTION = runtime.Description(
                     "block_scaled_linear_backward_dx_scale_attended_2_stream_merge",
                     programs=(
                         "tiles(M, 1) * tiles(g_slab_length, 1) *"
-                        " tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1)) if config.variant_1 == 'stream'"
-                        " and split.u2_1 > 1 else 0"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_stream_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(g_slab_length, 1)", "N",
-                        "g_slab_start", "M", "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1",
-                        "fit(cdiv(N, 128), config.merge_1)", "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "g_slab_start",
+                        "M",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -20978,20 +22279,43 @@ DESCRIPTION = runtime.Description(
                     "block_scaled_linear_backward_dx_scale_attended_2_stream_merge",
                     programs=(
                         "tiles(M, 1) * tiles(g_slab_length, 1) *"
-                        " tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1)) if config.variant_1 == 'deep' else 0"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_deep_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(g_slab_length, 1)", "N",
-                        "g_slab_start", "M", "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1",
-                        "fit(cdiv(N, 128), config.merge_1)", "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "g_slab_start",
+                        "M",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -21088,7 +22412,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_g_split",
-            digest="8236d43594cf",
+            digest="0b5ab9a434c2",
             applies=(
                 "M * g_slab_length * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -21154,7 +22478,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 8"
+                        " and float(min(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -21229,6 +22558,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -21268,42 +22608,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -21316,8 +22737,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -21423,24 +22858,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part26_stream_1) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part28_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28_stream_1, 1.0), 0.0) +"
-                " estimate.part29_stream_1 + (0.0 + float(estimate.part27_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part27_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
-                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part44_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
-                " max(estimate.part26_stream_1 / 4.0, fitted.nest_instruction_latency) + estimate.part52_stream_1) +"
-                " max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part58_stream_1,"
+                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -21469,19 +22906,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part10_deep_1) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part12_deep_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part12_deep_1, 1.0), 0.0) +"
-                " estimate.part13_deep_1 + (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part37_deep_1, estimate.part43_deep_1,"
-                " (estimate.part44_deep_1 * (estimate.part45_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part28_deep_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part42_deep_1 *"
-                " max(estimate.part10_deep_1 / 4.0, fitted.nest_instruction_latency) + estimate.part36_deep_1) +"
-                " max(estimate.part44_deep_1 * estimate.part45_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part46_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part37_deep_1 + estimate.part43_deep_1 + estimate.part46_deep_1))) +"
+                " / rate.memory, estimate.part36_deep_1, estimate.part41_deep_1,"
+                " (estimate.part42_deep_1 * (estimate.part43_deep_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part40_deep_1 *"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part35_deep_1)"
+                " + max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part44_deep_1) + fitted.nest_not_overlapped *"
+                " (estimate.part36_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - estimate.part1 / max(estimate.part0, 1.0), 0.0) +"
@@ -21587,6 +23025,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -21706,9 +23145,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -21718,28 +23159,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -21757,101 +23199,116 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "estimate.part24_stream_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part26_stream_1", "float(fit(8, estimate.part25_stream_1 // 1024))"),
-                ("estimate.part27_stream_1", "M * g_slab_length * cdiv(N, 128)"),
                 (
-                    "estimate.part28_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(min(estimate.part27_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                (
+                    "estimate.part26_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
+                ),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "M * g_slab_length * cdiv(N, 128)"),
+                (
+                    "estimate.part29_stream_1",
+                    (
+                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
                         " cdiv(N, 128)) * 4)"
                     ),
                 ),
-                ("estimate.part29_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part30_stream_1",
-                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
-                ),
+                ("estimate.part30_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part31_stream_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
                 ),
-                ("estimate.part32_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part33_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part31_stream_1 * estimate.part32_stream_1 * estimate.part33_stream_1",
+                    "estimate.part32_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
                 ),
-                ("estimate.part35_stream_1", "estimate.part34_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part36_stream_1", "1.0 * estimate.part31_stream_1 * estimate.part32_stream_1 * 4.0"),
+                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * estimate.part34_stream_1",
+                ),
+                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
+                (
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
+                    "estimate.part42_stream_1",
                     (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
                         " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
-                ("estimate.part42_stream_1", "fit(8, estimate.part25_stream_1 // 1024) * gpu.warp_size"),
                 (
                     "estimate.part43_stream_1",
-                    "max(min(estimate.part41_stream_1, estimate.part25_stream_1 // estimate.part42_stream_1), 1)",
+                    (
+                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part44_stream_1",
-                    "cdiv(estimate.part42_stream_1 * estimate.part43_stream_1, fit(cdiv(N, 128), config.merge_1))",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
                 ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part42_stream_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part43_stream_1))) * cdiv(1, min(1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
                 ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
                     "estimate.part47_stream_1",
                     (
-                        "estimate.part46_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part44_stream_1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
                 ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
@@ -21859,7 +23316,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part49_stream_1",
                     (
                         "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
@@ -21868,7 +23325,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part47_stream_1) +"
                         " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
@@ -21878,46 +23335,48 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part51_stream_1",
-                    "min(min(estimate.part50_stream_1, 255.0), rate.registers / float(estimate.part42_stream_1))",
+                    (
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part35_stream_1 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part33_stream_1 >="
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
                         " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride3.partial_sum_stream_1)"
-                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part31_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1)"
+                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
                         " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part36_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part31_stream_1 if stride2.w_scale == 1 else 1.0),"
-                        " estimate.part32_stream_1 * (estimate.part31_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
+                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part32_stream_1 if stride2.w_scale == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
                         " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part29_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part33_stream_1"
-                        " if stride3.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part31_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
+                        " if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
                         " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) * float(estimate.part42_stream_1) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part30_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
+                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
                 ),
-                ("estimate.part54_stream_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part42_stream_1)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part56_stream_1",
+                    "estimate.part55_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
                         " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
@@ -21925,61 +23384,64 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
+                    ),
+                ),
+                (
+                    "estimate.part56_stream_1",
+                    (
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
+                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
+                        " estimate.part49_stream_1)) + (0.0"
+                        " if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part55_stream_1))"
+                        " + (0.0 if min(estimate.part55_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
-                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part41_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
-                        " estimate.part49_stream_1)) + (0.0"
-                        " if min(estimate.part49_stream_1, estimate.part54_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part56_stream_1))"
-                        " + (0.0 if min(estimate.part56_stream_1, estimate.part54_stream_1) =="
-                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part46_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part44_stream_1) >"
-                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "float(cdiv(estimate.part30_stream_1, gpu.sms) * estimate.part42_stream_1) *"
-                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part60_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part30_stream_1, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part42_stream_1), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part35_stream_1 + estimate.part36_stream_1), 1.0)), 32.0), 1.0),"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62_stream_1", "float(estimate.part30_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part61_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -21989,24 +23451,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -22151,8 +23613,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "estimate.part8_deep_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part10_deep_1", "float(fit(8, estimate.part9_deep_1 // 1024))"),
+                ("estimate.part9_deep_1", "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
                 ("estimate.part11_deep_1", "M * g_slab_length * cdiv(N, 128)"),
                 (
                     "estimate.part12_deep_1",
@@ -22164,14 +23626,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part13_deep_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part14_deep_1",
-                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
+                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part15_deep_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part9_deep_1))",
                 ),
                 ("estimate.part16_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
                 ("estimate.part17_deep_1", "float(max(M, 1)) / float(max(M, 1))"),
@@ -22216,61 +23675,66 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
                         " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part24_deep_1 < 16 else estimate.part24_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
-                ("estimate.part26_deep_1", "fit(8, estimate.part9_deep_1 // 1024) * gpu.warp_size"),
+                (
+                    "estimate.part26_deep_1",
+                    (
+                        "max(min(estimate.part25_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
                 (
                     "estimate.part27_deep_1",
-                    "max(min(estimate.part25_deep_1, estimate.part9_deep_1 // estimate.part26_deep_1), 1)",
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part28_deep_1",
-                    "cdiv(estimate.part26_deep_1 * estimate.part27_deep_1, fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part29_deep_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part26_deep_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part27_deep_1))) * cdiv(1, min(1, estimate.part28_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part26_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part27_deep_1))"
                     ),
                 ),
-                ("estimate.part30_deep_1", "estimate.part29_deep_1 * cdiv(1, min(1, estimate.part28_deep_1))"),
+                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
                 (
-                    "estimate.part31_deep_1",
+                    "estimate.part30_deep_1",
                     (
-                        "estimate.part30_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part28_deep_1))"
+                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
                     ),
                 ),
-                ("estimate.part32_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part31_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
                 (
-                    "estimate.part33_deep_1",
+                    "estimate.part32_deep_1",
                     (
-                        "max(min(min(1 if estimate.part32_deep_1 < 16 else estimate.part32_deep_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        "max(min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part9_deep_1),"
                         " min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part34_deep_1",
+                    "estimate.part33_deep_1",
                     (
                         "16.0 + (0.0 + (1.0 if estimate.part25_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31_deep_1) +"
-                        " (1.0 if estimate.part33_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part31_deep_1, estimate.part29_deep_1, estimate.part30_deep_1))) + 1.0"
+                        " float(estimate.part30_deep_1) +"
+                        " (1.0 if estimate.part32_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part34_deep_1",
+                    (
+                        "min(min(estimate.part33_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part35_deep_1",
-                    "min(min(estimate.part34_deep_1, 255.0), rate.registers / float(estimate.part26_deep_1))",
-                ),
-                (
-                    "estimate.part36_deep_1",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
@@ -22294,18 +23758,17 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
                         " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.attended_2) else 1.0)"
                         " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34_deep_1 - estimate.part35_deep_1) * float(estimate.part26_deep_1) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part33_deep_1 - estimate.part34_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part37_deep_1",
-                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part36_deep_1 / rate.clock",
+                    "estimate.part36_deep_1",
+                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part35_deep_1 / rate.clock",
                 ),
-                ("estimate.part38_deep_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part26_deep_1)"),
-                ("estimate.part39_deep_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
+                ("estimate.part37_deep_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part40_deep_1",
+                    "estimate.part38_deep_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
                         " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
@@ -22313,54 +23776,54 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_deep_1 < 16 else estimate.part39_deep_1, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part37_deep_1 < 16 else estimate.part37_deep_1, 16, 4)"
+                        " if stride1.attended_2 == 1 else 1, estimate.part9_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part39_deep_1",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1))",
+                ),
+                (
+                    "estimate.part40_deep_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part27_deep_1)) + estimate.part29_deep_1"
+                        " + estimate.part30_deep_1 * 3 + estimate.part28_deep_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part25_deep_1)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part32_deep_1)) +"
+                        " (0.0 if min(estimate.part32_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part38_deep_1)) +"
+                        " (0.0 if min(estimate.part38_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part26_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part29_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part29_deep_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part39_deep_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
+                        " estimate.part39_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part27_deep_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part10_deep_1 * gpu.warp_size) *"
+                        " estimate.part40_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part28_deep_1)) + estimate.part30_deep_1"
-                        " + estimate.part31_deep_1 * 3 + estimate.part29_deep_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part31_deep_1, estimate.part25_deep_1)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part33_deep_1)) +"
-                        " (0.0 if min(estimate.part33_deep_1, estimate.part38_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part40_deep_1)) +"
-                        " (0.0 if min(estimate.part40_deep_1, estimate.part38_deep_1) == estimate.part27_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part30_deep_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part41_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part28_deep_1) >"
-                        " estimate.part41_deep_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part43_deep_1",
-                    (
-                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part26_deep_1) *"
-                        " estimate.part42_deep_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part44_deep_1",
-                    (
                         "max(float(cdiv(estimate.part14_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35_deep_1, rate.threads) /"
-                        " float(estimate.part26_deep_1), float(gpu.shared_bytes) /"
+                        " max(min(min(min(rate.registers / estimate.part34_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part20_deep_1), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part45_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part46_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part44_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -22921,7 +24384,13 @@ DESCRIPTION = runtime.Description(
                         "tiles(cdiv(N, 128), 1)",
                         "M",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -22939,21 +24408,43 @@ DESCRIPTION = runtime.Description(
                     "block_scaled_linear_backward_dx_scale_attended_2_stream_merge",
                     programs=(
                         "tiles(M, 1) * tiles(g_slab_length, 1) *"
-                        " tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1)) if config.variant_1 == 'stream'"
-                        " and split.u2_1 > 1 else 0"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_stream_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(g_slab_length, 1)", "N",
-                        "g_slab_start", "M", "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1",
-                        "fit(cdiv(N, 128), config.merge_1)", "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "g_slab_start",
+                        "M",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -23050,20 +24541,43 @@ DESCRIPTION = runtime.Description(
                     "block_scaled_linear_backward_dx_scale_attended_2_stream_merge",
                     programs=(
                         "tiles(M, 1) * tiles(g_slab_length, 1) *"
-                        " tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1)) if config.variant_1 == 'deep' else 0"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_deep_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(g_slab_length, 1)", "N",
-                        "g_slab_start", "M", "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1",
-                        "fit(cdiv(N, 128), config.merge_1)", "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "g_slab_start",
+                        "M",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -23167,7 +24681,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_g_row",
-            digest="9c6be5ee4317",
+            digest="3f9375c7117a",
             applies=(
                 "M * g_slab_length * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -23231,7 +24745,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 8"
+                        " and float(min(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -23306,6 +24825,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -23345,42 +24875,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -23393,8 +25004,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -23512,24 +25137,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part26_stream_1) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part28_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28_stream_1, 1.0), 0.0) +"
-                " estimate.part29_stream_1 + (0.0 + float(estimate.part27_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part27_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
-                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part44_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
-                " max(estimate.part26_stream_1 / 4.0, fitted.nest_instruction_latency) + estimate.part52_stream_1) +"
-                " max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part58_stream_1,"
+                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -23558,19 +25185,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part10_deep_1) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part12_deep_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part12_deep_1, 1.0), 0.0) +"
-                " estimate.part13_deep_1 + (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part37_deep_1, estimate.part43_deep_1,"
-                " (estimate.part44_deep_1 * (estimate.part45_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part28_deep_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part42_deep_1 *"
-                " max(estimate.part10_deep_1 / 4.0, fitted.nest_instruction_latency) + estimate.part36_deep_1) +"
-                " max(estimate.part44_deep_1 * estimate.part45_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part46_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part37_deep_1 + estimate.part43_deep_1 + estimate.part46_deep_1))) +"
+                " / rate.memory, estimate.part36_deep_1, estimate.part41_deep_1,"
+                " (estimate.part42_deep_1 * (estimate.part43_deep_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part40_deep_1 *"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part35_deep_1)"
+                " + max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part44_deep_1) + fitted.nest_not_overlapped *"
+                " (estimate.part36_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -23667,6 +25295,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -23786,9 +25415,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -23798,28 +25429,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -23837,101 +25469,116 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "estimate.part24_stream_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part26_stream_1", "float(fit(8, estimate.part25_stream_1 // 1024))"),
-                ("estimate.part27_stream_1", "M * g_slab_length * cdiv(N, 128)"),
                 (
-                    "estimate.part28_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(min(estimate.part27_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                (
+                    "estimate.part26_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
+                ),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "M * g_slab_length * cdiv(N, 128)"),
+                (
+                    "estimate.part29_stream_1",
+                    (
+                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
                         " cdiv(N, 128)) * 4)"
                     ),
                 ),
-                ("estimate.part29_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part30_stream_1",
-                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
-                ),
+                ("estimate.part30_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part31_stream_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
                 ),
-                ("estimate.part32_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part33_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part31_stream_1 * estimate.part32_stream_1 * estimate.part33_stream_1",
+                    "estimate.part32_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
                 ),
-                ("estimate.part35_stream_1", "estimate.part34_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part36_stream_1", "1.0 * estimate.part31_stream_1 * estimate.part32_stream_1 * 4.0"),
+                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * estimate.part34_stream_1",
+                ),
+                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
+                (
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
+                    "estimate.part42_stream_1",
                     (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
                         " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
-                ("estimate.part42_stream_1", "fit(8, estimate.part25_stream_1 // 1024) * gpu.warp_size"),
                 (
                     "estimate.part43_stream_1",
-                    "max(min(estimate.part41_stream_1, estimate.part25_stream_1 // estimate.part42_stream_1), 1)",
+                    (
+                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part44_stream_1",
-                    "cdiv(estimate.part42_stream_1 * estimate.part43_stream_1, fit(cdiv(N, 128), config.merge_1))",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
                 ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part42_stream_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part43_stream_1))) * cdiv(1, min(1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
                 ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
                     "estimate.part47_stream_1",
                     (
-                        "estimate.part46_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part44_stream_1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
                 ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
@@ -23939,7 +25586,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part49_stream_1",
                     (
                         "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
@@ -23948,7 +25595,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part47_stream_1) +"
                         " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
@@ -23958,46 +25605,48 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part51_stream_1",
-                    "min(min(estimate.part50_stream_1, 255.0), rate.registers / float(estimate.part42_stream_1))",
+                    (
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part35_stream_1 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part33_stream_1 >="
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
                         " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride3.partial_sum_stream_1)"
-                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part31_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1)"
+                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
                         " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part36_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part31_stream_1 if stride2.w_scale == 1 else 1.0),"
-                        " estimate.part32_stream_1 * (estimate.part31_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
+                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part32_stream_1 if stride2.w_scale == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
                         " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part29_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part33_stream_1"
-                        " if stride3.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part31_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
+                        " if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
                         " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) * float(estimate.part42_stream_1) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part30_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
+                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
                 ),
-                ("estimate.part54_stream_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part42_stream_1)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part56_stream_1",
+                    "estimate.part55_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
                         " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
@@ -24005,61 +25654,64 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
+                    ),
+                ),
+                (
+                    "estimate.part56_stream_1",
+                    (
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
+                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
+                        " estimate.part49_stream_1)) + (0.0"
+                        " if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part55_stream_1))"
+                        " + (0.0 if min(estimate.part55_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
-                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part41_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
-                        " estimate.part49_stream_1)) + (0.0"
-                        " if min(estimate.part49_stream_1, estimate.part54_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part56_stream_1))"
-                        " + (0.0 if min(estimate.part56_stream_1, estimate.part54_stream_1) =="
-                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part46_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part44_stream_1) >"
-                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "float(cdiv(estimate.part30_stream_1, gpu.sms) * estimate.part42_stream_1) *"
-                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part60_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part30_stream_1, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part42_stream_1), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part35_stream_1 + estimate.part36_stream_1), 1.0)), 32.0), 1.0),"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62_stream_1", "float(estimate.part30_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part61_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -24069,24 +25721,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -24231,8 +25883,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "estimate.part8_deep_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part10_deep_1", "float(fit(8, estimate.part9_deep_1 // 1024))"),
+                ("estimate.part9_deep_1", "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
                 ("estimate.part11_deep_1", "M * g_slab_length * cdiv(N, 128)"),
                 (
                     "estimate.part12_deep_1",
@@ -24244,14 +25896,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part13_deep_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part14_deep_1",
-                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
+                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part15_deep_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part9_deep_1))",
                 ),
                 ("estimate.part16_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
                 ("estimate.part17_deep_1", "float(max(M, 1)) / float(max(M, 1))"),
@@ -24296,61 +25945,66 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
                         " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part24_deep_1 < 16 else estimate.part24_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
-                ("estimate.part26_deep_1", "fit(8, estimate.part9_deep_1 // 1024) * gpu.warp_size"),
+                (
+                    "estimate.part26_deep_1",
+                    (
+                        "max(min(estimate.part25_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
                 (
                     "estimate.part27_deep_1",
-                    "max(min(estimate.part25_deep_1, estimate.part9_deep_1 // estimate.part26_deep_1), 1)",
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part28_deep_1",
-                    "cdiv(estimate.part26_deep_1 * estimate.part27_deep_1, fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part29_deep_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part26_deep_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part27_deep_1))) * cdiv(1, min(1, estimate.part28_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part26_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part27_deep_1))"
                     ),
                 ),
-                ("estimate.part30_deep_1", "estimate.part29_deep_1 * cdiv(1, min(1, estimate.part28_deep_1))"),
+                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
                 (
-                    "estimate.part31_deep_1",
+                    "estimate.part30_deep_1",
                     (
-                        "estimate.part30_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part28_deep_1))"
+                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
                     ),
                 ),
-                ("estimate.part32_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part31_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
                 (
-                    "estimate.part33_deep_1",
+                    "estimate.part32_deep_1",
                     (
-                        "max(min(min(1 if estimate.part32_deep_1 < 16 else estimate.part32_deep_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        "max(min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part9_deep_1),"
                         " min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part34_deep_1",
+                    "estimate.part33_deep_1",
                     (
                         "16.0 + (0.0 + (1.0 if estimate.part25_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31_deep_1) +"
-                        " (1.0 if estimate.part33_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part31_deep_1, estimate.part29_deep_1, estimate.part30_deep_1))) + 1.0"
+                        " float(estimate.part30_deep_1) +"
+                        " (1.0 if estimate.part32_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part34_deep_1",
+                    (
+                        "min(min(estimate.part33_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part35_deep_1",
-                    "min(min(estimate.part34_deep_1, 255.0), rate.registers / float(estimate.part26_deep_1))",
-                ),
-                (
-                    "estimate.part36_deep_1",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
@@ -24374,18 +26028,17 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
                         " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.attended_2) else 1.0)"
                         " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34_deep_1 - estimate.part35_deep_1) * float(estimate.part26_deep_1) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part33_deep_1 - estimate.part34_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part37_deep_1",
-                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part36_deep_1 / rate.clock",
+                    "estimate.part36_deep_1",
+                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part35_deep_1 / rate.clock",
                 ),
-                ("estimate.part38_deep_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part26_deep_1)"),
-                ("estimate.part39_deep_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
+                ("estimate.part37_deep_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part40_deep_1",
+                    "estimate.part38_deep_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
                         " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
@@ -24393,54 +26046,54 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_deep_1 < 16 else estimate.part39_deep_1, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part37_deep_1 < 16 else estimate.part37_deep_1, 16, 4)"
+                        " if stride1.attended_2 == 1 else 1, estimate.part9_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part39_deep_1",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1))",
+                ),
+                (
+                    "estimate.part40_deep_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part27_deep_1)) + estimate.part29_deep_1"
+                        " + estimate.part30_deep_1 * 3 + estimate.part28_deep_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part25_deep_1)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part32_deep_1)) +"
+                        " (0.0 if min(estimate.part32_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part38_deep_1)) +"
+                        " (0.0 if min(estimate.part38_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part26_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part29_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part29_deep_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part39_deep_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
+                        " estimate.part39_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part27_deep_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part10_deep_1 * gpu.warp_size) *"
+                        " estimate.part40_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part28_deep_1)) + estimate.part30_deep_1"
-                        " + estimate.part31_deep_1 * 3 + estimate.part29_deep_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part31_deep_1, estimate.part25_deep_1)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part33_deep_1)) +"
-                        " (0.0 if min(estimate.part33_deep_1, estimate.part38_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part40_deep_1)) +"
-                        " (0.0 if min(estimate.part40_deep_1, estimate.part38_deep_1) == estimate.part27_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part30_deep_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part41_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part28_deep_1) >"
-                        " estimate.part41_deep_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part43_deep_1",
-                    (
-                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part26_deep_1) *"
-                        " estimate.part42_deep_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part44_deep_1",
-                    (
                         "max(float(cdiv(estimate.part14_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35_deep_1, rate.threads) /"
-                        " float(estimate.part26_deep_1), float(gpu.shared_bytes) /"
+                        " max(min(min(min(rate.registers / estimate.part34_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part20_deep_1), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part45_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part46_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part44_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -24868,7 +26521,13 @@ DESCRIPTION = runtime.Description(
                         "tiles(cdiv(N, 128), 1)",
                         "M",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -24886,21 +26545,43 @@ DESCRIPTION = runtime.Description(
                     "block_scaled_linear_backward_dx_scale_attended_2_stream_merge",
                     programs=(
                         "tiles(M, 1) * tiles(g_slab_length, 1) *"
-                        " tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1)) if config.variant_1 == 'stream'"
-                        " and split.u2_1 > 1 else 0"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_stream_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(g_slab_length, 1)", "N",
-                        "g_slab_start", "M", "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1",
-                        "fit(cdiv(N, 128), config.merge_1)", "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "g_slab_start",
+                        "M",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -24997,20 +26678,43 @@ DESCRIPTION = runtime.Description(
                     "block_scaled_linear_backward_dx_scale_attended_2_stream_merge",
                     programs=(
                         "tiles(M, 1) * tiles(g_slab_length, 1) *"
-                        " tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1)) if config.variant_1 == 'deep' else 0"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_deep_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(g_slab_length, 1)", "N",
-                        "g_slab_start", "M", "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1",
-                        "fit(cdiv(N, 128), config.merge_1)", "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "g_slab_start",
+                        "M",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -25158,7 +26862,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_g_looped",
-            digest="d5a80f7cd5d6",
+            digest="891d3476ab09",
             applies=(
                 "M * g_slab_length * cdiv(N, 128) <= 16 *"
                 " max(M * N + M * K + N * K + M * (K / 128) + cdiv(N, 128) * (K / 128) + M * (K / 128), 262144)"
@@ -25221,7 +26925,12 @@ DESCRIPTION = runtime.Description(
                     "group_1",
                     (1, 8, 64, 512),
                     (
-                        "(8 if tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
+                        "((64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 8"
+                        " and float(min(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) > 1 else 1)"
                         " if config.variant_1 == 'stream' else 1"
                     ),
                     group="_1",
@@ -25296,6 +27005,17 @@ DESCRIPTION = runtime.Description(
                         "(8 if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
                         " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
                     ),
+                    alternatives=(
+                        (
+                            "(2 if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and tile.u2_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.m_1 * (stream.width_stream_1 + tile.u2_1) > 16384 else 4)"
+                            " if config.variant_1 == 'stream' else 8 if tile.m_1 * tile.u2_1 > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -25335,42 +27055,123 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.u2_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                        " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         " if config.variant_1 == 'stream'"
                         " else max(min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                        " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                         " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                             " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
-                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                             " if config.variant_1 == 'stream'"
                             " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
-                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)),"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
+                            " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1), cdiv(stream.columns_stream_1, tile.u2_1)"
+                            " if stream.columns_stream_1 >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                            " if config.variant_1 == 'stream'"
+                            " else max(min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_deep_1, tile.m_1), 1), cdiv(stream.columns_deep_1, tile.u2_1)) // 8),"
                             " min(8, cdiv(stream.columns_deep_1, tile.u2_1)))"
                         ),
                     ),
@@ -25383,8 +27184,22 @@ DESCRIPTION = runtime.Description(
                         "(128 if gpu.capability and tile.m_1 == 16"
                         " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
                         " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.key_bytes_stream_1 <= 32768 else 255)"
-                        " if config.variant_1 == 'stream' else 128"
+                        " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                    ),
+                    alternatives=(
+                        (
+                            "(168 if stream.key_bytes_stream_1 + tile.m_1 * 2 > stream.key_bytes_stream_1"
+                            " and tile.m_1 == 64 and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) *"
+                            " (stream.key_bytes_stream_1 + tile.m_1 * 2))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.m_1 == 16"
+                            " and 4 * max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.u2_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255) if config.variant_1 == 'stream' else 128"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -25478,24 +27293,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part21_stream_1 - 1.0) * estimate.part1_stream_1 + estimate.part21_stream_1 *"
                 " estimate.part6_stream_1 * estimate.part23_stream_1, float(cdiv(estimate.part5_stream_1, split.u2_1))"
                 " * estimate.part23_stream_1) / rate.clock, estimate.part7_stream_1 * estimate.part22_stream_1 /"
-                " rate.clock, float(estimate.part2_stream_1 *"
-                " (stream.rows_stream_1 * (estimate.part10_stream_1 + stream.width_stream_1 *"
-                " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part10_stream_1)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part26_stream_1) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part28_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28_stream_1, 1.0), 0.0) +"
-                " estimate.part29_stream_1 + (0.0 + float(estimate.part27_stream_1 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part27_stream_1 * 4), 1.0),"
-                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part59_stream_1,"
-                " (estimate.part60_stream_1 * (estimate.part61_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part24_stream_1, estimate.part44_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part58_stream_1 *"
-                " max(estimate.part26_stream_1 / 4.0, fitted.nest_instruction_latency) + estimate.part52_stream_1) +"
-                " max(estimate.part60_stream_1 * estimate.part61_stream_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part62_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part53_stream_1 + estimate.part59_stream_1 + estimate.part62_stream_1)"
+                " rate.clock, estimate.part24_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part21_stream_1 <= 1.0"
+                " else max(estimate.part24_stream_1, estimate.part24_stream_1 *"
+                " ((estimate.part21_stream_1 - 1.0) * estimate.part20_stream_1 * float(gpu.sms) /"
+                " float(estimate.part3_stream_1)) + estimate.part6_stream_1 * estimate.part23_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29_stream_1, 1.0), 0.0) +"
+                " estimate.part30_stream_1 + (0.0 + float(estimate.part28_stream_1 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part28_stream_1 * 4), 1.0),"
+                " 0.0))) / rate.memory, estimate.part53_stream_1, estimate.part58_stream_1,"
+                " (estimate.part59_stream_1 * (estimate.part60_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part25_stream_1, estimate.part44_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part57_stream_1 *"
+                " max(float(estimate.part27_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part52_stream_1) + max(estimate.part59_stream_1 * estimate.part60_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part61_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part53_stream_1 + estimate.part58_stream_1 + estimate.part61_stream_1)"
                 " if split.u2_1 > 1 else 0.0) if config.variant_1 == 'stream'"
                 " else 0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy * float(M * K) * 1.0"
                 " / rate.memory if config.operands_1 == 'aligned'"
@@ -25524,19 +27341,20 @@ DESCRIPTION = runtime.Description(
                 " float(estimate.part0_deep_1 * (stream.rows_deep_1 *"
                 " (estimate.part7_deep_1 + stream.width_deep_1 * (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
                 " min(stream.most_seen_deep_1 + stream.rows_deep_1, stream.columns_deep_1) * estimate.part7_deep_1)) /"
-                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * estimate.part10_deep_1) / rate.clock"
-                " + overlapped(fitted.nest_dram * (0.0 + estimate.part12_deep_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part12_deep_1, 1.0), 0.0) +"
-                " estimate.part13_deep_1 + (0.0 + float(estimate.part11_deep_1 * 4) *"
+                " rate.memory)) + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part10_deep_1)) /"
+                " rate.clock + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part12_deep_1 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                " max(estimate.part12_deep_1, 1.0), 0.0) + estimate.part13_deep_1 +"
+                " (0.0 + float(estimate.part11_deep_1 * 4) *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part11_deep_1 * 4), 1.0), 0.0)))"
-                " / rate.memory, estimate.part37_deep_1, estimate.part43_deep_1,"
-                " (estimate.part44_deep_1 * (estimate.part45_deep_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part28_deep_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part42_deep_1 *"
-                " max(estimate.part10_deep_1 / 4.0, fitted.nest_instruction_latency) + estimate.part36_deep_1) +"
-                " max(estimate.part44_deep_1 * estimate.part45_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part46_deep_1) + fitted.nest_not_overlapped *"
-                " (estimate.part37_deep_1 + estimate.part43_deep_1 + estimate.part46_deep_1))) +"
+                " / rate.memory, estimate.part36_deep_1, estimate.part41_deep_1,"
+                " (estimate.part42_deep_1 * (estimate.part43_deep_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part8_deep_1, estimate.part27_deep_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part40_deep_1 *"
+                " max(float(estimate.part10_deep_1) / 4.0, fitted.nest_instruction_latency) + estimate.part35_deep_1)"
+                " + max(estimate.part42_deep_1 * estimate.part43_deep_1 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part44_deep_1) + fitted.nest_not_overlapped *"
+                " (estimate.part36_deep_1 + estimate.part41_deep_1 + estimate.part44_deep_1))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -25632,6 +27450,7 @@ DESCRIPTION = runtime.Description(
                 ("stream.width_stream_1", "16"),
                 ("stream.query_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
                 ("stream.key_bytes_stream_1", "main_tile(128, 32) * 2 + rest_tile(128, 32) * 2"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.first_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.middle_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
                 ("stream.last_row_sees_stream_1", "max(min(max(min(128, N), 0), stream.columns_stream_1), 1)"),
@@ -25751,9 +27570,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.m_1 * ((stream.width_stream_1 + tile.u2_1) *"
                         " (estimate.part16_stream_1 if estimate.part8_stream_1 else 1) +"
-                        " (0 if estimate.part8_stream_1 else stream.query_bytes_stream_1 * estimate.part16_stream_1 //"
-                        " 4)) + tile.u2_1 * (2 * estimate.part14_stream_1 + tile.m_1 + stream.key_bytes_stream_1 //"
-                        " 8)) // (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 36))"
+                        " (0 if estimate.part8_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part16_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.m_1))) + tile.u2_1 *"
+                        " (2 * estimate.part14_stream_1 + tile.m_1 + stream.staged_bytes_stream_1 // 8)) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part8_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -25763,28 +27584,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_stream_1",
                     (
-                        "max(estimate.part17_stream_1 - estimate.part18_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part17_stream_1 - (estimate.part18_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part20_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) * tile.u2_1 *"
-                        " (stream.key_bytes_stream_1 + tile.m_1 * 2) + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part17_stream_1, estimate.part18_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m_1 * stream.query_bytes_stream_1 + tile.u2_1 *"
+                        " ((max(config.stages_1 - 1, 1) + (1 if estimate.part8_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + max(config.stages_1 - 1, 1) * tile.m_1 * 2) + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) *"
+                        " min(estimate.part17_stream_1, estimate.part18_stream_1)) * 4.0 // float(config.warps_1)),"
+                        " rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21_stream_1",
                     (
-                        "max(float(estimate.part3_stream_1) / estimate.part20_stream_1, 1.0)"
+                        "max(float(estimate.part3_stream_1) / (estimate.part20_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1)"
+                        " else cdiv(float(estimate.part3_stream_1), estimate.part20_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -25802,101 +27624,116 @@ DESCRIPTION = runtime.Description(
                         " estimate.part22_stream_1) + fitted.stream_bias_latency"
                     ),
                 ),
-                ("estimate.part24_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part25_stream_1", "estimate.part24_stream_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part26_stream_1", "float(fit(8, estimate.part25_stream_1 // 1024))"),
-                ("estimate.part27_stream_1", "M * g_slab_length * cdiv(N, 128)"),
                 (
-                    "estimate.part28_stream_1",
+                    "estimate.part24_stream_1",
                     (
-                        "float(min(estimate.part27_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
+                        "float(estimate.part2_stream_1 * (stream.rows_stream_1 *"
+                        " (estimate.part10_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.u2_1 if split.u2_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part10_stream_1)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part25_stream_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
+                (
+                    "estimate.part26_stream_1",
+                    "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part25_stream_1))",
+                ),
+                ("estimate.part27_stream_1", "fit(8, estimate.part25_stream_1 * estimate.part26_stream_1 // 1024)"),
+                ("estimate.part28_stream_1", "M * g_slab_length * cdiv(N, 128)"),
+                (
+                    "estimate.part29_stream_1",
+                    (
+                        "float(min(estimate.part28_stream_1 * split.u2_1, split.u2_1 * M * g_slab_length *"
                         " cdiv(N, 128)) * 4)"
                     ),
                 ),
-                ("estimate.part29_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
-                (
-                    "estimate.part30_stream_1",
-                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
-                ),
+                ("estimate.part30_stream_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part31_stream_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part26_stream_1)",
                 ),
-                ("estimate.part32_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
-                ("estimate.part33_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part34_stream_1",
-                    "1.0 * estimate.part31_stream_1 * estimate.part32_stream_1 * estimate.part33_stream_1",
+                    "estimate.part32_stream_1",
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part26_stream_1))",
                 ),
-                ("estimate.part35_stream_1", "estimate.part34_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
-                ("estimate.part36_stream_1", "1.0 * estimate.part31_stream_1 * estimate.part32_stream_1 * 4.0"),
+                ("estimate.part33_stream_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
+                ("estimate.part34_stream_1", "float(max(M, 1)) / float(max(M, 1))"),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part35_stream_1",
+                    "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * estimate.part34_stream_1",
+                ),
+                ("estimate.part36_stream_1", "estimate.part35_stream_1 * float(max(split.u2_1, 1)) * 4.0"),
+                ("estimate.part37_stream_1", "1.0 * estimate.part32_stream_1 * estimate.part33_stream_1 * 4.0"),
+                (
+                    "estimate.part38_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.u2_1)"
                     ),
                 ),
                 (
-                    "estimate.part38_stream_1",
+                    "estimate.part39_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, M)"
                     ),
                 ),
                 (
-                    "estimate.part39_stream_1",
+                    "estimate.part40_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, g_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part40_stream_1",
+                    "estimate.part41_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, cdiv(N, 128))"
                     ),
                 ),
                 (
-                    "estimate.part41_stream_1",
+                    "estimate.part42_stream_1",
                     (
-                        "max(min(min(1 if estimate.part37_stream_1 < 16 else estimate.part37_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part24_stream_1),"
-                        " min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part38_stream_1 < 16 else estimate.part38_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part25_stream_1),"
                         " min(min(1 if estimate.part39_stream_1 < 16 else estimate.part39_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part40_stream_1 < 16 else estimate.part40_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41_stream_1 < 16 else estimate.part41_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part26_stream_1))"
                     ),
                 ),
-                ("estimate.part42_stream_1", "fit(8, estimate.part25_stream_1 // 1024) * gpu.warp_size"),
                 (
                     "estimate.part43_stream_1",
-                    "max(min(estimate.part41_stream_1, estimate.part25_stream_1 // estimate.part42_stream_1), 1)",
+                    (
+                        "max(min(estimate.part42_stream_1, estimate.part25_stream_1 * estimate.part26_stream_1 //"
+                        " (estimate.part27_stream_1 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part44_stream_1",
-                    "cdiv(estimate.part42_stream_1 * estimate.part43_stream_1, fit(cdiv(N, 128), config.merge_1))",
+                    (
+                        "cdiv(estimate.part27_stream_1 * gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1)"
+                    ),
                 ),
                 (
                     "estimate.part45_stream_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part42_stream_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part43_stream_1))) * cdiv(1, min(1, estimate.part44_stream_1))"
+                        "cdiv(estimate.part26_stream_1, min(estimate.part27_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part26_stream_1, estimate.part43_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part44_stream_1))"
                     ),
                 ),
                 ("estimate.part46_stream_1", "estimate.part45_stream_1 * cdiv(1, min(1, estimate.part44_stream_1))"),
                 (
                     "estimate.part47_stream_1",
                     (
-                        "estimate.part46_stream_1 * cdiv(estimate.part24_stream_1,"
-                        " min(estimate.part24_stream_1, estimate.part44_stream_1))"
+                        "estimate.part46_stream_1 * cdiv(estimate.part25_stream_1,"
+                        " min(estimate.part25_stream_1, estimate.part44_stream_1))"
                     ),
                 ),
                 ("estimate.part48_stream_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
@@ -25904,7 +27741,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part49_stream_1",
                     (
                         "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        " if stride2.w_scale == 1 else 1, estimate.part26_stream_1),"
                         " min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
@@ -25913,7 +27750,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part50_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part41_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        "16.0 + (0.0 + (1.0 if estimate.part42_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part47_stream_1) +"
                         " (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part45_stream_1) + 0.0 + fitted.nest_registers *"
@@ -25923,46 +27760,48 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part51_stream_1",
-                    "min(min(estimate.part50_stream_1, 255.0), rate.registers / float(estimate.part42_stream_1))",
+                    (
+                        "min(min(estimate.part50_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part27_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part35_stream_1 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part36_stream_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part33_stream_1 *"
-                        " (float(max(split.u2_1, 1)) if estimate.part33_stream_1 >="
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part34_stream_1 *"
+                        " (float(max(split.u2_1, 1)) if estimate.part34_stream_1 >="
                         " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride3.partial_sum_stream_1)"
-                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part31_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.partial_sum_stream_1)"
+                        " else 1.0) if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.partial_sum_stream_1)"
                         " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part36_stream_1 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part31_stream_1 if stride2.w_scale == 1 else 1.0),"
-                        " estimate.part32_stream_1 * (estimate.part31_stream_1"
-                        " if estimate.part32_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
+                        " estimate.part37_stream_1 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part32_stream_1 if stride2.w_scale == 1 else 1.0),"
+                        " estimate.part33_stream_1 * (estimate.part32_stream_1"
+                        " if estimate.part33_stream_1 >= float(stride2.w_scale) else 1.0) if stride1.w_scale == 1"
                         " else 1.0) * 4.0)) * (fitted.nest_l1_hit"
-                        " if estimate.part29_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part34_stream_1 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part33_stream_1"
-                        " if stride3.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
-                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride3.attended_2) else 1.0)"
-                        " if stride2.attended_2 == 1 else 1.0), estimate.part31_stream_1 *"
-                        " (estimate.part32_stream_1 if estimate.part31_stream_1 >= float(stride2.attended_2) else 1.0)"
+                        " if estimate.part30_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part35_stream_1 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part34_stream_1"
+                        " if stride3.attended_2 == 1 else 1.0), estimate.part33_stream_1 *"
+                        " (estimate.part34_stream_1 if estimate.part33_stream_1 >= float(stride3.attended_2) else 1.0)"
+                        " if stride2.attended_2 == 1 else 1.0), estimate.part32_stream_1 *"
+                        " (estimate.part33_stream_1 if estimate.part32_stream_1 >= float(stride2.attended_2) else 1.0)"
                         " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) * float(estimate.part42_stream_1) *"
-                        " 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part50_stream_1 - estimate.part51_stream_1) *"
+                        " float(estimate.part27_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
-                    "float(cdiv(estimate.part30_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
+                    "float(cdiv(estimate.part31_stream_1, gpu.sms)) * estimate.part52_stream_1 / rate.clock",
                 ),
-                ("estimate.part54_stream_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part42_stream_1)"),
-                ("estimate.part55_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
+                ("estimate.part54_stream_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part56_stream_1",
+                    "estimate.part55_stream_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
                         " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
@@ -25970,61 +27809,64 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part55_stream_1 < 16 else estimate.part55_stream_1, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part54_stream_1 < 16 else estimate.part54_stream_1, 16, 4)"
+                        " if stride1.attended_2 == 1 else 1, estimate.part26_stream_1))"
+                    ),
+                ),
+                (
+                    "estimate.part56_stream_1",
+                    (
+                        "min(estimate.part25_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
+                        " estimate.part26_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "min(estimate.part24_stream_1, cdiv(gpu.warp_size * estimate.part43_stream_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
+                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part42_stream_1))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
+                        " estimate.part49_stream_1)) + (0.0"
+                        " if min(estimate.part49_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part55_stream_1))"
+                        " + (0.0 if min(estimate.part55_stream_1,"
+                        " cdiv(estimate.part26_stream_1, estimate.part27_stream_1 * gpu.warp_size)) =="
+                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part46_stream_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part46_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part56_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25_stream_1, estimate.part44_stream_1) >"
+                        " estimate.part56_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part44_stream_1)) +"
-                        " estimate.part46_stream_1 + estimate.part47_stream_1 * 3 + estimate.part45_stream_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part47_stream_1, estimate.part41_stream_1))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part45_stream_1,"
-                        " estimate.part49_stream_1)) + (0.0"
-                        " if min(estimate.part49_stream_1, estimate.part54_stream_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_stream_1))) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part46_stream_1, estimate.part56_stream_1))"
-                        " + (0.0 if min(estimate.part56_stream_1, estimate.part54_stream_1) =="
-                        " estimate.part43_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part46_stream_1))) / 1.0) +"
-                        " (0.0 + float(estimate.part46_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part57_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24_stream_1, estimate.part44_stream_1) >"
-                        " estimate.part57_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "float(cdiv(estimate.part31_stream_1, gpu.sms) * estimate.part27_stream_1 * gpu.warp_size) *"
+                        " estimate.part57_stream_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part59_stream_1",
                     (
-                        "float(cdiv(estimate.part30_stream_1, gpu.sms) * estimate.part42_stream_1) *"
-                        " estimate.part58_stream_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part60_stream_1",
-                    (
-                        "max(float(cdiv(estimate.part30_stream_1, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part31_stream_1, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part51_stream_1, rate.threads) /"
-                        " float(estimate.part42_stream_1), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part35_stream_1 + estimate.part36_stream_1), 1.0)), 32.0), 1.0),"
+                        " float(estimate.part27_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part36_stream_1 + estimate.part37_stream_1), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part61_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part62_stream_1", "float(estimate.part30_stream_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part60_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part61_stream_1", "float(estimate.part31_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -26034,24 +27876,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -26196,8 +28038,8 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part7_deep_1", "min(128, cdiv(128, tile.i_1) * tile.i_1)"),
                 ("estimate.part8_deep_1", "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128"),
-                ("estimate.part9_deep_1", "estimate.part8_deep_1 * fit(cdiv(N, 128), config.merge_1)"),
-                ("estimate.part10_deep_1", "float(fit(8, estimate.part9_deep_1 // 1024))"),
+                ("estimate.part9_deep_1", "fit(cdiv(N, 128), min(config.merge_1, 16384 // estimate.part8_deep_1))"),
+                ("estimate.part10_deep_1", "fit(8, estimate.part8_deep_1 * estimate.part9_deep_1 // 1024)"),
                 ("estimate.part11_deep_1", "M * g_slab_length * cdiv(N, 128)"),
                 (
                     "estimate.part12_deep_1",
@@ -26209,14 +28051,11 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part13_deep_1", "float(min(g_slab_length * cdiv(N, 128), cdiv(N, 128) * (K / 128)) * 4)"),
                 (
                     "estimate.part14_deep_1",
-                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))",
+                    "tiles(M, 1) * tiles(g_slab_length, 1) * tiles(cdiv(N, 128), estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part15_deep_1",
-                    (
-                        "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1),"
-                        " fit(cdiv(N, 128), config.merge_1)))"
-                    ),
+                    "float(max(cdiv(N, 128), 1)) / float(cdiv(max(cdiv(N, 128), 1), estimate.part9_deep_1))",
                 ),
                 ("estimate.part16_deep_1", "float(max(g_slab_length, 1)) / float(max(g_slab_length, 1))"),
                 ("estimate.part17_deep_1", "float(max(M, 1)) / float(max(M, 1))"),
@@ -26261,61 +28100,66 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if estimate.part23_deep_1 < 16 else estimate.part23_deep_1, 16, 4)"
                         " if stride2.partial_sum_deep_1 == 1 else 1, 1),"
                         " min(min(1 if estimate.part24_deep_1 < 16 else estimate.part24_deep_1, 16, 4)"
-                        " if stride1.partial_sum_deep_1 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " if stride1.partial_sum_deep_1 == 1 else 1, estimate.part9_deep_1))"
                     ),
                 ),
-                ("estimate.part26_deep_1", "fit(8, estimate.part9_deep_1 // 1024) * gpu.warp_size"),
+                (
+                    "estimate.part26_deep_1",
+                    (
+                        "max(min(estimate.part25_deep_1, estimate.part8_deep_1 * estimate.part9_deep_1 //"
+                        " (estimate.part10_deep_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
                 (
                     "estimate.part27_deep_1",
-                    "max(min(estimate.part25_deep_1, estimate.part9_deep_1 // estimate.part26_deep_1), 1)",
+                    "cdiv(estimate.part10_deep_1 * gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1)",
                 ),
                 (
                     "estimate.part28_deep_1",
-                    "cdiv(estimate.part26_deep_1 * estimate.part27_deep_1, fit(cdiv(N, 128), config.merge_1))",
-                ),
-                (
-                    "estimate.part29_deep_1",
                     (
-                        "cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " min(estimate.part26_deep_1, cdiv(fit(cdiv(N, 128), config.merge_1),"
-                        " estimate.part27_deep_1))) * cdiv(1, min(1, estimate.part28_deep_1))"
+                        "cdiv(estimate.part9_deep_1, min(estimate.part10_deep_1 * gpu.warp_size,"
+                        " cdiv(estimate.part9_deep_1, estimate.part26_deep_1))) *"
+                        " cdiv(1, min(1, estimate.part27_deep_1))"
                     ),
                 ),
-                ("estimate.part30_deep_1", "estimate.part29_deep_1 * cdiv(1, min(1, estimate.part28_deep_1))"),
+                ("estimate.part29_deep_1", "estimate.part28_deep_1 * cdiv(1, min(1, estimate.part27_deep_1))"),
                 (
-                    "estimate.part31_deep_1",
+                    "estimate.part30_deep_1",
                     (
-                        "estimate.part30_deep_1 * cdiv(estimate.part8_deep_1,"
-                        " min(estimate.part8_deep_1, estimate.part28_deep_1))"
+                        "estimate.part29_deep_1 * cdiv(estimate.part8_deep_1,"
+                        " min(estimate.part8_deep_1, estimate.part27_deep_1))"
                     ),
                 ),
-                ("estimate.part32_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
+                ("estimate.part31_deep_1", "gcd(16, stride1.w_scale, cdiv(N, 128))"),
                 (
-                    "estimate.part33_deep_1",
+                    "estimate.part32_deep_1",
                     (
-                        "max(min(min(1 if estimate.part32_deep_1 < 16 else estimate.part32_deep_1, 16, 4)"
-                        " if stride2.w_scale == 1 else 1, fit(cdiv(N, 128), config.merge_1)),"
+                        "max(min(min(1 if estimate.part31_deep_1 < 16 else estimate.part31_deep_1, 16, 4)"
+                        " if stride2.w_scale == 1 else 1, estimate.part9_deep_1),"
                         " min(min(1 if gcd(16, stride2.w_scale, g_slab_length) < 16"
                         " else gcd(16, stride2.w_scale, g_slab_length), gcd(16, g_slab_start), 4)"
                         " if stride1.w_scale == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part34_deep_1",
+                    "estimate.part33_deep_1",
                     (
                         "16.0 + (0.0 + (1.0 if estimate.part25_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31_deep_1) +"
-                        " (1.0 if estimate.part33_deep_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part29_deep_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part31_deep_1, estimate.part29_deep_1, estimate.part30_deep_1))) + 1.0"
+                        " float(estimate.part30_deep_1) +"
+                        " (1.0 if estimate.part32_deep_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_deep_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part30_deep_1, estimate.part28_deep_1, estimate.part29_deep_1))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part34_deep_1",
+                    (
+                        "min(min(estimate.part33_deep_1, 255.0), rate.registers /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size))"
                     ),
                 ),
                 (
                     "estimate.part35_deep_1",
-                    "min(min(estimate.part34_deep_1, 255.0), rate.registers / float(estimate.part26_deep_1))",
-                ),
-                (
-                    "estimate.part36_deep_1",
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part19_deep_1 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.u2_1, 1))"
@@ -26339,18 +28183,17 @@ DESCRIPTION = runtime.Description(
                         " if stride2.attended_2 == 1 else 1.0), estimate.part15_deep_1 *"
                         " (estimate.part16_deep_1 if estimate.part15_deep_1 >= float(stride2.attended_2) else 1.0)"
                         " if stride1.attended_2 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part34_deep_1 - estimate.part35_deep_1) * float(estimate.part26_deep_1) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        " ((estimate.part33_deep_1 - estimate.part34_deep_1) *"
+                        " float(estimate.part10_deep_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part37_deep_1",
-                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part36_deep_1 / rate.clock",
+                    "estimate.part36_deep_1",
+                    "float(cdiv(estimate.part14_deep_1, gpu.sms)) * estimate.part35_deep_1 / rate.clock",
                 ),
-                ("estimate.part38_deep_1", "cdiv(fit(cdiv(N, 128), config.merge_1), estimate.part26_deep_1)"),
-                ("estimate.part39_deep_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
+                ("estimate.part37_deep_1", "gcd(16, stride3.attended_2, stride2.attended_2, cdiv(N, 128))"),
                 (
-                    "estimate.part40_deep_1",
+                    "estimate.part38_deep_1",
                     (
                         "max(min(min(1 if gcd(16, stride2.attended_2, stride1.attended_2, M) < 16"
                         " else gcd(16, stride2.attended_2, stride1.attended_2, M), 16, 4)"
@@ -26358,54 +28201,54 @@ DESCRIPTION = runtime.Description(
                         " min(min(1 if gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length) < 16"
                         " else gcd(16, stride3.attended_2, stride1.attended_2, g_slab_length), 16, 4)"
                         " if stride2.attended_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part39_deep_1 < 16 else estimate.part39_deep_1, 16, 4)"
-                        " if stride1.attended_2 == 1 else 1, fit(cdiv(N, 128), config.merge_1)))"
+                        " min(min(1 if estimate.part37_deep_1 < 16 else estimate.part37_deep_1, 16, 4)"
+                        " if stride1.attended_2 == 1 else 1, estimate.part9_deep_1))"
+                    ),
+                ),
+                (
+                    "estimate.part39_deep_1",
+                    "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part26_deep_1, estimate.part9_deep_1))",
+                ),
+                (
+                    "estimate.part40_deep_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part27_deep_1)) + estimate.part29_deep_1"
+                        " + estimate.part30_deep_1 * 3 + estimate.part28_deep_1) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part25_deep_1)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part28_deep_1, estimate.part32_deep_1)) +"
+                        " (0.0 if min(estimate.part32_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part28_deep_1))) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part38_deep_1)) +"
+                        " (0.0 if min(estimate.part38_deep_1,"
+                        " cdiv(estimate.part9_deep_1, estimate.part10_deep_1 * gpu.warp_size)) =="
+                        " estimate.part26_deep_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part29_deep_1))) / 1.0) +"
+                        " (0.0 + float(estimate.part29_deep_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part39_deep_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part27_deep_1) >"
+                        " estimate.part39_deep_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part41_deep_1",
                     (
-                        "min(estimate.part8_deep_1, cdiv(gpu.warp_size * estimate.part27_deep_1,"
-                        " fit(cdiv(N, 128), config.merge_1)))"
+                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part10_deep_1 * gpu.warp_size) *"
+                        " estimate.part40_deep_1 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part42_deep_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part28_deep_1)) + estimate.part30_deep_1"
-                        " + estimate.part31_deep_1 * 3 + estimate.part29_deep_1) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part31_deep_1, estimate.part25_deep_1)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part29_deep_1, estimate.part33_deep_1)) +"
-                        " (0.0 if min(estimate.part33_deep_1, estimate.part38_deep_1) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part29_deep_1))) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part30_deep_1, estimate.part40_deep_1)) +"
-                        " (0.0 if min(estimate.part40_deep_1, estimate.part38_deep_1) == estimate.part27_deep_1"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part30_deep_1))) / 1.0)"
-                        " + (0.0 + float(estimate.part30_deep_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part41_deep_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part8_deep_1, estimate.part28_deep_1) >"
-                        " estimate.part41_deep_1 else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part43_deep_1",
-                    (
-                        "float(cdiv(estimate.part14_deep_1, gpu.sms) * estimate.part26_deep_1) *"
-                        " estimate.part42_deep_1 / rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part44_deep_1",
-                    (
                         "max(float(cdiv(estimate.part14_deep_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part35_deep_1, rate.threads) /"
-                        " float(estimate.part26_deep_1), float(gpu.shared_bytes) /"
+                        " max(min(min(min(rate.registers / estimate.part34_deep_1, rate.threads) /"
+                        " float(estimate.part10_deep_1 * gpu.warp_size), float(gpu.shared_bytes) /"
                         " max(0.0 * (0.0 + estimate.part19_deep_1 + estimate.part20_deep_1), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part45_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part46_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part43_deep_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part44_deep_1", "float(estimate.part14_deep_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.stream_deep_program", "19600.0"),
                 ("fitted.stream_deep_step", "787.0"),
                 ("fitted.stream_deep_l2", "1.46"),
@@ -26827,7 +28670,13 @@ DESCRIPTION = runtime.Description(
                         "tiles(cdiv(N, 128), 1)",
                         "M",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.u2_1 == 1 and tile.m_1 < 64"
+                            " and max(tiles(g_slab_length, 1) * tiles(cdiv(N, 128), 1) *"
+                            " tiles(stream.rows_stream_1, tile.m_1), 1) > gpu.sms and config.overlap_1 == 'late'"
+                            " else 'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within'"
+                            " else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.m_1",
                         "main_tile(128, 32)",
@@ -26845,21 +28694,43 @@ DESCRIPTION = runtime.Description(
                     "block_scaled_linear_backward_dx_scale_attended_2_stream_merge",
                     programs=(
                         "tiles(M, 1) * tiles(g_slab_length, 1) *"
-                        " tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1)) if config.variant_1 == 'stream'"
-                        " and split.u2_1 > 1 else 0"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        " if config.variant_1 == 'stream' and split.u2_1 > 1 else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_stream_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(g_slab_length, 1)", "N",
-                        "g_slab_start", "M", "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1",
-                        "fit(cdiv(N, 128), config.merge_1)", "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "g_slab_start",
+                        "M",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(
@@ -26956,20 +28827,43 @@ DESCRIPTION = runtime.Description(
                     "block_scaled_linear_backward_dx_scale_attended_2_stream_merge",
                     programs=(
                         "tiles(M, 1) * tiles(g_slab_length, 1) *"
-                        " tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1)) if config.variant_1 == 'deep' else 0"
+                        " tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                        " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))))"
+                        " if config.variant_1 == 'deep' else 0"
                     ),
                     warps=(
                         "fit(8, (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128) *"
-                        " fit(cdiv(N, 128), config.merge_1) // 1024)"
+                        " fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                        " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("w_scale", "partial_sum_deep_1", "attended_2"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(N, 128), fit(cdiv(N, 128), config.merge_1))", "tiles(g_slab_length, 1)", "N",
-                        "g_slab_start", "M", "g_slab_length", "split.u2_1", "dtype(call.int)", "1", "1",
-                        "fit(cdiv(N, 128), config.merge_1)", "divides(fit(cdiv(N, 128), config.merge_1), cdiv(N, 128))",
-                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128", "config.overlap_1",
+                        (
+                            "tiles(cdiv(N, 128), fit(cdiv(N, 128),"
+                            " min(config.merge_1, 16384 // (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32"
+                            " else 128))))"
+                        ),
+                        "tiles(g_slab_length, 1)",
+                        "N",
+                        "g_slab_start",
+                        "M",
+                        "g_slab_length",
+                        "split.u2_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(cdiv(N, 128), min(config.merge_1, 16384 //"
+                            " (8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128))), cdiv(N, 128))"
+                        ),
+                        "8 if split.u2_1 <= 8 else 32 if split.u2_1 <= 32 else 128",
+                        "config.overlap_1",
                     ),
                 ),
                 runtime.Launch(

@@ -105,7 +105,7 @@ def cumsum_scan(
         x_ptrs = x_ptr + kl.unfold(m, x_stride_0) + n * x_stride_1
         x = tl.load(x_ptrs, m_mask & n_mask).to(tl.float32)
         term = tl.where(n_mask, x, 0.0)
-        total_steps = total + tl.cumsum(term, 1)
+        total_steps = total + kl.running(term, 1, "+", False)
         tl.store(y_ptr + kl.unfold(m, y_stride_0) + n * y_stride_1, total_steps.to(T), m_mask & n_mask)
         total += tl.sum(term, 1, keep_dims=True)
 
@@ -251,4 +251,4 @@ def cumsum_looped(
     tl.store(y_ptrs, total.to(T), m_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cumsum, DESCRIPTION, digest="98c7e5713f2a")
+KERNEL = runtime.Kernel(cumsum, DESCRIPTION, digest="945180310297")

@@ -107,7 +107,7 @@ def cumsum_backward_scan(
         dy_ptrs = dy_ptr + kl.unfold(m, dy_stride_0) + j * dy_stride_1
         dy = tl.load(dy_ptrs, m_mask & j_mask).to(tl.float32)
         term = tl.where(j_mask, dy, 0.0)
-        total_steps = total + tl.cumsum(term, 1, reverse=True)
+        total_steps = total + kl.running(term, 1, "+", True)
         dx_ptrs = dx_ptr + kl.unfold(m, dx_stride_0) + j * dx_stride_1
         tl.store(dx_ptrs, total_steps.to(T), m_mask & j_mask)
         total += tl.sum(term, 1, keep_dims=True)
@@ -219,4 +219,4 @@ def cumsum_backward_looped(
     tl.store(dx_ptrs, total.to(T), m_mask & j_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(cumsum_backward, DESCRIPTION, digest="e70e45e9e401")
+KERNEL = runtime.Kernel(cumsum_backward, DESCRIPTION, digest="689aa5fa4e45")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="cumsum",
-    digest="98c7e5713f2a",
+    digest="945180310297",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -35,7 +35,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="scan",
-            digest="51bc5c926c14",
+            digest="898352f3aa96",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -62,16 +62,20 @@ DESCRIPTION = runtime.Description(
                         "fit(fit(cdiv(max(N, 0), tile.n), max(8 * gpu.sms // max(tiles(M, tile.m), 1), 1)), tile.n)",
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "fit(16, max(launch.elements // 512, 1))"),
-                runtime.Knob("stages", (1, 2, 3, 4), "2 if max(N, 0) > 2 * tile.n else 1"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "fit(16, max(launch.elements // 512, 0 // gpu.warp_size if 0 <= launch.elements else 1, 1))",
+                ),
+                runtime.Knob("stages", (1, 2, 3, 4), "3 if max(N, 0) > 2 * tile.n else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0) / rate.memory, (0.0 + estimate.part1) / rate.l2, estimate.part6,"
-                " estimate.part7) if split.n > 1 else 0.0) +"
+                " overlapped(fitted.scan_dram * float(estimate.part0) / rate.memory, (0.0 + estimate.part1) / rate.l2,"
+                " estimate.part6, estimate.part7) if split.n > 1 else 0.0) +"
                 " (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + estimate.part0) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part0) / rate.memory,"
                 " (0.0 + estimate.part1 + estimate.part1) / rate.l2, estimate.part6, estimate.part7))"
             ),
             terms=(
@@ -84,8 +88,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part5",
                     (
-                        "(float(2 * max(tile.m * tile.n, config.warps * gpu.warp_size) + 6 * tile.m * tile.n) + 4.0 *"
-                        " max(estimate.part4 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * max(tile.m * tile.n, config.warps * gpu.warp_size) + 6 * tile.m * tile.n) *"
+                        " fitted.scan_tiles_issue + 4.0 * max(estimate.part4 - 255.0, 0.0) *"
+                        " float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 (
@@ -98,11 +103,15 @@ DESCRIPTION = runtime.Description(
                         "max(float(estimate.part2) / max(min(min(rate.registers /"
                         " (min(estimate.part4, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                         " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                        " (float(estimate.part3) * (600.0 / float(config.stages) + 200.0 + 0.0 + 0.0 / rate.mma +"
-                        " estimate.part5 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock"
+                        " (float(estimate.part3) * ((600.0 / float(config.stages) + 200.0 + 0.0) *"
+                        " fitted.scan_tiles_latency + 0.0 / rate.mma + estimate.part5 *"
+                        " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_tiles_issue", "1.0"),
+                ("fitted.scan_tiles_latency", "1.5"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N"),

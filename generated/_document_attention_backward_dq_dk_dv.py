@@ -1057,9 +1057,9 @@ def document_attention_backward_dq_dk_dv_stream(
             document_ptrs = document_ptr + (b * document_stride_0 + i_r_sample // R * document_stride_1)
             document = tl.load(document_ptrs, exists, other=0).to(INT)
             some, every = kl.some_and_every(some, every, (row_sample >= 0) & exists & (document == document_2))
-        wanted = kl.as_bits(some)
-        whole = kl.as_bits(every)
-        visits = tl.sum(some.to(tl.int32))
+        wanted = kl.as_bits(some, tl.arange(0, BLOCK_I_R_SAMPLE).to(INT)[None, :])
+        whole = kl.as_bits(every, tl.arange(0, BLOCK_I_R_SAMPLE).to(INT)[None, :])
+        visits = tl.sum(tl.sum(some.to(tl.int32), 1), 0)
         if visits > 0:
             for visit in tl.range(visits, num_stages=STAGES):
                 bit, wanted = kl.take_lowest(wanted)
@@ -1811,9 +1811,10 @@ def document_attention_backward_dq_dk_dv_looped(
             tl.store(dv_ptrs, total.to(T), b_mask & g_mask & j_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "g_count", "R"])
+@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "split_i_r", "group", "g_count", "R"])
 def document_attention_backward_dq_dk_dv_hopper(
-    do_ptr, saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, document_ptr, dk_ptr, dv_ptr, progress_ptr, dq_sum_ptr,
+    do_ptr, saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, document_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr,
+    partial_sum_2_ptr, dq_sum_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2, do_stride_3,
     saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
@@ -1825,16 +1826,19 @@ def document_attention_backward_dq_dk_dv_hopper(
     dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3,
     dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
     progress_stride_0,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_2_stride_4,
     dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, dq_sum_stride_3,
-    N, D, E, row_tiles, batch_count, group, g_count, R,
+    N, D, E, row_tiles, batch_count, split_i_r, group, g_count, R,
     HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_J: tl.constexpr, OVERLAP: tl.constexpr, causal: tl.constexpr,
-    want_dk: tl.constexpr, want_dv: tl.constexpr, BLOCK_I_SCAN: tl.constexpr, HAS_DK: tl.constexpr,
-    EVEN_D: tl.constexpr, HAS_DV: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    want_dk: tl.constexpr, want_dv: tl.constexpr, BLOCK_I_SCAN: tl.constexpr, SPLIT: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
     q_desc, do_desc, k_desc, v_desc, dq_sum_desc,
 ):
     """One warp group loads, and two take a tile of keys through its queries, with five matmuls a step. Writes dk, dv,
-    dq_sum."""
+    partial_sum, partial_sum_2, dq_sum."""
     if HEAD_MULTIPLE > 1:
         (
             k_stride_0, k_stride_1, k_stride_2, q_stride_0, q_stride_1, q_stride_2, v_stride_0, v_stride_1, v_stride_2,
@@ -1868,7 +1872,7 @@ def document_attention_backward_dq_dk_dv_hopper(
                     delta_ptr, document_ptr, progress_ptr, do_stride_0, do_stride_1, do_stride_2, saved_lse_stride_0,
                     saved_lse_stride_1, saved_lse_stride_2, delta_stride_0, delta_stride_1, delta_stride_2, q_stride_0,
                     q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
-                    document_stride_0, document_stride_1, N, row_tiles, batch_count, group, g_count, R, INT,
+                    document_stride_0, document_stride_1, N, row_tiles, batch_count, split_i_r, group, g_count, R, INT,
                     BLOCK_TILE_ROW, causal, want_dk, want_dv, BLOCK_I_SCAN, BLOCK_I, q_desc, do_desc, k_desc, v_desc
                 )
             ),
@@ -1876,22 +1880,28 @@ def document_attention_backward_dq_dk_dv_hopper(
                 document_attention_backward_dq_dk_dv_hopper_consumer,
                 (
                     0, work_queue, key_ring, query_ring, saved_lse_ring, document_ring, delta_ring, weight_tiles,
-                    staging_tiles, document_ptr, dk_ptr, dv_ptr, progress_ptr, scale, document_stride_0,
-                    document_stride_1, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1,
-                    dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, N, D, E, R, BLOCK_I,
-                    BLOCK_D, causal, BLOCK_TILE_ROW, BLOCK_J, want_dk, want_dv, INT, T, HAS_DK, HEAD_MULTIPLE, EVEN_D,
-                    HAS_DV, BLOCK_E, EVEN_E, dq_sum_desc
+                    staging_tiles, document_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
+                    scale, document_stride_0, document_stride_1, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3,
+                    dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1,
+                    dq_sum_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+                    partial_sum_stride_3, partial_sum_stride_4, partial_sum_2_stride_0, partial_sum_2_stride_1,
+                    partial_sum_2_stride_2, partial_sum_2_stride_3, partial_sum_2_stride_4, N, D, E, R, BLOCK_I,
+                    BLOCK_D, causal, BLOCK_TILE_ROW, BLOCK_J, want_dk, want_dv, INT, T, SPLIT, HEAD_MULTIPLE, EVEN_D,
+                    BLOCK_E, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
                 )
             ),
             (
                 document_attention_backward_dq_dk_dv_hopper_consumer,
                 (
                     1, work_queue, key_ring, query_ring, saved_lse_ring, document_ring, delta_ring, weight_tiles,
-                    staging_tiles, document_ptr, dk_ptr, dv_ptr, progress_ptr, scale, document_stride_0,
-                    document_stride_1, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1,
-                    dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, N, D, E, R, BLOCK_I,
-                    BLOCK_D, causal, BLOCK_TILE_ROW, BLOCK_J, want_dk, want_dv, INT, T, HAS_DK, HEAD_MULTIPLE, EVEN_D,
-                    HAS_DV, BLOCK_E, EVEN_E, dq_sum_desc
+                    staging_tiles, document_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
+                    scale, document_stride_0, document_stride_1, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3,
+                    dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1,
+                    dq_sum_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+                    partial_sum_stride_3, partial_sum_stride_4, partial_sum_2_stride_0, partial_sum_2_stride_1,
+                    partial_sum_2_stride_2, partial_sum_2_stride_3, partial_sum_2_stride_4, N, D, E, R, BLOCK_I,
+                    BLOCK_D, causal, BLOCK_TILE_ROW, BLOCK_J, want_dk, want_dv, INT, T, SPLIT, HEAD_MULTIPLE, EVEN_D,
+                    BLOCK_E, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
                 )
             ),
         ],
@@ -1907,7 +1917,7 @@ def document_attention_backward_dq_dk_dv_hopper_producer(
     do_stride_0, do_stride_1, do_stride_2, saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2, delta_stride_0,
     delta_stride_1, delta_stride_2, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0,
     v_stride_1, v_stride_2, document_stride_0, document_stride_1,
-    N, row_tiles, batch_count, group, g_count, R,
+    N, row_tiles, batch_count, split_i_r, group, g_count, R,
     INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, causal: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr,
     BLOCK_I_SCAN: tl.constexpr, BLOCK_I: tl.constexpr,
     q_desc, do_desc, k_desc, v_desc,
@@ -1916,9 +1926,11 @@ def document_attention_backward_dq_dk_dv_hopper_producer(
     tiles_done = 0
     steps_done = 0
     work = tl.program_id(0)
-    while work < row_tiles * batch_count:
-        tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
-        tile = row_tiles - 1 - tile
+    while work < row_tiles * batch_count * split_i_r:
+        tile, batch = kl.longest_first(work.to(INT), row_tiles * split_i_r, batch_count, group)
+        tile = row_tiles * split_i_r - 1 - tile
+        i_r_part = tile % split_i_r
+        tile = tile // split_i_r
         b = batch // g_count
         g = batch % g_count
         row_start = tile * BLOCK_TILE_ROW
@@ -1953,16 +1965,21 @@ def document_attention_backward_dq_dk_dv_hopper_producer(
         i_hi = tl.maximum(tl.minimum(i_hi, last), i_lo)
         unsure = last - first - sure
         steps = tl.cdiv(i_hi - i_lo, BLOCK_I)
+        i_r_part_term = i_r_part * steps // split_i_r
+        part_lo = i_lo + i_r_part_term * BLOCK_I
+        steps = (i_r_part + 1) * steps // split_i_r
+        part_hi = tl.minimum(i_lo + steps * BLOCK_I, i_hi)
+        steps = steps - i_r_part_term
 
-        # If no query sees it, it takes one step that is all masked.
+        # With no queries, it takes one step on zeros.
         steps = tl.maximum(steps, 1)
-        hopper.post(work_queue, tiles_done, (steps, i_lo, i_hi, unsure, row_start, row_count, b, g))
+        hopper.post(work_queue, tiles_done, (steps, part_lo, part_hi, unsure, row_start, row_count, b, g, i_r_part))
         first_step = steps_done
         for step in range(steps - 1, -1, -1):
-            start = i_lo + step * BLOCK_I
+            start = part_lo + step * BLOCK_I
             for r in range(0, R):
                 i = start + hopper.lanes(BLOCK_I, 1, hopper.COLUMN_LAYOUT, INT)
-                i_mask = i < i_hi
+                i_mask = i < part_hi
 
                 # let h2 = g * R + r
                 h2 = g * R + r
@@ -1989,9 +2006,9 @@ def document_attention_backward_dq_dk_dv_hopper_producer(
                     query_ring, steps_done, (saved_lse_ring, delta_ring, document_ring), (saved_lse, delta, document)
                 )
                 q_offset = b * q_stride_0 + h2 * q_stride_1
-                q_at = kl.clipped_rows(q_desc, q_offset, q_stride_2, start, tl.minimum(i_hi, N), 0)
+                q_at = kl.clipped_rows(q_desc, q_offset, q_stride_2, start, tl.minimum(part_hi, N), 0)
                 do_offset = b * do_stride_0 + h2 * do_stride_1
-                do_at = kl.clipped_rows(do_desc, do_offset, do_stride_2, start, tl.minimum(i_hi, N), 0)
+                do_at = kl.clipped_rows(do_desc, do_offset, do_stride_2, start, tl.minimum(part_hi, N), 0)
                 hopper.tma_load(query_ring, steps_done, (q_desc, do_desc), (q_at, do_at))
 
                 # The keys' slot is the last to come free.
@@ -2013,15 +2030,17 @@ def document_attention_backward_dq_dk_dv_hopper_producer(
 def document_attention_backward_dq_dk_dv_hopper_consumer(
     CONSUMER: tl.constexpr, work_queue, key_ring, query_ring, saved_lse_ring, document_ring, delta_ring, weight_tiles,
     staging_tiles,
-    document_ptr, dk_ptr, dv_ptr, progress_ptr,
+    document_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
     scale,
     document_stride_0, document_stride_1, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1,
-    dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2,
+    dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, partial_sum_stride_0,
+    partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4, partial_sum_2_stride_0,
+    partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3, partial_sum_2_stride_4,
     N, D, E, R,
     BLOCK_I: tl.constexpr, BLOCK_D: tl.constexpr, causal: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
     BLOCK_J: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr, INT: tl.constexpr, T: tl.constexpr,
-    HAS_DK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr, HAS_DV: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    SPLIT: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
     dq_sum_desc,
 ):
     """Takes its half of each tile's keys through their queries."""
@@ -2029,9 +2048,9 @@ def document_attention_backward_dq_dk_dv_hopper_consumer(
     ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
     tiles_done = 0
     steps_done = 0
-    posted = hopper.read(work_queue, tiles_done, 8)
+    posted = hopper.read(work_queue, tiles_done, 9)
     while posted[0] > 0:
-        steps, i_lo, i_hi, unsure, row_start, row_count, b, g = posted
+        steps, part_lo, part_hi, unsure, row_start, row_count, b, g, i_r_part = posted
         j_last = tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1
         unmasked_lo = tl.maximum(0, j_last) if causal else 0
         is_short = row_start + BLOCK_TILE_ROW > row_count
@@ -2047,7 +2066,7 @@ def document_attention_backward_dq_dk_dv_hopper_consumer(
         )
         qk = hopper.wait(0, next_qk_2)
         for step in range(steps - 1, -1, -1):
-            start = i_lo + step * BLOCK_I
+            start = part_lo + step * BLOCK_I
             for r in range(0, R):
                 next_dp = hopper.wgmma(
                     hopper.own_rows(hopper.held_tile(key_ring, steps_done, 1), CONSUMER),
@@ -2059,7 +2078,7 @@ def document_attention_backward_dq_dk_dv_hopper_consumer(
                 p2 = tl.exp2(scale * 1.4426950408889634 * qk - saved_lse)
                 weight = p2
                 start_test = start + BLOCK_I > (tl.minimum(N, -2147483647) if not (want_dk or want_dv) else N)
-                start_test = (start < unmasked_lo) | start_test | (start + BLOCK_I > i_hi)
+                start_test = (start < unmasked_lo) | start_test | (start + BLOCK_I > part_hi)
                 if start_test | (unsure != 0) | is_short:
                     document = hopper.load_columns(query_ring, steps_done, document_ring, SCORE_LAYOUT)
                     first_row = row_start + CONSUMER * BLOCK_J
@@ -2078,7 +2097,9 @@ def document_attention_backward_dq_dk_dv_hopper_consumer(
                     )
                     i_test_2 = (
                         i
-                        < tl.minimum(tl.maximum(tl.minimum(N, -2147483647) if not (want_dk or want_dv) else N, 0), i_hi)
+                        < tl.minimum(
+                            tl.maximum(tl.minimum(N, -2147483647) if not (want_dk or want_dv) else N, 0), part_hi
+                        )
                     )
                     document_j_ptrs = document_ptr + (b * document_stride_0 + j * document_stride_1)
                     document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
@@ -2109,7 +2130,7 @@ def document_attention_backward_dq_dk_dv_hopper_consumer(
                 dq_sum_offset = b * dq_sum_stride_0 + h2 * dq_sum_stride_1
                 dq_sum_at = start + (0 if BLOCK_D > BLOCK_J else CONSUMER * BLOCK_J)
                 dq_sum_at = kl.clipped_rows(
-                    dq_sum_desc, dq_sum_offset, dq_sum_stride_2, dq_sum_at, tl.minimum(i_hi, N),
+                    dq_sum_desc, dq_sum_offset, dq_sum_stride_2, dq_sum_at, tl.minimum(part_hi, N),
                     CONSUMER * BLOCK_J if BLOCK_D > BLOCK_J else 0
                 )
                 hopper.tma_add(dq_sum_desc, dq_sum_at, dq_part, staging_tiles.index(CONSUMER))
@@ -2122,29 +2143,134 @@ def document_attention_backward_dq_dk_dv_hopper_consumer(
         hopper.release(key_ring, tiles_done)
         hopper.flag_nonfinite(dk_sum + dv_sum, progress_ptr + 1)
         STORE_LAYOUT: tl.constexpr = hopper.in_fours(BLOCK_J, BLOCK_D, 1)
-        if HAS_DK:
-            # dk[b, g, j, d] = sum(i, r < R if seen: T(p2 * (dp2 - delta[b, h2, i])) * q[b, h2, i, d]) * scale
-            dk = gl.convert_layout((dk_sum * scale).to(T), STORE_LAYOUT)
+        if SPLIT:
+            partial_sum = gl.convert_layout(dk_sum, STORE_LAYOUT)
             first_row = row_start + CONSUMER * BLOCK_J
             j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
             d = hopper.lanes(BLOCK_D, 1, STORE_LAYOUT, INT)
-            dk_ptrs = dk_ptr + (b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d * dk_stride_3)
+            partial_sum_ptrs = (
+                partial_sum_ptr
+                + (
+                    i_r_part * partial_sum_stride_0 + b * partial_sum_stride_1 + g * partial_sum_stride_2
+                    + j * partial_sum_stride_3 + d * partial_sum_stride_4
+                )
+            )
             j_mask = j < row_count
             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
-            tl.store(dk_ptrs, dk, j_mask & d_mask)
-        if HAS_DV:
-            # dv[b, g, j, e] = sum(i, r < R if seen: T(p2) * do[b, h2, i, e])
-            dv = gl.convert_layout(dv_sum.to(T), STORE_LAYOUT)
-            first_row = row_start + CONSUMER * BLOCK_J
-            j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+            tl.store(partial_sum_ptrs, partial_sum, j_mask & d_mask)
+            partial_sum_2 = gl.convert_layout(dv_sum, STORE_LAYOUT)
             e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
-            dv_ptrs = dv_ptr + (b * dv_stride_0 + g * dv_stride_1 + j * dv_stride_2 + e * dv_stride_3)
-            j_mask = j < row_count
+            partial_sum_2_ptrs = (
+                partial_sum_2_ptr
+                + (
+                    i_r_part * partial_sum_2_stride_0 + b * partial_sum_2_stride_1 + g * partial_sum_2_stride_2
+                    + j * partial_sum_2_stride_3 + e * partial_sum_2_stride_4
+                )
+            )
             e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
-            tl.store(dv_ptrs, dv, j_mask & e_mask)
+            tl.store(partial_sum_2_ptrs, partial_sum_2, j_mask & e_mask)
+        else:
+            if HAS_DK:
+                # dk[b, g, j, d] = sum(i, r < R if seen: T(p2 * (dp2 - delta[b, h2, i])) * q[b, h2, i, d]) * scale
+                dk = gl.convert_layout((dk_sum * scale).to(T), STORE_LAYOUT)
+                first_row = row_start + CONSUMER * BLOCK_J
+                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+                d = hopper.lanes(BLOCK_D, 1, STORE_LAYOUT, INT)
+                dk_ptrs = dk_ptr + (b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d * dk_stride_3)
+                j_mask = j < row_count
+                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
+                tl.store(dk_ptrs, dk, j_mask & d_mask)
+            if HAS_DV:
+                # dv[b, g, j, e] = sum(i, r < R if seen: T(p2) * do[b, h2, i, e])
+                dv = gl.convert_layout(dv_sum.to(T), STORE_LAYOUT)
+                first_row = row_start + CONSUMER * BLOCK_J
+                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+                e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
+                dv_ptrs = dv_ptr + (b * dv_stride_0 + g * dv_stride_1 + j * dv_stride_2 + e * dv_stride_3)
+                j_mask = j < row_count
+                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+                tl.store(dv_ptrs, dv, j_mask & e_mask)
         tiles_done += 1
-        posted = hopper.read(work_queue, tiles_done, 8)
+        posted = hopper.read(work_queue, tiles_done, 9)
     hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["G", "split_i_r"])
+def document_attention_backward_dq_dk_dv_hopper_merge(
+    dk_ptr, partial_sum_ptr,
+    scale: tl.float32,
+    dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
+    d_tiles, j_tiles, g_tiles, N, D, G, split_i_r,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_I_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dk."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles // j_tiles // g_tiles
+    pid_g = pid // d_tiles // j_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_j = pid // d_tiles % j_tiles
+    j = pid_j * BLOCK_J + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+    j_mask = j < N
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < D) | EVEN_D
+    i_r_parts = tl.arange(0, BLOCK_I_R_PARTS).to(INT)[:, None, None, None]
+    i_r_parts_mask = i_r_parts < split_i_r
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + i_r_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + g * partial_sum_stride_2
+        + j * partial_sum_stride_3 + d * partial_sum_stride_4
+    )
+    partial_sum = tl.load(partial_sum_ptrs, i_r_parts_mask & g_mask & j_mask & d_mask)
+
+    # dk[b, g, j, d] = sum(i, r < R if seen: T(p2 * (dp2 - delta[b, h2, i])) * q[b, h2, i, d]) * scale
+    total = tl.sum(tl.where(i_r_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    if HAS_DK:
+        # dk[b, g, j, d] = sum(i, r < R if seen: T(p2 * (dp2 - delta[b, h2, i])) * q[b, h2, i, d]) * scale
+        dk_ptrs = dk_ptr + b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d * dk_stride_3
+        tl.store(dk_ptrs, (total * scale).to(T), g_mask & j_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["G", "split_i_r"])
+def document_attention_backward_dq_dk_dv_hopper_merge_2(
+    dv_ptr, partial_sum_2_ptr,
+    dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_2_stride_4,
+    e_tiles, j_tiles, g_tiles, N, E, G, split_i_r,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_I_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DV: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dv."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // j_tiles // g_tiles
+    pid_g = pid // e_tiles // j_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_j = pid // e_tiles % j_tiles
+    j = pid_j * BLOCK_J + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+    j_mask = j < N
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+    e_mask = (e < E) | EVEN_E
+    i_r_parts = tl.arange(0, BLOCK_I_R_PARTS).to(INT)[:, None, None, None]
+    i_r_parts_mask = i_r_parts < split_i_r
+    kl.pdl_wait(OVERLAP)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + i_r_parts * partial_sum_2_stride_0 + b * partial_sum_2_stride_1 + g * partial_sum_2_stride_2
+        + j * partial_sum_2_stride_3 + e * partial_sum_2_stride_4
+    )
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, i_r_parts_mask & g_mask & j_mask & e_mask)
+
+    # dv[b, g, j, e] = sum(i, r < R if seen: T(p2) * do[b, h2, i, e])
+    total = tl.sum(tl.where(i_r_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
+    if HAS_DV:
+        # dv[b, g, j, e] = sum(i, r < R if seen: T(p2) * do[b, h2, i, e])
+        dv_ptrs = dv_ptr + b * dv_stride_0 + g * dv_stride_1 + j * dv_stride_2 + e * dv_stride_3
+        tl.store(dv_ptrs, total.to(T), g_mask & j_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["B", "G", "R"])
@@ -2238,12 +2364,11 @@ def document_attention_backward_dq_dk_dv_hopper_redo(
     dq_stride_0, dq_stride_1, dq_stride_2, dq_stride_3,
     progress_stride_0,
     N, D, E, row_tiles, batch_count, group, h_group_count,
-    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
-    R: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr, want_dq: tl.constexpr,
-    causal: tl.constexpr, BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D_2: tl.constexpr,
-    BLOCK_J_KEY: tl.constexpr, KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr, T: tl.constexpr,
-    HAS_DQ: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr, want_dq: tl.constexpr, causal: tl.constexpr,
+    BLOCK_J_SCAN: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D_2: tl.constexpr, KEY_IS_VALUE: tl.constexpr,
+    EVEN_D_2: tl.constexpr, T: tl.constexpr, HAS_DQ: tl.constexpr,
 ):
     """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dq."""
     if HEAD_MULTIPLE > 1:
@@ -2263,9 +2388,9 @@ def document_attention_backward_dq_dk_dv_hopper_redo(
             tile, batch = kl.longest_first(work, row_tiles, batch_count, group)
             b = batch // h_group_count
             h_group = batch % h_group_count
-            row_start = tile * BLOCK_TILE_ROW
+            row_start = tile * BLOCK_I
             row_count = tl.cast(N * R, INT)
-            row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+            row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
             h_member = row % R
             h = h_group * R + h_member
             i = row // R
@@ -2295,7 +2420,7 @@ def document_attention_backward_dq_dk_dv_hopper_redo(
                 e_rest_mask = e_rest < E // HEAD_MULTIPLE * HEAD_MULTIPLE
                 do_rest = tl.load(do_ptrs, row_mask & e_rest_mask, other=0.0)
             j_lo = tl.cast(0, INT)
-            i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
             j_hi = tl.minimum(N, i_last + 1) if causal else N
             j_hi = tl.cast(tl.maximum(tl.minimum(j_hi, -2147483647) if not want_dq else j_hi, 0), INT)
 
@@ -2303,7 +2428,7 @@ def document_attention_backward_dq_dk_dv_hopper_redo(
             first = tl.zeros((1, BLOCK_J_SCAN), INT) + j_hi
             last = tl.zeros((1, BLOCK_J_SCAN), INT) + j_lo
             sure = tl.zeros((1, BLOCK_J_SCAN), INT)
-            tile_row = row_start + tl.arange(0, BLOCK_TILE_ROW).to(INT)[None, :]
+            tile_row = row_start + tl.arange(0, BLOCK_I).to(INT)[None, :]
             tile_row_mask = tile_row < row_count
             i_2 = tile_row // R
 
@@ -2327,7 +2452,7 @@ def document_attention_backward_dq_dk_dv_hopper_redo(
             j_lo = tl.minimum(tl.maximum(j_lo, first), j_hi)
             j_hi = tl.maximum(tl.minimum(j_hi, last), j_lo)
             steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-            acc = tl.zeros((BLOCK_ROW, BLOCK_D_2), tl.float32)
+            acc = tl.zeros((BLOCK_I, BLOCK_D_2), tl.float32)
             i_term = tl.minimum(N, i + 1) if causal else N
             if not want_dq:
                 i_term = tl.minimum(i_term, -2147483647)
@@ -2353,7 +2478,7 @@ def document_attention_backward_dq_dk_dv_hopper_redo(
                 # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
                 document_j = tl.load(document_j_ptrs, j_mask, other=0).to(INT)
                 mask = row_mask & (j < tl.minimum(tl.maximum(i_term, 0), j_hi)) & (document == document_j)
-                j_key = start + tl.arange(0, BLOCK_J_KEY).to(INT)[:, None]
+                j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
                 k_ptrs = k_ptr + (b * k_stride_0 + h_group * k_stride_1 + j_key * k_stride_2 + d * k_stride_3)
                 j_key_mask = j_key < j_hi
 
@@ -2413,12 +2538,12 @@ def document_attention_backward_dq_dk_dv_hopper_redo_2(
     dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
     progress_stride_0,
     N, D, E, row_tiles, batch_count, group, g_count,
-    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr, causal: tl.constexpr, R: tl.constexpr,
-    want_dk: tl.constexpr, want_dv: tl.constexpr, BLOCK_I_R: tl.constexpr, BLOCK_D_2: tl.constexpr,
-    BLOCK_E_2: tl.constexpr, BLOCK_I_R_KEY: tl.constexpr, KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr,
-    T: tl.constexpr, KEY_IS_VALUE_2: tl.constexpr, EVEN_E_2: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_E_REST: tl.constexpr, causal: tl.constexpr, R: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr,
+    BLOCK_I_R: tl.constexpr, BLOCK_D_2: tl.constexpr, BLOCK_E_2: tl.constexpr, KEY_IS_VALUE: tl.constexpr,
+    EVEN_D_2: tl.constexpr, T: tl.constexpr, KEY_IS_VALUE_2: tl.constexpr, EVEN_E_2: tl.constexpr, HAS_DK: tl.constexpr,
+    HAS_DV: tl.constexpr,
 ):
     """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dk, dv."""
     if HEAD_MULTIPLE > 1:
@@ -2439,7 +2564,7 @@ def document_attention_backward_dq_dk_dv_hopper_redo_2(
             tile = row_tiles - 1 - tile
             b = batch // g_count
             g = batch % g_count
-            row_start = tile * BLOCK_TILE_ROW
+            row_start = tile * BLOCK_J
             row_count = tl.cast(N, INT)
             j = row_start + tl.arange(0, BLOCK_J).to(INT)[:, None]
             d = tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -2506,7 +2631,7 @@ def document_attention_backward_dq_dk_dv_hopper_redo_2(
                 # let seen = document[b, i] == document[b, j] and (j <= i or not causal)
                 document = tl.load(document_ptrs, i_r_mask, other=0).to(INT)
                 mask = j_mask & (i_r_test if causal else True) & i_r_test_2 & (document == document_2)
-                i_r_key = start + tl.arange(0, BLOCK_I_R_KEY).to(INT)[:, None]
+                i_r_key = start + tl.arange(0, BLOCK_I_R).to(INT)[:, None]
 
                 # let h2 = g * R + r
                 h2 = g * R + i_r_key % R
@@ -2590,4 +2715,4 @@ def document_attention_backward_dq_dk_dv_hopper_redo_2(
                 tl.store(dv_ptrs, acc_2.to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(document_attention_backward_dq_dk_dv, DESCRIPTION, digest="39b6778e2c55")
+KERNEL = runtime.Kernel(document_attention_backward_dq_dk_dv, DESCRIPTION, digest="d109dea30177")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention_backward_dq_dk_dv",
-    digest="39b6778e2c55",
+    digest="d109dea30177",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -39,15 +39,20 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="9471d6cedc13",
-            applies="max(D, E) <= 1024 and D <= 512 and R > 0 and max(D, E) <= 512",
+            digest="f1cca3a77a01",
+            applies=(
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and max(D, E) <= 512"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob("variant_1", ("stream",), "'stream'", group="_1"),
                 runtime.Knob(
                     "operands_1",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -58,7 +63,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'"
+                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                     group="_1",
@@ -87,7 +93,19 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_1",
                 ),
-                runtime.Knob("group_1", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1", group="_1"),
+                runtime.Knob(
+                    "group_1",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or N > 1)"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob("merge_1", (8, 16, 32, 64, 128, 256), "128", group="_1"),
                 runtime.Knob(
                     "overlap_1",
@@ -148,6 +166,15 @@ DESCRIPTION = runtime.Description(
                     "warps_1",
                     (1, 2, 4, 8, 16),
                     "8 if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i_1 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
+                            " gpu.sms and tile.i_1 > 16 and tile.j_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -179,27 +206,76 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
                         " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
                             " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                     ),
                     group="_1",
@@ -210,7 +286,20 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i_1 == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.key_bytes_stream_1 <= 32768 else 255"
+                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.i_1 == 64"
+                            " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.i_1 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
+                            " gpu.sms and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <="
+                            " 32768 and config.warps_1 == 4 else 255"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -289,7 +378,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and tile.j > 16 and tile.i_r * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -321,29 +423,87 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.j == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.i_r * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.j == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.j * stream.query_bytes + tile.i_r *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or N > 1)"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "split.i_r",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -378,24 +538,25 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part32_stream_1 - 1.0) * estimate.part9_stream_1 + estimate.part32_stream_1 *"
                 " estimate.part16_stream_1 * estimate.part34_stream_1,"
                 " float(cdiv(estimate.part15_stream_1, split.j_1)) * estimate.part34_stream_1) / rate.clock,"
-                " estimate.part17_stream_1 * estimate.part33_stream_1 / rate.clock,"
-                " float(estimate.part11_stream_1 * (stream.rows_stream_1 *"
-                " (estimate.part20_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part20_stream_1)) / rate.memory)) +"
+                " estimate.part17_stream_1 * estimate.part33_stream_1 / rate.clock, estimate.part35_stream_1"
+                " if estimate.part10_stream_1 or estimate.part32_stream_1 <= 1.0"
+                " else max(estimate.part35_stream_1, estimate.part35_stream_1 *"
+                " ((estimate.part32_stream_1 - 1.0) * estimate.part31_stream_1 * float(gpu.sms) /"
+                " float(estimate.part12_stream_1)) + estimate.part16_stream_1 * estimate.part34_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part37_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37_stream_1, 1.0), 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part39_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39_stream_1, 1.0), 0.0) +"
                 " (0.0 + (float(estimate.part2_stream_1 * D * 2) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part56_stream_1, estimate.part63_stream_1,"
-                " (estimate.part64_stream_1 * (estimate.part65_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35_stream_1, estimate.part50_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part62_stream_1 *"
-                " max(float(estimate.part36_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part55_stream_1) + max(estimate.part64_stream_1 * estimate.part65_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part66_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part56_stream_1 + estimate.part63_stream_1 + estimate.part66_stream_1)"
+                " estimate.part58_stream_1, estimate.part65_stream_1,"
+                " (estimate.part66_stream_1 * (estimate.part67_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36_stream_1, estimate.part52_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part64_stream_1 *"
+                " max(float(estimate.part38_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part57_stream_1) + max(estimate.part66_stream_1 * estimate.part67_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part68_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part58_stream_1 + estimate.part65_stream_1 + estimate.part68_stream_1)"
                 " if split.j_1 > 1 and want_dq else 0.0) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
@@ -415,35 +576,35 @@ DESCRIPTION = runtime.Description(
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part18 * estimate.part30 /"
                 " rate.clock, max((estimate.part32 - 1.0) * estimate.part11 + estimate.part32 * estimate.part17 *"
                 " estimate.part34, float(cdiv(estimate.part16, split.i_r)) * estimate.part34) / rate.clock,"
-                " estimate.part18 * estimate.part33 / rate.clock,"
-                " float(estimate.part13 * (stream.rows *"
-                " (estimate.part21 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part21)) / rate.memory)) +"
+                " estimate.part18 * estimate.part33 / rate.clock, estimate.part35 if estimate.part12"
+                " or estimate.part32 <= 1.0 else max(estimate.part35, estimate.part35 *"
+                " ((estimate.part32 - 1.0) * estimate.part31 * float(gpu.sms) / float(estimate.part14)) +"
+                " estimate.part17 * estimate.part34 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part38 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part2 * 2) if want_dk else 0.0))) / rate.memory, estimate.part57,"
-                " estimate.part64, (estimate.part65 *"
-                " (estimate.part66 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part51))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part63 *"
-                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part56) +"
-                " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part57 + estimate.part64 + estimate.part67) if split.i_r > 1 and want_dk else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part68)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part69 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part69, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part4 * 2) if want_dv else 0.0))) / rate.memory, estimate.part86,"
-                " estimate.part93, (estimate.part94 *"
-                " (estimate.part66 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part80))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part92 *"
-                " max(float(estimate.part68) / 4.0, fitted.nest_instruction_latency) + estimate.part85) +"
-                " max(estimate.part94 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part95) + fitted.nest_not_overlapped *"
-                " (estimate.part86 + estimate.part93 + estimate.part95) if split.i_r > 1 and want_dv else 0.0))"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part40 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part2 * 2) if want_dk else 0.0))) / rate.memory, estimate.part59,"
+                " estimate.part66, (estimate.part67 *"
+                " (estimate.part68 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36, estimate.part53))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part65 *"
+                " max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
+                " max(estimate.part67 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part69) + fitted.nest_not_overlapped *"
+                " (estimate.part59 + estimate.part66 + estimate.part69) if split.i_r > 1 and want_dk else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part71)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part72 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part72, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part4 * 2) if want_dv else 0.0))) / rate.memory, estimate.part89,"
+                " estimate.part96, (estimate.part97 *"
+                " (estimate.part68 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36, estimate.part83))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part95 *"
+                " max(float(estimate.part71) / 4.0, fitted.nest_instruction_latency) + estimate.part88) +"
+                " max(estimate.part97 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part98) + fitted.nest_not_overlapped *"
+                " (estimate.part89 + estimate.part96 + estimate.part98) if split.i_r > 1 and want_dv else 0.0))"
             ),
             terms=(
                 ("stride5.partial_sum_stream_1", "B * G * R * N * D if split.j_1 > 1 else 0"),
@@ -712,6 +873,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v_stream_1 * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.works_stream_1", "tiles(N * R, tile.i_1) * tiles(B, 1) * tiles(G, 1) * split.j_1"),
                 (
                     "stream.redo_launch_stream_1",
@@ -932,10 +1094,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.i_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
                         " (estimate.part27_stream_1 if estimate.part18_stream_1 else 1) +"
-                        " (0 if estimate.part18_stream_1 else stream.query_bytes_stream_1 * estimate.part27_stream_1"
-                        " // 4)) + tile.j_1 * (2 * estimate.part25_stream_1 +"
-                        " (0 if config.loads_1 == 'tma' else stream.key_bytes_stream_1 // 8))) //"
-                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part18_stream_1 else 36))"
+                        " (0 if estimate.part18_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part27_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.i_1))) + tile.j_1 *"
+                        " (2 * estimate.part25_stream_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part18_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -945,28 +1109,28 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part30_stream_1",
                     (
-                        "max(estimate.part28_stream_1 - estimate.part29_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part28_stream_1 - (estimate.part29_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part31_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part18_stream_1 else 0)) * tile.j_1 *"
-                        " stream.key_bytes_stream_1 + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part28_stream_1, estimate.part29_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part18_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part28_stream_1, estimate.part29_stream_1)) * 4.0 //"
+                        " float(config.warps_1)), rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part32_stream_1",
                     (
-                        "max(float(estimate.part12_stream_1) / estimate.part31_stream_1, 1.0)"
+                        "max(float(estimate.part12_stream_1) / (estimate.part31_stream_1 * float(gpu.sms)), 1.0)"
                         " if estimate.part10_stream_1 else"
-                        " cdiv(float(estimate.part12_stream_1), estimate.part31_stream_1)"
+                        " cdiv(float(estimate.part12_stream_1), estimate.part31_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -987,215 +1151,230 @@ DESCRIPTION = runtime.Description(
                         " estimate.part33_stream_1) + 0.0"
                     ),
                 ),
-                ("estimate.part35_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
-                ("estimate.part36_stream_1", "fit(8, estimate.part35_stream_1 * fit(D, config.merge_1) // 1024)"),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part35_stream_1",
+                    (
+                        "float(estimate.part11_stream_1 *"
+                        " (stream.rows_stream_1 * (estimate.part20_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.j_1 if split.j_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part20_stream_1)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part36_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
+                ("estimate.part37_stream_1", "fit(D, min(config.merge_1, 16384 // estimate.part36_stream_1))"),
+                ("estimate.part38_stream_1", "fit(8, estimate.part36_stream_1 * estimate.part37_stream_1 // 1024)"),
+                (
+                    "estimate.part39_stream_1",
                     "float(min(estimate.part2_stream_1 * D * split.j_1, split.j_1 * B * G * R * N * D) * 4)",
                 ),
                 (
-                    "estimate.part38_stream_1",
-                    "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(D, fit(D, config.merge_1))",
+                    "estimate.part40_stream_1",
+                    "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(D, estimate.part37_stream_1)",
                 ),
-                ("estimate.part39_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge_1)))"),
-                ("estimate.part40_stream_1", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part41_stream_1", "float(max(G * R, 1))"),
-                (
-                    "estimate.part42_stream_1",
-                    (
-                        "1.0 * estimate.part39_stream_1 * estimate.part40_stream_1 *"
-                        " (estimate.part41_stream_1 / estimate.part41_stream_1)"
-                    ),
-                ),
-                ("estimate.part43_stream_1", "estimate.part42_stream_1 * float(max(split.j_1, 1)) * 4.0"),
+                ("estimate.part41_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37_stream_1))"),
+                ("estimate.part42_stream_1", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part43_stream_1", "float(max(G * R, 1))"),
                 (
                     "estimate.part44_stream_1",
+                    (
+                        "1.0 * estimate.part41_stream_1 * estimate.part42_stream_1 *"
+                        " (estimate.part43_stream_1 / estimate.part43_stream_1)"
+                    ),
+                ),
+                ("estimate.part45_stream_1", "estimate.part44_stream_1 * float(max(split.j_1, 1)) * 4.0"),
+                (
+                    "estimate.part46_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, split.j_1)"
                     ),
                 ),
                 (
-                    "estimate.part45_stream_1",
+                    "estimate.part47_stream_1",
                     (
                         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part48_stream_1",
                     (
                         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
                         " stride3.partial_sum_stream_1, stride1.partial_sum_stream_1, N)"
                     ),
                 ),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part49_stream_1",
                     (
                         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
                         " stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, D)"
                     ),
                 ),
                 (
-                    "estimate.part48_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part44_stream_1 < 16 else estimate.part44_stream_1, 16, 4)"
-                        " if stride5.partial_sum_stream_1 == 1 else 1, estimate.part35_stream_1),"
-                        " min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part49_stream_1",
-                    (
-                        "max(min(estimate.part48_stream_1, estimate.part35_stream_1 * fit(D, config.merge_1) //"
-                        " (estimate.part36_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part50_stream_1",
-                    "cdiv(estimate.part36_stream_1 * gpu.warp_size * estimate.part49_stream_1, fit(D, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
+                        " if stride5.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1),"
+                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part37_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "cdiv(fit(D, config.merge_1), min(estimate.part36_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge_1), estimate.part49_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part50_stream_1)) * cdiv(1, min(1, estimate.part50_stream_1))"
+                        "max(min(estimate.part50_stream_1, estimate.part36_stream_1 * estimate.part37_stream_1 //"
+                        " (estimate.part38_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "estimate.part51_stream_1 * cdiv(estimate.part35_stream_1,"
-                        " min(estimate.part35_stream_1, estimate.part50_stream_1))"
+                        "cdiv(estimate.part38_stream_1 * gpu.warp_size * estimate.part51_stream_1,"
+                        " estimate.part37_stream_1)"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part52_stream_1, estimate.part51_stream_1))) + 1.0"
+                        "cdiv(estimate.part37_stream_1, min(estimate.part38_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part37_stream_1, estimate.part51_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part52_stream_1)) * cdiv(1, min(1, estimate.part52_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part54_stream_1",
                     (
-                        "min(min(estimate.part53_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part36_stream_1 * gpu.warp_size))"
+                        "estimate.part53_stream_1 * cdiv(estimate.part36_stream_1,"
+                        " min(estimate.part36_stream_1, estimate.part52_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part55_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part43_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
-                        " if stride5.partial_sum_stream_1 == 1 else 1.0), estimate.part41_stream_1 /"
-                        " estimate.part41_stream_1 if stride3.partial_sum_stream_1 == 1 else 1.0),"
-                        " estimate.part40_stream_1 * (estimate.part41_stream_1 / estimate.part41_stream_1"
-                        " if estimate.part40_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part39_stream_1 *"
-                        " (estimate.part40_stream_1 if estimate.part39_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part42_stream_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41_stream_1 /"
-                        " estimate.part41_stream_1 if stride3.dq == 1 else 1.0), estimate.part40_stream_1 *"
-                        " (estimate.part41_stream_1 / estimate.part41_stream_1"
-                        " if estimate.part40_stream_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-                        " estimate.part39_stream_1 * (estimate.part40_stream_1"
-                        " if estimate.part39_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part53_stream_1 - estimate.part54_stream_1) *"
-                        " float(estimate.part36_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part54_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part54_stream_1, estimate.part53_stream_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
-                    "float(cdiv(estimate.part38_stream_1, gpu.sms)) * estimate.part55_stream_1 / rate.clock",
+                    (
+                        "min(min(estimate.part55_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part38_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part57_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part45_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
+                        " if stride5.partial_sum_stream_1 == 1 else 1.0), estimate.part43_stream_1 /"
+                        " estimate.part43_stream_1 if stride3.partial_sum_stream_1 == 1 else 1.0),"
+                        " estimate.part42_stream_1 * (estimate.part43_stream_1 / estimate.part43_stream_1"
+                        " if estimate.part42_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part41_stream_1 *"
+                        " (estimate.part42_stream_1 if estimate.part41_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part44_stream_1 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part43_stream_1 /"
+                        " estimate.part43_stream_1 if stride3.dq == 1 else 1.0), estimate.part42_stream_1 *"
+                        " (estimate.part43_stream_1 / estimate.part43_stream_1"
+                        " if estimate.part42_stream_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part41_stream_1 * (estimate.part42_stream_1"
+                        " if estimate.part41_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part55_stream_1 - estimate.part56_stream_1) *"
+                        " float(estimate.part38_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part58_stream_1",
+                    "float(cdiv(estimate.part40_stream_1, gpu.sms)) * estimate.part57_stream_1 / rate.clock",
+                ),
+                (
+                    "estimate.part59_stream_1",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part58_stream_1",
+                    "estimate.part60_stream_1",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, N)"
                     ),
                 ),
                 (
-                    "estimate.part59_stream_1",
+                    "estimate.part61_stream_1",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
                         " if want_dq else 0, D)"
                     ),
                 ),
                 (
-                    "estimate.part60_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part57_stream_1 < 16 else estimate.part57_stream_1, 16, 8)"
-                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part58_stream_1 < 16"
-                        " else estimate.part58_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part59_stream_1 < 16 else estimate.part59_stream_1, 16, 8)"
-                        " if stride1.dq == 1 else 1, fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part61_stream_1",
-                    (
-                        "min(estimate.part35_stream_1, cdiv(gpu.warp_size * estimate.part49_stream_1,"
-                        " fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
                     "estimate.part62_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part51_stream_1 + estimate.part52_stream_1 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part52_stream_1, estimate.part48_stream_1))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part51_stream_1,"
-                        " estimate.part60_stream_1)) + (0.0"
-                        " if min(estimate.part60_stream_1,"
-                        " cdiv(fit(D, config.merge_1), estimate.part36_stream_1 * gpu.warp_size)) =="
-                        " estimate.part49_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part51_stream_1))) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + float(estimate.part51_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part61_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part35_stream_1, estimate.part50_stream_1) >"
-                        " estimate.part61_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(1 if estimate.part59_stream_1 < 16 else estimate.part59_stream_1, 16, 8)"
+                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part60_stream_1 < 16"
+                        " else estimate.part60_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part61_stream_1 < 16 else estimate.part61_stream_1, 16, 8)"
+                        " if stride1.dq == 1 else 1, estimate.part37_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part63_stream_1",
                     (
-                        "float(cdiv(estimate.part38_stream_1, gpu.sms) * estimate.part36_stream_1 * gpu.warp_size) *"
-                        " estimate.part62_stream_1 / rate.lanes / rate.clock"
+                        "min(estimate.part36_stream_1, cdiv(gpu.warp_size * estimate.part51_stream_1,"
+                        " estimate.part37_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part64_stream_1",
                     (
-                        "max(float(cdiv(estimate.part38_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part54_stream_1, rate.threads) /"
-                        " float(estimate.part36_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part43_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part53_stream_1 + estimate.part54_stream_1 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part54_stream_1, estimate.part50_stream_1))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part53_stream_1,"
+                        " estimate.part62_stream_1)) + (0.0"
+                        " if min(estimate.part62_stream_1,"
+                        " cdiv(estimate.part37_stream_1, estimate.part38_stream_1 * gpu.warp_size)) =="
+                        " estimate.part51_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part53_stream_1))) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + float(estimate.part53_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part63_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part36_stream_1, estimate.part52_stream_1) >"
+                        " estimate.part63_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part65_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part66_stream_1", "float(estimate.part38_stream_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part65_stream_1",
+                    (
+                        "float(cdiv(estimate.part40_stream_1, gpu.sms) * estimate.part38_stream_1 * gpu.warp_size) *"
+                        " estimate.part64_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part66_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part40_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part56_stream_1, rate.threads) /"
+                        " float(estimate.part38_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part45_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part67_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part68_stream_1", "float(estimate.part40_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1205,26 +1384,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_density", "0.203"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -1496,6 +1675,7 @@ DESCRIPTION = runtime.Description(
                         " and E == min(E, main_tile(E, 16)) else 0))"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(N, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"),
                 (
                     "stream.redo_launch",
@@ -1683,9 +1863,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.j * ((stream.width + tile.i_r + tile.i_r // 2 + tile.i_r * 2) *"
                         " (estimate.part27 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else stream.query_bytes * estimate.part27 // 4)) + tile.i_r *"
-                        " (2 * estimate.part25 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " (66 if estimate.part19 else 36))"
+                        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part27 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.j))) + tile.i_r * (2 * estimate.part25 + stream.staged_bytes // 8))"
+                        " // (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
                     ),
                 ),
                 (
@@ -1695,25 +1875,25 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part30",
                     (
-                        "max(estimate.part28 - estimate.part29, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part28 - (estimate.part29 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part31",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) *"
-                        " tile.i_r * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part28, estimate.part29))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.j * stream.query_bytes + tile.i_r *"
+                        " (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part28, estimate.part29)) *"
+                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part32",
                     (
-                        "max(float(estimate.part14) / estimate.part31, 1.0) if estimate.part12"
-                        " else cdiv(float(estimate.part14), estimate.part31)"
+                        "max(float(estimate.part14) / (estimate.part31 * float(gpu.sms)), 1.0) if estimate.part12"
+                        " else cdiv(float(estimate.part14), estimate.part31 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -1729,330 +1909,334 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part25 > 0 else max(config.stages - 1, 1)) + estimate.part33) + 0.0"
                     ),
                 ),
-                ("estimate.part35", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
-                ("estimate.part36", "fit(8, estimate.part35 * fit(D, config.merge) // 1024)"),
-                ("estimate.part37", "split.i_r * B * G * N"),
-                ("estimate.part38", "float(min(estimate.part2 * split.i_r, estimate.part37 * D) * 4)"),
-                ("estimate.part39", "estimate.part13 * tiles(N, 1) * tiles(D, fit(D, config.merge))"),
-                ("estimate.part40", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge)))"),
-                ("estimate.part41", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part42", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part43", "1.0 * estimate.part40 * estimate.part41 * estimate.part42"),
-                ("estimate.part44", "estimate.part43 * float(max(split.i_r, 1)) * 4.0"),
                 (
-                    "estimate.part45",
+                    "estimate.part35",
+                    (
+                        "float(estimate.part13 * (stream.rows *"
+                        " (estimate.part21 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part21)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part36", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
+                ("estimate.part37", "fit(D, min(config.merge, 16384 // estimate.part36))"),
+                ("estimate.part38", "fit(8, estimate.part36 * estimate.part37 // 1024)"),
+                ("estimate.part39", "split.i_r * B * G * N"),
+                ("estimate.part40", "float(min(estimate.part2 * split.i_r, estimate.part39 * D) * 4)"),
+                ("estimate.part41", "estimate.part13 * tiles(N, 1) * tiles(D, estimate.part37)"),
+                ("estimate.part42", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37))"),
+                ("estimate.part43", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part44", "float(max(G, 1)) / float(max(G, 1))"),
+                ("estimate.part45", "1.0 * estimate.part42 * estimate.part43 * estimate.part44"),
+                ("estimate.part46", "estimate.part45 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part47",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.i_r)"
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part48",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
                 ),
                 (
-                    "estimate.part47",
+                    "estimate.part49",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, N)",
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part50",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
                 ),
                 (
-                    "estimate.part49",
+                    "estimate.part51",
                     (
-                        "max(min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part35),"
-                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part36),"
                         " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part37))"
                     ),
                 ),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(estimate.part49, estimate.part35 * fit(D, config.merge) //"
-                        " (estimate.part36 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part51", "cdiv(estimate.part36 * gpu.warp_size * estimate.part50, fit(D, config.merge))"),
                 (
                     "estimate.part52",
                     (
-                        "cdiv(fit(D, config.merge), min(estimate.part36 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge), estimate.part50))) * cdiv(1, min(1, estimate.part51)) *"
-                        " cdiv(1, min(1, estimate.part51))"
+                        "max(min(estimate.part51, estimate.part36 * estimate.part37 //"
+                        " (estimate.part38 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part53", "estimate.part52 * cdiv(estimate.part35, min(estimate.part35, estimate.part51))"),
+                ("estimate.part53", "cdiv(estimate.part38 * gpu.warp_size * estimate.part52, estimate.part37)"),
                 (
                     "estimate.part54",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part53, estimate.part52))) + 1.0"
+                        "cdiv(estimate.part37, min(estimate.part38 * gpu.warp_size,"
+                        " cdiv(estimate.part37, estimate.part52))) * cdiv(1, min(1, estimate.part53)) *"
+                        " cdiv(1, min(1, estimate.part53))"
                     ),
                 ),
-                (
-                    "estimate.part55",
-                    "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
-                ),
+                ("estimate.part55", "estimate.part54 * cdiv(estimate.part36, min(estimate.part36, estimate.part53))"),
                 (
                     "estimate.part56",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part44 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part42 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part41 * (estimate.part42"
-                        " if estimate.part41 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part40 * (estimate.part41"
-                        " if estimate.part40 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part43 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part42 if stride3.dk == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 if estimate.part41 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
-                        " else 1.0), estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride2.dk)"
-                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part54 - estimate.part55) *"
-                        " float(estimate.part36 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part55, estimate.part54))) + 1.0"
                     ),
                 ),
-                ("estimate.part57", "float(cdiv(estimate.part39, gpu.sms)) * estimate.part56 / rate.clock"),
+                (
+                    "estimate.part57",
+                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
+                ),
                 (
                     "estimate.part58",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part46 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part44 if stride3.partial_sum == 1"
+                        " else 1.0), estimate.part43 * (estimate.part44"
+                        " if estimate.part43 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part42 * (estimate.part43"
+                        " if estimate.part42 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part45 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part44 if stride3.dk == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part44 if estimate.part43 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
+                        " else 1.0), estimate.part42 * (estimate.part43 if estimate.part42 >= float(stride2.dk)"
+                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part56 - estimate.part57) *"
+                        " float(estimate.part38 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part59", "float(cdiv(estimate.part41, gpu.sms)) * estimate.part58 / rate.clock"),
+                (
+                    "estimate.part60",
                     (
                         "gcd(16, stride4.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk"
                         " if want_dk else 0, G)"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part61",
                     (
                         "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride1.dk"
                         " if want_dk else 0, N)"
                     ),
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part62",
                     (
                         "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk"
                         " if want_dk else 0, D)"
                     ),
                 ),
                 (
-                    "estimate.part61",
-                    (
-                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 8) if stride3.dk == 1"
-                        " else 1, 1), min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 8)"
-                        " if stride2.dk == 1 else 1, 1), min(min(1 if estimate.part60 < 16"
-                        " else estimate.part60, 16, 8) if stride1.dk == 1 else 1, fit(D, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    "min(estimate.part35, cdiv(gpu.warp_size * estimate.part50, fit(D, config.merge)))",
-                ),
-                (
                     "estimate.part63",
                     (
+                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 8) if stride3.dk == 1"
+                        " else 1, 1), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8)"
+                        " if stride2.dk == 1 else 1, 1), min(min(1 if estimate.part62 < 16"
+                        " else estimate.part62, 16, 8) if stride1.dk == 1 else 1, estimate.part37))"
+                    ),
+                ),
+                ("estimate.part64", "min(estimate.part36, cdiv(gpu.warp_size * estimate.part52, estimate.part37))"),
+                (
+                    "estimate.part65",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part52 + estimate.part53 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53, estimate.part49)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part52, estimate.part61)) +"
-                        " (0.0 if min(estimate.part61, cdiv(fit(D, config.merge), estimate.part36 * gpu.warp_size)) =="
-                        " estimate.part50 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part52))) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + float(estimate.part52) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part62)) +"
-                        " (fitted.nest_across_warps if min(estimate.part35, estimate.part51) > estimate.part62"
+                        " (fitted.nest_issue * float(estimate.part54 + estimate.part55 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part51)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part54, estimate.part63)) +"
+                        " (0.0 if min(estimate.part63, cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) =="
+                        " estimate.part52 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part54))) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + float(estimate.part54) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part64)) +"
+                        " (fitted.nest_across_warps if min(estimate.part36, estimate.part53) > estimate.part64"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part66",
                     (
-                        "float(cdiv(estimate.part39, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part63 /"
+                        "float(cdiv(estimate.part41, gpu.sms) * estimate.part38 * gpu.warp_size) * estimate.part65 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part65",
+                    "estimate.part67",
                     (
-                        "max(float(cdiv(estimate.part39, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part55, rate.threads) /"
-                        " float(estimate.part36 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part44), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part41, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
+                        " float(estimate.part38 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part46), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part66", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part67", "float(estimate.part39) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part68", "fit(8, estimate.part35 * fit(E, config.merge) // 1024)"),
-                ("estimate.part69", "float(min(estimate.part4 * split.i_r, estimate.part37 * E) * 4)"),
-                ("estimate.part70", "estimate.part13 * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part71", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part72", "1.0 * estimate.part71 * estimate.part41 * estimate.part42"),
-                ("estimate.part73", "estimate.part72 * float(max(split.i_r, 1)) * 4.0"),
+                ("estimate.part68", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part69", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part70", "fit(E, min(config.merge, 16384 // estimate.part36))"),
+                ("estimate.part71", "fit(8, estimate.part36 * estimate.part70 // 1024)"),
+                ("estimate.part72", "float(min(estimate.part4 * split.i_r, estimate.part39 * E) * 4)"),
+                ("estimate.part73", "estimate.part13 * tiles(N, 1) * tiles(E, estimate.part70)"),
+                ("estimate.part74", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part70))"),
+                ("estimate.part75", "1.0 * estimate.part74 * estimate.part43 * estimate.part44"),
+                ("estimate.part76", "estimate.part75 * float(max(split.i_r, 1)) * 4.0"),
                 (
-                    "estimate.part74",
+                    "estimate.part77",
                     (
                         "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
                         " stride1.partial_sum_2, split.i_r)"
                     ),
                 ),
                 (
-                    "estimate.part75",
+                    "estimate.part78",
                     (
                         "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride2.partial_sum_2,"
                         " stride1.partial_sum_2, G)"
                     ),
                 ),
                 (
-                    "estimate.part76",
+                    "estimate.part79",
                     (
                         "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
                         " stride1.partial_sum_2, N)"
                     ),
                 ),
                 (
-                    "estimate.part77",
+                    "estimate.part80",
                     (
                         "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
                         " stride2.partial_sum_2, E)"
                     ),
                 ),
                 (
-                    "estimate.part78",
-                    (
-                        "max(min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
-                        " if stride5.partial_sum_2 == 1 else 1, estimate.part35),"
-                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "max(min(estimate.part78, estimate.part35 * fit(E, config.merge) //"
-                        " (estimate.part68 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part80", "cdiv(estimate.part68 * gpu.warp_size * estimate.part79, fit(E, config.merge))"),
-                (
                     "estimate.part81",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part68 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part79))) * cdiv(1, min(1, estimate.part80)) *"
-                        " cdiv(1, min(1, estimate.part80))"
+                        "max(min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
+                        " if stride5.partial_sum_2 == 1 else 1, estimate.part36),"
+                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part70))"
                     ),
                 ),
-                ("estimate.part82", "estimate.part81 * cdiv(estimate.part35, min(estimate.part35, estimate.part80))"),
                 (
-                    "estimate.part83",
+                    "estimate.part82",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part78 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part82) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part82, estimate.part81))) + 1.0"
+                        "max(min(estimate.part81, estimate.part36 * estimate.part70 //"
+                        " (estimate.part71 * gpu.warp_size)), 1)"
                     ),
                 ),
+                ("estimate.part83", "cdiv(estimate.part71 * gpu.warp_size * estimate.part82, estimate.part70)"),
                 (
                     "estimate.part84",
-                    "min(min(estimate.part83, 255.0), rate.registers / float(estimate.part68 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part85",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part73 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum_2 == 1 else 1.0), estimate.part42 if stride3.partial_sum_2 == 1"
-                        " else 1.0), estimate.part41 * (estimate.part42"
-                        " if estimate.part41 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part71 *"
-                        " (estimate.part41 if estimate.part71 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part72 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part42 if stride3.dv == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 if estimate.part41 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
-                        " else 1.0), estimate.part71 * (estimate.part41 if estimate.part71 >= float(stride2.dv)"
-                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part83 - estimate.part84) *"
-                        " float(estimate.part68 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "cdiv(estimate.part70, min(estimate.part71 * gpu.warp_size,"
+                        " cdiv(estimate.part70, estimate.part82))) * cdiv(1, min(1, estimate.part83)) *"
+                        " cdiv(1, min(1, estimate.part83))"
                     ),
                 ),
-                ("estimate.part86", "float(cdiv(estimate.part70, gpu.sms)) * estimate.part85 / rate.clock"),
+                ("estimate.part85", "estimate.part84 * cdiv(estimate.part36, min(estimate.part36, estimate.part83))"),
+                (
+                    "estimate.part86",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part85) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part85, estimate.part84))) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part87",
+                    "min(min(estimate.part86, 255.0), rate.registers / float(estimate.part71 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part88",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part76 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
+                        " if stride5.partial_sum_2 == 1 else 1.0), estimate.part44 if stride3.partial_sum_2 == 1"
+                        " else 1.0), estimate.part43 * (estimate.part44"
+                        " if estimate.part43 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part74 *"
+                        " (estimate.part43 if estimate.part74 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part75 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part44 if stride3.dv == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part44 if estimate.part43 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
+                        " else 1.0), estimate.part74 * (estimate.part43 if estimate.part74 >= float(stride2.dv)"
+                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part86 - estimate.part87) *"
+                        " float(estimate.part71 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part89", "float(cdiv(estimate.part73, gpu.sms)) * estimate.part88 / rate.clock"),
+                (
+                    "estimate.part90",
                     (
                         "gcd(16, stride4.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv"
                         " if want_dv else 0, G)"
                     ),
                 ),
                 (
-                    "estimate.part88",
+                    "estimate.part91",
                     (
                         "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride1.dv"
                         " if want_dv else 0, N)"
                     ),
                 ),
                 (
-                    "estimate.part89",
+                    "estimate.part92",
                     (
                         "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv"
                         " if want_dv else 0, E)"
                     ),
                 ),
                 (
-                    "estimate.part90",
+                    "estimate.part93",
                     (
-                        "max(min(min(1 if estimate.part87 < 16 else estimate.part87, 16, 8) if stride3.dv == 1"
-                        " else 1, 1), min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 8)"
-                        " if stride2.dv == 1 else 1, 1), min(min(1 if estimate.part89 < 16"
-                        " else estimate.part89, 16, 8) if stride1.dv == 1 else 1, fit(E, config.merge)))"
+                        "max(min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 8) if stride3.dv == 1"
+                        " else 1, 1), min(min(1 if estimate.part91 < 16 else estimate.part91, 16, 8)"
+                        " if stride2.dv == 1 else 1, 1), min(min(1 if estimate.part92 < 16"
+                        " else estimate.part92, 16, 8) if stride1.dv == 1 else 1, estimate.part70))"
                     ),
                 ),
+                ("estimate.part94", "min(estimate.part36, cdiv(gpu.warp_size * estimate.part82, estimate.part70))"),
                 (
-                    "estimate.part91",
-                    "min(estimate.part35, cdiv(gpu.warp_size * estimate.part79, fit(E, config.merge)))",
-                ),
-                (
-                    "estimate.part92",
+                    "estimate.part95",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part82 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part82, estimate.part78)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part81, estimate.part90)) +"
-                        " (0.0 if min(estimate.part90, cdiv(fit(E, config.merge), estimate.part68 * gpu.warp_size)) =="
-                        " estimate.part79 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part81))) / 1.0 if want_dv else 0.0)) +"
-                        " (0.0 + float(estimate.part81) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part91)) +"
-                        " (fitted.nest_across_warps if min(estimate.part35, estimate.part80) > estimate.part91"
+                        " (fitted.nest_issue * float(estimate.part85 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part85, estimate.part81)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part84, estimate.part93)) +"
+                        " (0.0 if min(estimate.part93, cdiv(estimate.part70, estimate.part71 * gpu.warp_size)) =="
+                        " estimate.part82 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part84))) / 1.0 if want_dv else 0.0)) +"
+                        " (0.0 + float(estimate.part84) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part94)) +"
+                        " (fitted.nest_across_warps if min(estimate.part36, estimate.part83) > estimate.part94"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part93",
+                    "estimate.part96",
                     (
-                        "float(cdiv(estimate.part70, gpu.sms) * estimate.part68 * gpu.warp_size) * estimate.part92 /"
+                        "float(cdiv(estimate.part73, gpu.sms) * estimate.part71 * gpu.warp_size) * estimate.part95 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part94",
+                    "estimate.part97",
                     (
-                        "max(float(cdiv(estimate.part70, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part84, rate.threads) /"
-                        " float(estimate.part68 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part73), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part73, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part87, rate.threads) /"
+                        " float(estimate.part71 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part76), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part95", "float(estimate.part70) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part98", "float(estimate.part73) * fitted.nest_dispatch / rate.clock"),
                 ("invariance.batch", "B + G + R"),
                 ("invariance.is_requested", "False"),
             ),
@@ -2066,7 +2250,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
-                "config.variant_1 != 'stream' or max(D, E) <= 1024 and D <= 512 and R > 0",
+                (
+                    "config.variant_1 != 'stream' or max(D, E) <= 1024"
+                    " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                ),
                 "config.variant_1 != 'stream' or tile.i_1 * max(stream.width_stream_1, tile.j_1) <= 65536",
                 "config.variant_1 != 'stream' or tile.j_1 >= 16",
                 "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024",
@@ -2512,7 +2699,12 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(G, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.j_1 == 1 and tile.i_1 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
+                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
+                            " or config.overlap_1 == 'within' else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.i_1",
                         "R",
@@ -2622,7 +2814,12 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(G, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.j_1 == 1 and tile.i_1 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
+                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
+                            " or config.overlap_1 == 'within' else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.i_1",
                         "R",
@@ -2647,21 +2844,46 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "document_attention_backward_dq_dk_dv_dq_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(D, fit(D, config.merge_1))"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) *"
+                        " tiles(D, fit(D, min(config.merge_1, 16384 //"
+                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.j_1 > 1 and want_dq else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) * fit(D, config.merge_1) //"
-                        " 1024)"
+                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) *"
+                        " fit(D, min(config.merge_1, 16384 //"
+                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("dq", "partial_sum_stream_1"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge_1))", "tiles(N, 1)", "tiles(G * R, 1)", "N", "D", "G", "R",
-                        "split.j_1", "dtype(call.int)", "1", "1", "fit(D, config.merge_1)",
-                        "divides(fit(D, config.merge_1), D)", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
-                        "config.overlap_1", "want_dq", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
+                        ),
+                        "tiles(N, 1)",
+                        "tiles(G * R, 1)",
+                        "N",
+                        "D",
+                        "G",
+                        "R",
+                        "split.j_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))), D)"
+                        ),
+                        "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
+                        "config.overlap_1",
+                        "want_dq",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -2876,7 +3098,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, 16)",
@@ -2932,7 +3159,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, 16)",
@@ -2961,18 +3193,24 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "document_attention_backward_dq_dk_dv_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(N, 1) * tiles(D, fit(D, config.merge)) if split.i_r > 1"
+                        "tiles(B, 1) * tiles(G, 1) * tiles(N, 1) *"
+                        " tiles(D, fit(D, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1"
                         " and want_dk else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) * fit(D, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
+                        " fit(D, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dk", "partial_sum"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge))",
+                        (
+                            "tiles(D, fit(D, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
+                        ),
                         "tiles(N, 1)",
                         "tiles(G, 1)",
                         "N",
@@ -2982,8 +3220,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(D, config.merge)",
-                        "divides(fit(D, config.merge), D)",
+                        "fit(D, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
+                        (
+                            "divides(fit(D, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), D)"
+                        ),
                         "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "want_dk",
@@ -2993,20 +3234,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "document_attention_backward_dq_dk_dv_stream_merge_2",
                     programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge)) if split.i_r > 1"
+                        "tiles(B, 1) * tiles(G, 1) * tiles(N, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1"
                         " and want_dv else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) * fit(E, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dv", "partial_sum_2"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(N, 1)", "tiles(G, 1)", "N", "E", "G", "split.i_r",
-                        "dtype(call.int)", "1", "1", "fit(E, config.merge)", "divides(fit(E, config.merge), E)",
-                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128", "config.overlap", "want_dv",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
+                        ),
+                        "tiles(N, 1)",
+                        "tiles(G, 1)",
+                        "N",
+                        "E",
+                        "G",
+                        "split.i_r",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), E)"
+                        ),
+                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
+                        "config.overlap",
+                        "want_dv",
                         "dtype(T)",
                     ),
                 ),
@@ -3014,9 +3276,10 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="b3c676d98778",
+            digest="400dc422098c",
             applies=(
-                "max(D, E) <= 1024 and D <= 512 and R > 0 and not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)"
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                " and not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)"
             ),
             preferred="True",
             knobs=(
@@ -3024,7 +3287,10 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "operands_1",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -3035,7 +3301,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'"
+                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                     group="_1",
@@ -3064,7 +3331,19 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_1",
                 ),
-                runtime.Knob("group_1", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1", group="_1"),
+                runtime.Knob(
+                    "group_1",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1 or N > 1)"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob("merge_1", (8, 16, 32, 64, 128, 256), "128", group="_1"),
                 runtime.Knob(
                     "overlap_1",
@@ -3125,6 +3404,15 @@ DESCRIPTION = runtime.Description(
                     "warps_1",
                     (1, 2, 4, 8, 16),
                     "8 if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i_1 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
+                            " gpu.sms and tile.i_1 > 16 and tile.j_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -3156,27 +3444,76 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
                         " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
                             " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                     ),
                     group="_1",
@@ -3187,7 +3524,20 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i_1 == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.key_bytes_stream_1 <= 32768 else 255"
+                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.i_1 == 64"
+                            " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.i_1 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
+                            " gpu.sms and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <="
+                            " 32768 and config.warps_1 == 4 else 255"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -3346,24 +3696,25 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part32_stream_1 - 1.0) * estimate.part9_stream_1 + estimate.part32_stream_1 *"
                 " estimate.part16_stream_1 * estimate.part34_stream_1,"
                 " float(cdiv(estimate.part15_stream_1, split.j_1)) * estimate.part34_stream_1) / rate.clock,"
-                " estimate.part17_stream_1 * estimate.part33_stream_1 / rate.clock,"
-                " float(estimate.part11_stream_1 * (stream.rows_stream_1 *"
-                " (estimate.part20_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part20_stream_1)) / rate.memory)) +"
+                " estimate.part17_stream_1 * estimate.part33_stream_1 / rate.clock, estimate.part35_stream_1"
+                " if estimate.part10_stream_1 or estimate.part32_stream_1 <= 1.0"
+                " else max(estimate.part35_stream_1, estimate.part35_stream_1 *"
+                " ((estimate.part32_stream_1 - 1.0) * estimate.part31_stream_1 * float(gpu.sms) /"
+                " float(estimate.part12_stream_1)) + estimate.part16_stream_1 * estimate.part34_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part37_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37_stream_1, 1.0), 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part39_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39_stream_1, 1.0), 0.0) +"
                 " (0.0 + (float(estimate.part2_stream_1 * D * 2) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part56_stream_1, estimate.part63_stream_1,"
-                " (estimate.part64_stream_1 * (estimate.part65_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35_stream_1, estimate.part50_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part62_stream_1 *"
-                " max(float(estimate.part36_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part55_stream_1) + max(estimate.part64_stream_1 * estimate.part65_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part66_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part56_stream_1 + estimate.part63_stream_1 + estimate.part66_stream_1)"
+                " estimate.part58_stream_1, estimate.part65_stream_1,"
+                " (estimate.part66_stream_1 * (estimate.part67_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36_stream_1, estimate.part52_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part64_stream_1 *"
+                " max(float(estimate.part38_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part57_stream_1) + max(estimate.part66_stream_1 * estimate.part67_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part68_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part58_stream_1 + estimate.part65_stream_1 + estimate.part68_stream_1)"
                 " if split.j_1 > 1 and want_dq else 0.0) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
@@ -3655,6 +4006,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v_stream_1 * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.works_stream_1", "tiles(N * R, tile.i_1) * tiles(B, 1) * tiles(G, 1) * split.j_1"),
                 (
                     "stream.redo_launch_stream_1",
@@ -3875,10 +4227,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.i_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
                         " (estimate.part27_stream_1 if estimate.part18_stream_1 else 1) +"
-                        " (0 if estimate.part18_stream_1 else stream.query_bytes_stream_1 * estimate.part27_stream_1"
-                        " // 4)) + tile.j_1 * (2 * estimate.part25_stream_1 +"
-                        " (0 if config.loads_1 == 'tma' else stream.key_bytes_stream_1 // 8))) //"
-                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part18_stream_1 else 36))"
+                        " (0 if estimate.part18_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part27_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.i_1))) + tile.j_1 *"
+                        " (2 * estimate.part25_stream_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part18_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -3888,28 +4242,28 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part30_stream_1",
                     (
-                        "max(estimate.part28_stream_1 - estimate.part29_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part28_stream_1 - (estimate.part29_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part31_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part18_stream_1 else 0)) * tile.j_1 *"
-                        " stream.key_bytes_stream_1 + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part28_stream_1, estimate.part29_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part18_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part28_stream_1, estimate.part29_stream_1)) * 4.0 //"
+                        " float(config.warps_1)), rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part32_stream_1",
                     (
-                        "max(float(estimate.part12_stream_1) / estimate.part31_stream_1, 1.0)"
+                        "max(float(estimate.part12_stream_1) / (estimate.part31_stream_1 * float(gpu.sms)), 1.0)"
                         " if estimate.part10_stream_1 else"
-                        " cdiv(float(estimate.part12_stream_1), estimate.part31_stream_1)"
+                        " cdiv(float(estimate.part12_stream_1), estimate.part31_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -3930,215 +4284,230 @@ DESCRIPTION = runtime.Description(
                         " estimate.part33_stream_1) + 0.0"
                     ),
                 ),
-                ("estimate.part35_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
-                ("estimate.part36_stream_1", "fit(8, estimate.part35_stream_1 * fit(D, config.merge_1) // 1024)"),
                 (
-                    "estimate.part37_stream_1",
+                    "estimate.part35_stream_1",
+                    (
+                        "float(estimate.part11_stream_1 *"
+                        " (stream.rows_stream_1 * (estimate.part20_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.j_1 if split.j_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part20_stream_1)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part36_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
+                ("estimate.part37_stream_1", "fit(D, min(config.merge_1, 16384 // estimate.part36_stream_1))"),
+                ("estimate.part38_stream_1", "fit(8, estimate.part36_stream_1 * estimate.part37_stream_1 // 1024)"),
+                (
+                    "estimate.part39_stream_1",
                     "float(min(estimate.part2_stream_1 * D * split.j_1, split.j_1 * B * G * R * N * D) * 4)",
                 ),
                 (
-                    "estimate.part38_stream_1",
-                    "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(D, fit(D, config.merge_1))",
+                    "estimate.part40_stream_1",
+                    "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(D, estimate.part37_stream_1)",
                 ),
-                ("estimate.part39_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge_1)))"),
-                ("estimate.part40_stream_1", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part41_stream_1", "float(max(G * R, 1))"),
-                (
-                    "estimate.part42_stream_1",
-                    (
-                        "1.0 * estimate.part39_stream_1 * estimate.part40_stream_1 *"
-                        " (estimate.part41_stream_1 / estimate.part41_stream_1)"
-                    ),
-                ),
-                ("estimate.part43_stream_1", "estimate.part42_stream_1 * float(max(split.j_1, 1)) * 4.0"),
+                ("estimate.part41_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37_stream_1))"),
+                ("estimate.part42_stream_1", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part43_stream_1", "float(max(G * R, 1))"),
                 (
                     "estimate.part44_stream_1",
+                    (
+                        "1.0 * estimate.part41_stream_1 * estimate.part42_stream_1 *"
+                        " (estimate.part43_stream_1 / estimate.part43_stream_1)"
+                    ),
+                ),
+                ("estimate.part45_stream_1", "estimate.part44_stream_1 * float(max(split.j_1, 1)) * 4.0"),
+                (
+                    "estimate.part46_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, split.j_1)"
                     ),
                 ),
                 (
-                    "estimate.part45_stream_1",
+                    "estimate.part47_stream_1",
                     (
                         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part48_stream_1",
                     (
                         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
                         " stride3.partial_sum_stream_1, stride1.partial_sum_stream_1, N)"
                     ),
                 ),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part49_stream_1",
                     (
                         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
                         " stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, D)"
                     ),
                 ),
                 (
-                    "estimate.part48_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part44_stream_1 < 16 else estimate.part44_stream_1, 16, 4)"
-                        " if stride5.partial_sum_stream_1 == 1 else 1, estimate.part35_stream_1),"
-                        " min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part49_stream_1",
-                    (
-                        "max(min(estimate.part48_stream_1, estimate.part35_stream_1 * fit(D, config.merge_1) //"
-                        " (estimate.part36_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part50_stream_1",
-                    "cdiv(estimate.part36_stream_1 * gpu.warp_size * estimate.part49_stream_1, fit(D, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
+                        " if stride5.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1),"
+                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part37_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "cdiv(fit(D, config.merge_1), min(estimate.part36_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge_1), estimate.part49_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part50_stream_1)) * cdiv(1, min(1, estimate.part50_stream_1))"
+                        "max(min(estimate.part50_stream_1, estimate.part36_stream_1 * estimate.part37_stream_1 //"
+                        " (estimate.part38_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "estimate.part51_stream_1 * cdiv(estimate.part35_stream_1,"
-                        " min(estimate.part35_stream_1, estimate.part50_stream_1))"
+                        "cdiv(estimate.part38_stream_1 * gpu.warp_size * estimate.part51_stream_1,"
+                        " estimate.part37_stream_1)"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part48_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part52_stream_1, estimate.part51_stream_1))) + 1.0"
+                        "cdiv(estimate.part37_stream_1, min(estimate.part38_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part37_stream_1, estimate.part51_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part52_stream_1)) * cdiv(1, min(1, estimate.part52_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part54_stream_1",
                     (
-                        "min(min(estimate.part53_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part36_stream_1 * gpu.warp_size))"
+                        "estimate.part53_stream_1 * cdiv(estimate.part36_stream_1,"
+                        " min(estimate.part36_stream_1, estimate.part52_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part55_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part43_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
-                        " if stride5.partial_sum_stream_1 == 1 else 1.0), estimate.part41_stream_1 /"
-                        " estimate.part41_stream_1 if stride3.partial_sum_stream_1 == 1 else 1.0),"
-                        " estimate.part40_stream_1 * (estimate.part41_stream_1 / estimate.part41_stream_1"
-                        " if estimate.part40_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part39_stream_1 *"
-                        " (estimate.part40_stream_1 if estimate.part39_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part42_stream_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41_stream_1 /"
-                        " estimate.part41_stream_1 if stride3.dq == 1 else 1.0), estimate.part40_stream_1 *"
-                        " (estimate.part41_stream_1 / estimate.part41_stream_1"
-                        " if estimate.part40_stream_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-                        " estimate.part39_stream_1 * (estimate.part40_stream_1"
-                        " if estimate.part39_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part53_stream_1 - estimate.part54_stream_1) *"
-                        " float(estimate.part36_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part54_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part54_stream_1, estimate.part53_stream_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
-                    "float(cdiv(estimate.part38_stream_1, gpu.sms)) * estimate.part55_stream_1 / rate.clock",
+                    (
+                        "min(min(estimate.part55_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part38_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part57_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part45_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
+                        " if stride5.partial_sum_stream_1 == 1 else 1.0), estimate.part43_stream_1 /"
+                        " estimate.part43_stream_1 if stride3.partial_sum_stream_1 == 1 else 1.0),"
+                        " estimate.part42_stream_1 * (estimate.part43_stream_1 / estimate.part43_stream_1"
+                        " if estimate.part42_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part41_stream_1 *"
+                        " (estimate.part42_stream_1 if estimate.part41_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part44_stream_1 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part43_stream_1 /"
+                        " estimate.part43_stream_1 if stride3.dq == 1 else 1.0), estimate.part42_stream_1 *"
+                        " (estimate.part43_stream_1 / estimate.part43_stream_1"
+                        " if estimate.part42_stream_1 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part41_stream_1 * (estimate.part42_stream_1"
+                        " if estimate.part41_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part55_stream_1 - estimate.part56_stream_1) *"
+                        " float(estimate.part38_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part58_stream_1",
+                    "float(cdiv(estimate.part40_stream_1, gpu.sms)) * estimate.part57_stream_1 / rate.clock",
+                ),
+                (
+                    "estimate.part59_stream_1",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part58_stream_1",
+                    "estimate.part60_stream_1",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, N)"
                     ),
                 ),
                 (
-                    "estimate.part59_stream_1",
+                    "estimate.part61_stream_1",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
                         " if want_dq else 0, D)"
                     ),
                 ),
                 (
-                    "estimate.part60_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part57_stream_1 < 16 else estimate.part57_stream_1, 16, 8)"
-                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part58_stream_1 < 16"
-                        " else estimate.part58_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part59_stream_1 < 16 else estimate.part59_stream_1, 16, 8)"
-                        " if stride1.dq == 1 else 1, fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part61_stream_1",
-                    (
-                        "min(estimate.part35_stream_1, cdiv(gpu.warp_size * estimate.part49_stream_1,"
-                        " fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
                     "estimate.part62_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part51_stream_1 + estimate.part52_stream_1 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part52_stream_1, estimate.part48_stream_1))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part51_stream_1,"
-                        " estimate.part60_stream_1)) + (0.0"
-                        " if min(estimate.part60_stream_1,"
-                        " cdiv(fit(D, config.merge_1), estimate.part36_stream_1 * gpu.warp_size)) =="
-                        " estimate.part49_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part51_stream_1))) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + float(estimate.part51_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part61_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part35_stream_1, estimate.part50_stream_1) >"
-                        " estimate.part61_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(1 if estimate.part59_stream_1 < 16 else estimate.part59_stream_1, 16, 8)"
+                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part60_stream_1 < 16"
+                        " else estimate.part60_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part61_stream_1 < 16 else estimate.part61_stream_1, 16, 8)"
+                        " if stride1.dq == 1 else 1, estimate.part37_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part63_stream_1",
                     (
-                        "float(cdiv(estimate.part38_stream_1, gpu.sms) * estimate.part36_stream_1 * gpu.warp_size) *"
-                        " estimate.part62_stream_1 / rate.lanes / rate.clock"
+                        "min(estimate.part36_stream_1, cdiv(gpu.warp_size * estimate.part51_stream_1,"
+                        " estimate.part37_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part64_stream_1",
                     (
-                        "max(float(cdiv(estimate.part38_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part54_stream_1, rate.threads) /"
-                        " float(estimate.part36_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part43_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part53_stream_1 + estimate.part54_stream_1 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part54_stream_1, estimate.part50_stream_1))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part53_stream_1,"
+                        " estimate.part62_stream_1)) + (0.0"
+                        " if min(estimate.part62_stream_1,"
+                        " cdiv(estimate.part37_stream_1, estimate.part38_stream_1 * gpu.warp_size)) =="
+                        " estimate.part51_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part53_stream_1))) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + float(estimate.part53_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part63_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part36_stream_1, estimate.part52_stream_1) >"
+                        " estimate.part63_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part65_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part66_stream_1", "float(estimate.part38_stream_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part65_stream_1",
+                    (
+                        "float(cdiv(estimate.part40_stream_1, gpu.sms) * estimate.part38_stream_1 * gpu.warp_size) *"
+                        " estimate.part64_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part66_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part40_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part56_stream_1, rate.threads) /"
+                        " float(estimate.part38_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part45_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part67_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part68_stream_1", "float(estimate.part40_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -4148,26 +4517,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_density", "0.203"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -4839,7 +5208,10 @@ DESCRIPTION = runtime.Description(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
-                "config.variant_1 != 'stream' or max(D, E) <= 1024 and D <= 512 and R > 0",
+                (
+                    "config.variant_1 != 'stream' or max(D, E) <= 1024"
+                    " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                ),
                 "config.variant_1 != 'stream' or tile.i_1 * max(stream.width_stream_1, tile.j_1) <= 65536",
                 "config.variant_1 != 'stream' or tile.j_1 >= 16",
                 "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024",
@@ -5199,7 +5571,12 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(G, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.j_1 == 1 and tile.i_1 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
+                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
+                            " or config.overlap_1 == 'within' else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.i_1",
                         "R",
@@ -5309,7 +5686,12 @@ DESCRIPTION = runtime.Description(
                         "config.group_1",
                         "tiles(G, 1)",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.j_1 == 1 and tile.i_1 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
+                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
+                            " or config.overlap_1 == 'within' else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.i_1",
                         "R",
@@ -5334,21 +5716,46 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "document_attention_backward_dq_dk_dv_dq_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(D, fit(D, config.merge_1))"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) *"
+                        " tiles(D, fit(D, min(config.merge_1, 16384 //"
+                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.j_1 > 1 and want_dq else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) * fit(D, config.merge_1) //"
-                        " 1024)"
+                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) *"
+                        " fit(D, min(config.merge_1, 16384 //"
+                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("dq", "partial_sum_stream_1"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge_1))", "tiles(N, 1)", "tiles(G * R, 1)", "N", "D", "G", "R",
-                        "split.j_1", "dtype(call.int)", "1", "1", "fit(D, config.merge_1)",
-                        "divides(fit(D, config.merge_1), D)", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
-                        "config.overlap_1", "want_dq", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
+                        ),
+                        "tiles(N, 1)",
+                        "tiles(G * R, 1)",
+                        "N",
+                        "D",
+                        "G",
+                        "R",
+                        "split.j_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))), D)"
+                        ),
+                        "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
+                        "config.overlap_1",
+                        "want_dq",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -5402,7 +5809,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="071ed0d00664",
+            digest="0d470f81d393",
             applies=(
                 "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
                 " and R > 0 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -5747,7 +6154,41 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "split.i_r",
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
+                    (
+                        "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
+                        " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
+                        " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
+                        ),
+                        (
+                            "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
@@ -5779,33 +6220,56 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part18_tiled_1 + estimate.part25_tiled_1 + estimate.part28_tiled_1) if want_dq else 0.0))"
                 " + (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * N * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " else float(estimate.part2)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
                 " * (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * N * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part2 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part5 * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " else float(estimate.part4)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part5 * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part6 else 0.0) + ((fitted.stream_hopper_launch +"
+                " * (estimate.part6 * float(D) if abs(estimate.part6 * float(D)) >= 4.611686018427388e+18"
+                " else float(estimate.part7 * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and estimate.part5 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
+                " * (estimate.part6 * float(E) if abs(estimate.part6 * float(E)) >= 4.611686018427388e+18"
+                " else float(estimate.part7 * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and estimate.part8 else 0.0) + ((fitted.stream_hopper_launch +"
                 " (2.0 * fitted.stream_clear_counter +"
-                " (estimate.part7 if abs(estimate.part7) >= 4.611686018427388e+18 else float(4 * estimate.part5 * D))"
-                " / rate.memory * rate.clock) + estimate.part11 *"
+                " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(4 * estimate.part7 * D))"
+                " / rate.memory * rate.clock) + estimate.part13 *"
                 " (fitted.stream_backward_tile + float(cdiv(stream.columns, 2048)) * fitted.stream_search)) /"
-                " rate.clock + overlapped(0.0 + estimate.part15 *"
-                " (float(R) * (1.25 * (float(256 * (max(8192 // stream.padded, 32 + 8192 // stream.padded // 2) *"
-                " (stream.padded + stream.padded) + 8192 // stream.padded * (stream.padded + stream.padded))) /"
-                " rate.mma) * fitted.stream_backward_wgmma)) / rate.clock + estimate.part15 *"
-                " (float(R) * (estimate.part16 * (14.0 * fitted.stream_score + float(3 + (1 if causal else 0) + 1) *"
-                " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part14, 1.0)"
-                " + 2.0 + 0.0 * fitted.stream_softmax) / rate.lanes * fitted.stream_backward_lanes)) / rate.clock +"
-                " estimate.part15 * (float(R) * (estimate.part16 * (0.0 * fitted.stream_unaligned_bias) / rate.lanes))"
-                " / rate.clock, float(estimate.part9 *"
-                " (stream.rows * (estimate.part17 + stream.width * 2) +"
+                " rate.clock + overlapped(0.0 + estimate.part18 *"
+                " (float(R) * (1.25 * (float(256 * (max(estimate.part14, 32 + estimate.part14 // 2) *"
+                " (stream.padded + stream.padded) + estimate.part14 * (stream.padded + stream.padded))) / rate.mma) *"
+                " fitted.stream_backward_wgmma)) / rate.clock + estimate.part18 *"
+                " (float(R) * (float(128 * estimate.part14) *"
+                " (14.0 * fitted.stream_score + float(3 + (1 if causal else 0) + 1) * fitted.stream_mask *"
+                " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part17, 1.0) + 2.0 + 0.0 *"
+                " fitted.stream_softmax) / rate.lanes * fitted.stream_backward_lanes)) / rate.clock + estimate.part18"
+                " * (float(R) * (float(128 * estimate.part14) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes)) /"
+                " rate.clock, float(estimate.part11 *"
+                " (stream.rows * (estimate.part19 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
                 " min(stream.most_seen + stream.rows, stream.columns) *"
-                " (estimate.part17 + 2 * min(D, stream.padded) + 2 * min(E, stream.padded)))) / rate.memory)) +"
+                " (estimate.part19 + 2 * min(D, stream.padded) + 2 * min(E, stream.padded)))) / rate.memory)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part24) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part26 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part26, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part2 * 2) if want_dk else 0.0))) / rate.memory, estimate.part47,"
+                " estimate.part54, (estimate.part55 *"
+                " (estimate.part56 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part53 * max(estimate.part24 / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
+                " max(estimate.part55 * estimate.part56 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part57) + fitted.nest_not_overlapped *"
+                " (estimate.part47 + estimate.part54 + estimate.part57) if split.i_r > 1 and want_dk else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part61) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part62 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part62, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part4 * 2) if want_dv else 0.0))) / rate.memory, estimate.part83,"
+                " estimate.part90, (estimate.part91 *"
+                " (estimate.part56 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part78)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part89 * max(estimate.part61 / 4.0, fitted.nest_instruction_latency) + estimate.part82) +"
+                " max(estimate.part91 * estimate.part56 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part92) + fitted.nest_not_overlapped *"
+                " (estimate.part83 + estimate.part90 + estimate.part92) if split.i_r > 1 and want_dv else 0.0) +"
                 " (fitted.stream_launch / rate.clock if want_dq else 0.0) +"
                 " (fitted.stream_launch / rate.clock if want_dk or want_dv else 0.0))"
             ),
@@ -6138,6 +6602,16 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part27_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 ("estimate.part28_tiled_1", "float(estimate.part2_tiled_1) * fitted.nest_dispatch / rate.clock"),
+                ("stride5.partial_sum", "B * G * N * D if split.i_r > 1 else 0"),
+                ("stride4.partial_sum", "G * N * D if B > 1 else 0"),
+                ("stride3.partial_sum", "N * D if G > 1 else 0"),
+                ("stride2.partial_sum", "D if N > 1 else 0"),
+                ("stride1.partial_sum", "1 if D > 1 else 0"),
+                ("stride5.partial_sum_2", "B * G * N * E if split.i_r > 1 else 0"),
+                ("stride4.partial_sum_2", "G * N * E if B > 1 else 0"),
+                ("stride3.partial_sum_2", "N * E if G > 1 else 0"),
+                ("stride2.partial_sum_2", "E if N > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if E > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
                 ("stride4.k_aligned", "G * N * cdiv(D, 16) * 16 if B > 1 else 0"),
@@ -6413,68 +6887,419 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part1", "float(B * G) * float(N)"),
+                ("estimate.part2", "B * G * N * D"),
                 (
-                    "estimate.part2",
+                    "estimate.part3",
                     (
                         "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
                     ),
                 ),
+                ("estimate.part4", "B * G * N * E"),
                 (
-                    "estimate.part3",
+                    "estimate.part5",
                     (
                         "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                     ),
                 ),
-                ("estimate.part4", "float(B) * float(G * R) * float(N)"),
-                ("estimate.part5", "B * G * R * N"),
+                ("estimate.part6", "float(B) * float(G * R) * float(N)"),
+                ("estimate.part7", "B * G * R * N"),
                 (
-                    "estimate.part6",
+                    "estimate.part8",
                     (
                         "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                         " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
                     ),
                 ),
-                ("estimate.part7", "4.0 * (estimate.part4 * float(D))"),
-                ("estimate.part8", "stream.mean_seen + 64 < stream.most_seen or N > 1"),
-                ("estimate.part9", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part10", "max(estimate.part9 * tiles(stream.rows, 128), 1)"),
-                (
-                    "estimate.part11",
-                    (
-                        "max(float(estimate.part10) / float(gpu.sms), 1.0) if estimate.part8"
-                        " else float(cdiv(estimate.part10, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part12", "min(128, stream.rows) if stream.most_seen < stream.columns else 0"),
+                ("estimate.part9", "4.0 * (estimate.part6 * float(D))"),
+                ("estimate.part10", "stream.mean_seen + 64 < stream.most_seen or N > 1"),
+                ("estimate.part11", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part12", "max(estimate.part11 * tiles(stream.rows, 128), 1) * split.i_r"),
                 (
                     "estimate.part13",
-                    "float(cdiv(min(stream.most_seen + estimate.part12, stream.columns), 8192 // stream.padded))",
+                    (
+                        "max(float(estimate.part12) / float(gpu.sms), 1.0) if estimate.part10"
+                        " else float(cdiv(estimate.part12, gpu.sms))"
+                    ),
                 ),
+                ("estimate.part14", "128 if stream.padded < 128 else 64"),
+                ("estimate.part15", "min(128, stream.rows) if stream.most_seen < stream.columns else 0"),
+                ("estimate.part16", "cdiv(min(stream.most_seen + estimate.part15, stream.columns), estimate.part14)"),
                 (
-                    "estimate.part14",
+                    "estimate.part17",
                     (
                         "max(min(((max(float(stream.mean_seen) * fitted.stream_density,"
                         " float(min(stream.mean_seen, 128))) if N > 1 else float(stream.mean_seen)) +"
-                        " float(max(min(128, stream.rows), 8192 // stream.padded) + estimate.part12) / 2.0) /"
-                        " float(8192 // stream.padded), estimate.part13) / 1.0, 1.0) if estimate.part8"
-                        " else estimate.part13"
+                        " float(max(min(128, stream.rows), estimate.part14) + estimate.part15) / 2.0) /"
+                        " (128.0 if stream.padded < 128 else 64.0), float(estimate.part16)) / float(split.i_r), 1.0)"
+                        " if estimate.part10 else float(cdiv(estimate.part16, split.i_r))"
                     ),
                 ),
                 (
-                    "estimate.part15",
+                    "estimate.part18",
                     (
-                        "max((estimate.part11 + (fitted.stream_imbalance if estimate.part8 else 0.0)) *"
-                        " estimate.part14, estimate.part13)"
+                        "max((estimate.part13 + (fitted.stream_imbalance if estimate.part10 else 0.0)) *"
+                        " estimate.part17, float(cdiv(estimate.part16, split.i_r)))"
                     ),
                 ),
-                ("estimate.part16", "float(128 * (8192 // stream.padded))"),
-                ("estimate.part17", "2 * min(D, stream.padded) + 2 * min(E, stream.padded)"),
+                ("estimate.part19", "2 * min(D, stream.padded) + 2 * min(E, stream.padded)"),
+                ("estimate.part20", "min(4096 // next_power_of_2(split.i_r), config.merge)"),
+                ("estimate.part21", "fit(N, 4096 // (next_power_of_2(split.i_r) * fit(D, estimate.part20)))"),
+                (
+                    "estimate.part22",
+                    "fit(G, 4096 // (next_power_of_2(split.i_r) * estimate.part21 * fit(D, estimate.part20)))",
+                ),
+                (
+                    "estimate.part23",
+                    "next_power_of_2(split.i_r) * estimate.part22 * estimate.part21 * fit(D, estimate.part20)",
+                ),
+                ("estimate.part24", "float(fit(8, estimate.part23 // 512))"),
+                ("estimate.part25", "split.i_r * B * G * N"),
+                ("estimate.part26", "float(min(estimate.part2 * split.i_r, estimate.part25 * D) * 4)"),
+                (
+                    "estimate.part27",
+                    (
+                        "tiles(B, 1) * tiles(G, estimate.part22) * tiles(N, estimate.part21) *"
+                        " tiles(D, fit(D, estimate.part20))"
+                    ),
+                ),
+                ("estimate.part28", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, estimate.part20)))"),
+                ("estimate.part29", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part21))"),
+                ("estimate.part30", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part22))"),
+                ("estimate.part31", "1.0 * estimate.part28 * estimate.part29 * estimate.part30"),
+                ("estimate.part32", "estimate.part31 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part33",
+                    (
+                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
+                        " split.i_r)"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
+                ),
+                (
+                    "estimate.part35",
+                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, N)",
+                ),
+                (
+                    "estimate.part36",
+                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "max(min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, next_power_of_2(split.i_r)),"
+                        " min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part22),"
+                        " min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, estimate.part21),"
+                        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, fit(D, estimate.part20)))"
+                    ),
+                ),
+                ("estimate.part38", "fit(8, estimate.part23 // 512) * gpu.warp_size"),
+                ("estimate.part39", "max(min(estimate.part37, estimate.part23 // estimate.part38), 1)"),
+                (
+                    "estimate.part40",
+                    (
+                        "cdiv(fit(D, estimate.part20), min(estimate.part38,"
+                        " cdiv(fit(D, estimate.part20), estimate.part39))) *"
+                        " cdiv(estimate.part21, min(estimate.part21,"
+                        " cdiv(estimate.part38 * estimate.part39, fit(D, estimate.part20)))) *"
+                        " cdiv(estimate.part22, min(estimate.part22,"
+                        " cdiv(estimate.part38 * estimate.part39, estimate.part21 * fit(D, estimate.part20))))"
+                    ),
+                ),
+                ("estimate.part41", "estimate.part22 * estimate.part21 * fit(D, estimate.part20)"),
+                (
+                    "estimate.part42",
+                    "min(next_power_of_2(split.i_r), cdiv(estimate.part38 * estimate.part39, estimate.part41))",
+                ),
+                ("estimate.part43", "estimate.part40 * cdiv(next_power_of_2(split.i_r), estimate.part42)"),
+                (
+                    "estimate.part44",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part43) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part43, estimate.part40))) + 1.0"
+                    ),
+                ),
+                ("estimate.part45", "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part38))"),
+                (
+                    "estimate.part46",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part32 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part30 if stride3.partial_sum == 1"
+                        " else 1.0), estimate.part29 * (estimate.part30"
+                        " if estimate.part29 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part28 * (estimate.part29"
+                        " if estimate.part28 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part31 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part30 if stride3.dk == 1 else 1.0), estimate.part29 *"
+                        " (estimate.part30 if estimate.part29 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
+                        " else 1.0), estimate.part28 * (estimate.part29 if estimate.part28 >= float(stride2.dk)"
+                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part44 - estimate.part45) * float(estimate.part38) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part47", "float(cdiv(estimate.part27, gpu.sms)) * estimate.part46 / rate.clock"),
+                (
+                    "estimate.part48",
+                    (
+                        "gcd(16, stride4.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk"
+                        " if want_dk else 0, G)"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride1.dk"
+                        " if want_dk else 0, N)"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk"
+                        " if want_dk else 0, D)"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "max(min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 8) if stride3.dk == 1"
+                        " else 1, estimate.part22), min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 8)"
+                        " if stride2.dk == 1 else 1, estimate.part21),"
+                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 8) if stride1.dk == 1"
+                        " else 1, fit(D, estimate.part20)))"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    "min(next_power_of_2(split.i_r), cdiv(gpu.warp_size * estimate.part39, estimate.part41))",
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part40 + estimate.part43 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part43, estimate.part37)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part40, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, cdiv(fit(D, estimate.part20) * estimate.part21 *"
+                        " estimate.part22, estimate.part38)) == estimate.part39"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0"
+                        " if want_dk else 0.0)) + (0.0 + float(estimate.part40) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+                        " (fitted.nest_across_warps if estimate.part42 > estimate.part52 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "float(cdiv(estimate.part27, gpu.sms) * estimate.part38) * estimate.part53 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "max(float(cdiv(estimate.part27, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part45, rate.threads) / float(estimate.part38),"
+                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part32), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part56", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part57", "float(estimate.part27) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part58", "fit(N, 4096 // (next_power_of_2(split.i_r) * fit(E, estimate.part20)))"),
+                (
+                    "estimate.part59",
+                    "fit(G, 4096 // (next_power_of_2(split.i_r) * estimate.part58 * fit(E, estimate.part20)))",
+                ),
+                (
+                    "estimate.part60",
+                    "next_power_of_2(split.i_r) * estimate.part59 * estimate.part58 * fit(E, estimate.part20)",
+                ),
+                ("estimate.part61", "float(fit(8, estimate.part60 // 512))"),
+                ("estimate.part62", "float(min(estimate.part4 * split.i_r, estimate.part25 * E) * 4)"),
+                (
+                    "estimate.part63",
+                    (
+                        "tiles(B, 1) * tiles(G, estimate.part59) * tiles(N, estimate.part58) *"
+                        " tiles(E, fit(E, estimate.part20))"
+                    ),
+                ),
+                ("estimate.part64", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, estimate.part20)))"),
+                ("estimate.part65", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part58))"),
+                ("estimate.part66", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part59))"),
+                ("estimate.part67", "1.0 * estimate.part64 * estimate.part65 * estimate.part66"),
+                ("estimate.part68", "estimate.part67 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part69",
+                    (
+                        "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
+                        " stride1.partial_sum_2, split.i_r)"
+                    ),
+                ),
+                (
+                    "estimate.part70",
+                    (
+                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride2.partial_sum_2,"
+                        " stride1.partial_sum_2, G)"
+                    ),
+                ),
+                (
+                    "estimate.part71",
+                    (
+                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
+                        " stride1.partial_sum_2, N)"
+                    ),
+                ),
+                (
+                    "estimate.part72",
+                    (
+                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
+                        " stride2.partial_sum_2, E)"
+                    ),
+                ),
+                (
+                    "estimate.part73",
+                    (
+                        "max(min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride5.partial_sum_2 == 1 else 1, next_power_of_2(split.i_r)),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, estimate.part59),"
+                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, estimate.part58),"
+                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, fit(E, estimate.part20)))"
+                    ),
+                ),
+                ("estimate.part74", "fit(8, estimate.part60 // 512) * gpu.warp_size"),
+                ("estimate.part75", "max(min(estimate.part73, estimate.part60 // estimate.part74), 1)"),
+                (
+                    "estimate.part76",
+                    (
+                        "cdiv(fit(E, estimate.part20), min(estimate.part74,"
+                        " cdiv(fit(E, estimate.part20), estimate.part75))) *"
+                        " cdiv(estimate.part58, min(estimate.part58,"
+                        " cdiv(estimate.part74 * estimate.part75, fit(E, estimate.part20)))) *"
+                        " cdiv(estimate.part59, min(estimate.part59,"
+                        " cdiv(estimate.part74 * estimate.part75, estimate.part58 * fit(E, estimate.part20))))"
+                    ),
+                ),
+                ("estimate.part77", "estimate.part59 * estimate.part58 * fit(E, estimate.part20)"),
+                (
+                    "estimate.part78",
+                    "min(next_power_of_2(split.i_r), cdiv(estimate.part74 * estimate.part75, estimate.part77))",
+                ),
+                ("estimate.part79", "estimate.part76 * cdiv(next_power_of_2(split.i_r), estimate.part78)"),
+                (
+                    "estimate.part80",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part79) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part79, estimate.part76))) + 1.0"
+                    ),
+                ),
+                ("estimate.part81", "min(min(estimate.part80, 255.0), rate.registers / float(estimate.part74))"),
+                (
+                    "estimate.part82",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part68 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
+                        " if stride5.partial_sum_2 == 1 else 1.0), estimate.part66 if stride3.partial_sum_2 == 1"
+                        " else 1.0), estimate.part65 * (estimate.part66"
+                        " if estimate.part65 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part64 *"
+                        " (estimate.part65 if estimate.part64 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part67 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part66 if stride3.dv == 1 else 1.0), estimate.part65 *"
+                        " (estimate.part66 if estimate.part65 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
+                        " else 1.0), estimate.part64 * (estimate.part65 if estimate.part64 >= float(stride2.dv)"
+                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part80 - estimate.part81) * float(estimate.part74) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part83", "float(cdiv(estimate.part63, gpu.sms)) * estimate.part82 / rate.clock"),
+                (
+                    "estimate.part84",
+                    (
+                        "gcd(16, stride4.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv"
+                        " if want_dv else 0, G)"
+                    ),
+                ),
+                (
+                    "estimate.part85",
+                    (
+                        "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride1.dv"
+                        " if want_dv else 0, N)"
+                    ),
+                ),
+                (
+                    "estimate.part86",
+                    (
+                        "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv"
+                        " if want_dv else 0, E)"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "max(min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8) if stride3.dv == 1"
+                        " else 1, estimate.part59), min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 8)"
+                        " if stride2.dv == 1 else 1, estimate.part58),"
+                        " min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 8) if stride1.dv == 1"
+                        " else 1, fit(E, estimate.part20)))"
+                    ),
+                ),
+                (
+                    "estimate.part88",
+                    "min(next_power_of_2(split.i_r), cdiv(gpu.warp_size * estimate.part75, estimate.part77))",
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part79 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part79, estimate.part73)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part76, estimate.part87)) +"
+                        " (0.0 if min(estimate.part87, cdiv(fit(E, estimate.part20) * estimate.part58 *"
+                        " estimate.part59, estimate.part74)) == estimate.part75"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part76))) / 1.0"
+                        " if want_dv else 0.0)) + (0.0 + float(estimate.part76) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part88)) +"
+                        " (fitted.nest_across_warps if estimate.part78 > estimate.part88 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part90",
+                    (
+                        "float(cdiv(estimate.part63, gpu.sms) * estimate.part74) * estimate.part89 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part91",
+                    (
+                        "max(float(cdiv(estimate.part63, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part81, rate.threads) / float(estimate.part74),"
+                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part68), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part92", "float(estimate.part63) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "8780.0"),
-                ("fitted.stream_clear_counter", "4220.0"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_clear_counter", "6300.0"),
                 ("fitted.stream_backward_tile", "5000.0"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_backward_wgmma", "1.2"),
@@ -6486,6 +7311,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_density", "0.203"),
                 ("fitted.stream_imbalance", "0.13"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
                 ("invariance.batch", "B + G + R"),
                 ("invariance.is_requested", "False"),
                 ("invariance.has_atomics", "True"),
@@ -6534,6 +7361,7 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+                "split.i_r == 1 or split.i_r * (128 if stream.padded < 128 else 64) <= stream.columns",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -6631,6 +7459,20 @@ DESCRIPTION = runtime.Description(
                     strides=("G * R * N * cdiv(D, 16) * 16", "N * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
                 ),
                 runtime.Tensor("progress", "i32", ("2",), role="scratch", cleared="True"),
+                runtime.Tensor(
+                    "partial_sum",
+                    "f32",
+                    ("split.i_r", "B", "G", "N", "D"),
+                    role="scratch",
+                    exists="split.i_r > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_2",
+                    "f32",
+                    ("split.i_r", "B", "G", "N", "E"),
+                    role="scratch",
+                    exists="split.i_r > 1",
+                ),
             ),
             launches=(
                 runtime.Launch(
@@ -6827,40 +7669,63 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "document_attention_backward_dq_dk_dv_hopper",
-                    programs="min(tiles(N, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
+                    programs="min(tiles(N, 128) * tiles(B, 1) * tiles(G, 1) * split.i_r, gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "document", "dk",
-                        "dv", "progress", "dq_sum",
+                        "dv", "progress", "partial_sum", "partial_sum_2", "dq_sum",
                     ),
                     scalars=("scale",),
                     values=(
-                        "N", "D", "E", "tiles(N, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)", "R",
-                        "stream.head_multiple", "dtype(call.int)", "dtype(T)", "128", "stream.padded",
-                        "8192 // stream.padded", "64", "config.overlap", "causal", "want_dk", "want_dv", "1024",
-                        "want_dk", "stream.padded <= D", "want_dv", "stream.padded", "stream.padded <= E",
+                        "N",
+                        "D",
+                        "E",
+                        "tiles(N, 128)",
+                        "tiles(B, 1) * tiles(G, 1)",
+                        "split.i_r",
+                        "config.group",
+                        "tiles(G, 1)",
+                        "R",
+                        "stream.head_multiple",
+                        "dtype(call.int)",
+                        "dtype(T)",
+                        "128",
+                        "stream.padded",
+                        "128 if stream.padded < 128 else 64",
+                        "64",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "causal",
+                        "want_dk",
+                        "want_dv",
+                        "1024",
+                        "split.i_r > 1",
+                        "stream.padded <= D",
+                        "stream.padded",
+                        "stream.padded <= E",
+                        "want_dk",
+                        "want_dv",
                     ),
                     descriptors=(
                         runtime.Descriptor(
                             "q_aligned",
                             when="True",
-                            shape=("1073741825", "2147483647", "8192 // stream.padded", "D"),
+                            shape=("1073741825", "2147483647", "128 if stream.padded < 128 else 64", "D"),
                             strides=(
                                 "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride1.q",
                             ),
-                            block=("1", "1", "8192 // stream.padded", "stream.padded"),
+                            block=("1", "1", "128 if stream.padded < 128 else 64", "stream.padded"),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "do_aligned",
                             when="True",
-                            shape=("1073741825", "2147483647", "8192 // stream.padded", "E"),
+                            shape=("1073741825", "2147483647", "128 if stream.padded < 128 else 64", "E"),
                             strides=(
                                 "17179869168 // bytes.do", "16 // bytes.do", "operands.stride2.do",
                                 "operands.stride1.do",
                             ),
-                            block=("1", "1", "8192 // stream.padded", "stream.padded"),
+                            block=("1", "1", "128 if stream.padded < 128 else 64", "stream.padded"),
                             offset="0",
                         ),
                         runtime.Descriptor(
@@ -6896,6 +7761,110 @@ DESCRIPTION = runtime.Description(
                     ),
                     options=(
                         ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "document_attention_backward_dq_dk_dv_hopper_merge",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 4096 //"
+                        " (next_power_of_2(split.i_r) * fit(N, 4096 //"
+                        " (next_power_of_2(split.i_r) * fit(D,"
+                        " min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                        " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
+                        " tiles(N, fit(N, 4096 // (next_power_of_2(split.i_r) *"
+                        " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
+                        " tiles(D, fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))) if split.i_r > 1"
+                        " and want_dk else 0"
+                    ),
+                    warps="1",
+                    pdl="config.overlap != 'none'",
+                    tensors=("dk", "partial_sum"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(D, fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))",
+                        (
+                            "tiles(N, fit(N, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
+                        ),
+                        (
+                            "tiles(G, fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(N, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
+                        ),
+                        "N",
+                        "D",
+                        "G",
+                        "split.i_r",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(N, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))"
+                        ),
+                        (
+                            "fit(N, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))"
+                        ),
+                        "fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))",
+                        "divides(fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)), D)",
+                        "next_power_of_2(split.i_r)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "want_dk",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "document_attention_backward_dq_dk_dv_hopper_merge_2",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 4096 //"
+                        " (next_power_of_2(split.i_r) * fit(N, 4096 //"
+                        " (next_power_of_2(split.i_r) * fit(E,"
+                        " min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                        " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
+                        " tiles(N, fit(N, 4096 // (next_power_of_2(split.i_r) *"
+                        " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
+                        " tiles(E, fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))) if split.i_r > 1"
+                        " and want_dv else 0"
+                    ),
+                    warps="1",
+                    pdl="config.overlap != 'none'",
+                    tensors=("dv", "partial_sum_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))",
+                        (
+                            "tiles(N, fit(N, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
+                        ),
+                        (
+                            "tiles(G, fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(N, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
+                        ),
+                        "N",
+                        "E",
+                        "G",
+                        "split.i_r",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(N, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))"
+                        ),
+                        (
+                            "fit(N, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))"
+                        ),
+                        "fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))",
+                        "divides(fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)), E)",
+                        "next_power_of_2(split.i_r)",
+                        "config.overlap",
+                        "want_dv",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -7087,7 +8056,6 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "64",
                         "R",
-                        "64",
                         "main_tile(D, 16)",
                         "main_tile(D, 16) <= D",
                         "rest_tile(D, 16)",
@@ -7099,7 +8067,6 @@ DESCRIPTION = runtime.Description(
                         "2048",
                         "32",
                         "max(next_power_of_2(D), 16)",
-                        "32",
                         "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
                         "max(next_power_of_2(D), 16) <= D",
                         "dtype(T)",
@@ -7137,7 +8104,6 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "dtype(call.int)",
                         "64",
-                        "64",
                         "main_tile(D, 16)",
                         "main_tile(D, 16) <= D",
                         "rest_tile(D, 16)",
@@ -7151,7 +8117,6 @@ DESCRIPTION = runtime.Description(
                         "32",
                         "max(next_power_of_2(D), 16)",
                         "max(next_power_of_2(E), 16)",
-                        "32",
                         "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",
                         "max(next_power_of_2(D), 16) <= D",
                         "dtype(T)",

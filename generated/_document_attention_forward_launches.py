@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention_forward",
-    digest="bc406308ae39",
+    digest="7aac9a9fa8b5",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -32,14 +32,17 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="389b2d2c6ae6",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            digest="e49b752beea2",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                        " else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -48,7 +51,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                            " else 'aligned'"
                         ),
                     ),
                 ),
@@ -117,7 +121,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -149,10 +166,33 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or N > 1)"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -160,23 +200,61 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(4 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(6 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(8 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -199,31 +277,31 @@ DESCRIPTION = runtime.Description(
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part15 * estimate.part28 /"
                 " rate.clock, max((estimate.part30 - 1.0) * estimate.part7 + estimate.part30 * estimate.part14 *"
                 " estimate.part32, float(cdiv(estimate.part13, split.j)) * estimate.part32) / rate.clock,"
-                " estimate.part15 * estimate.part31 / rate.clock,"
-                " float(estimate.part9 * (stream.rows *"
-                " (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part19)) / rate.memory)) +"
+                " estimate.part15 * estimate.part31 / rate.clock, estimate.part33 if estimate.part8"
+                " or estimate.part30 <= 1.0 else max(estimate.part33, estimate.part33 *"
+                " ((estimate.part30 - 1.0) * estimate.part29 * float(gpu.sms) / float(estimate.part10)) +"
+                " estimate.part14 * estimate.part32 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part34)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part37 + estimate.part38 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part78, estimate.part88,"
-                " (estimate.part89 * (estimate.part90 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part91 + estimate.part91 + estimate.part91)) *"
-                " fitted.nest_shuffle_latency + estimate.part87 *"
-                " max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part77) +"
-                " max(estimate.part89 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part92) + fitted.nest_not_overlapped *"
-                " (estimate.part78 + estimate.part88 + estimate.part92) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part93)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part37 +"
-                " (0.0 + float(estimate.part2 * 4))) / rate.memory, estimate.part110, estimate.part116,"
-                " (estimate.part117 * (estimate.part90 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part118 + estimate.part118)) * fitted.nest_shuffle_latency +"
-                " estimate.part115 * max(float(estimate.part93) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part109) + max(estimate.part117 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part119) + fitted.nest_not_overlapped *"
-                " (estimate.part110 + estimate.part116 + estimate.part119) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part39 + estimate.part39 + estimate.part40 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part80, estimate.part90,"
+                " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part93 + estimate.part93 + estimate.part93)) *"
+                " fitted.nest_shuffle_latency + estimate.part89 *"
+                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part79) +"
+                " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part94) + fitted.nest_not_overlapped *"
+                " (estimate.part80 + estimate.part90 + estimate.part94) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part96)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part39 + estimate.part39 +"
+                " (0.0 + float(estimate.part2 * 4))) / rate.memory, estimate.part113, estimate.part119,"
+                " (estimate.part120 * (estimate.part92 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part121 + estimate.part121)) * fitted.nest_shuffle_latency +"
+                " estimate.part118 * max(float(estimate.part96) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part112) + max(estimate.part120 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part122) + fitted.nest_not_overlapped *"
+                " (estimate.part113 + estimate.part119 + estimate.part122) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * N if split.j > 1 else 0"),
@@ -432,6 +510,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -582,9 +661,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part26",
                     (
                         "float((tile.i * ((stream.width + tile.j) * (estimate.part25 if estimate.part16 else 1) +"
-                        " (0 if estimate.part16 else stream.query_bytes * estimate.part25 // 4)) + tile.j *"
-                        " (2 * estimate.part23 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part16 else 36))"
+                        " (0 if estimate.part16 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.i))) + tile.j *"
+                        " (2 * estimate.part23 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part16 else 48))"
                     ),
                 ),
                 (
@@ -594,25 +674,25 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part28",
                     (
-                        "max(estimate.part26 - estimate.part27, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part29",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part26, estimate.part27))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i * stream.query_bytes + tile.j *"
+                        " (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) * stream.staged_bytes + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) *"
+                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part30",
                     (
-                        "max(float(estimate.part10) / estimate.part29, 1.0) if estimate.part8"
-                        " else cdiv(float(estimate.part10), estimate.part29)"
+                        "max(float(estimate.part10) / (estimate.part29 * float(gpu.sms)), 1.0) if estimate.part8"
+                        " else cdiv(float(estimate.part10), estimate.part29 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -628,392 +708,399 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part23 > 0 else max(config.stages - 1, 1)) + estimate.part31) + 0.0"
                     ),
                 ),
-                ("estimate.part33", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part34", "fit(8, estimate.part33 * fit(E, config.merge) // 1024)"),
-                ("estimate.part35", "split.j * B * G * R * N"),
-                ("estimate.part36", "float(min(estimate.part2 * split.j, estimate.part35) * 4)"),
                 (
-                    "estimate.part37",
+                    "estimate.part33",
                     (
-                        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0),"
+                        "float(estimate.part9 * (stream.rows *"
+                        " (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part19)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part34", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part35", "fit(E, min(config.merge, 16384 // estimate.part34))"),
+                ("estimate.part36", "fit(8, estimate.part34 * estimate.part35 // 1024)"),
+                ("estimate.part37", "split.j * B * G * R * N"),
+                ("estimate.part38", "float(min(estimate.part2 * split.j, estimate.part37) * 4)"),
+                (
+                    "estimate.part39",
+                    (
+                        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part38", "float(min(estimate.part2 * E * split.j, estimate.part35 * E) * 4)"),
-                ("estimate.part39", "tiles(B, 1) * tiles(G * R, 1)"),
-                ("estimate.part40", "estimate.part39 * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part41", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part42", "float(max(G * R, 1))"),
+                ("estimate.part40", "float(min(estimate.part2 * E * split.j, estimate.part37 * E) * 4)"),
+                ("estimate.part41", "tiles(B, 1) * tiles(G * R, 1)"),
+                ("estimate.part42", "estimate.part41 * tiles(N, 1) * tiles(E, estimate.part35)"),
+                ("estimate.part43", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part44", "float(max(G * R, 1))"),
                 (
-                    "estimate.part43",
-                    "1.0 * estimate.part41 * (estimate.part42 / estimate.part42) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part45",
+                    "1.0 * estimate.part43 * (estimate.part44 / estimate.part44) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part44", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
-                ("estimate.part45", "fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part46", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
-                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part48", "1.0 * estimate.part47 * estimate.part41 * (estimate.part42 / estimate.part42)"),
-                ("estimate.part49", "estimate.part48 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part50", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                (
-                    "estimate.part51",
-                    (
-                        "min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part33)"
-                    ),
-                ),
-                ("estimate.part52", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part46", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
+                ("estimate.part47", "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part48", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
+                ("estimate.part49", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part35))"),
+                ("estimate.part50", "1.0 * estimate.part49 * estimate.part43 * (estimate.part44 / estimate.part44)"),
+                ("estimate.part51", "estimate.part50 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part52", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
                 (
                     "estimate.part53",
                     (
                         "min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part34)"
+                    ),
+                ),
+                ("estimate.part54", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                (
+                    "estimate.part55",
+                    (
+                        "min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part54", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
-                (
-                    "estimate.part55",
-                    "min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride1.partial_max == 1 else 1",
-                ),
-                ("estimate.part56", "max(estimate.part51, estimate.part53, min(estimate.part55, 1))"),
+                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
                 (
                     "estimate.part57",
+                    "min(1 if estimate.part56 < 16 else estimate.part56, 16, 4) if stride1.partial_max == 1 else 1",
+                ),
+                ("estimate.part58", "max(estimate.part53, estimate.part55, min(estimate.part57, 1))"),
+                (
+                    "estimate.part59",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part60",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part61",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part62",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part63",
                     (
-                        "max(min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part33),"
-                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part34),"
                         " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part35))"
                     ),
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part64",
                     (
-                        "max(min(estimate.part61, estimate.part33 * fit(E, config.merge) //"
-                        " (estimate.part34 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part63, estimate.part34 * estimate.part35 //"
+                        " (estimate.part36 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part63", "cdiv(estimate.part34 * gpu.warp_size * estimate.part62, fit(E, config.merge))"),
-                ("estimate.part64", "cdiv(1, min(1, estimate.part63)) * cdiv(1, min(1, estimate.part63))"),
-                ("estimate.part65", "estimate.part64 * cdiv(estimate.part33, min(estimate.part33, estimate.part63))"),
-                ("estimate.part66", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                (
-                    "estimate.part67",
-                    (
-                        "min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part33)"
-                    ),
-                ),
-                ("estimate.part68", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part65", "cdiv(estimate.part36 * gpu.warp_size * estimate.part64, estimate.part35)"),
+                ("estimate.part66", "cdiv(1, min(1, estimate.part65)) * cdiv(1, min(1, estimate.part65))"),
+                ("estimate.part67", "estimate.part66 * cdiv(estimate.part34, min(estimate.part34, estimate.part65))"),
+                ("estimate.part68", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
                 (
                     "estimate.part69",
                     (
                         "min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part34)"
+                    ),
+                ),
+                ("estimate.part70", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                (
+                    "estimate.part71",
+                    (
+                        "min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part70", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
-                (
-                    "estimate.part71",
-                    "min(1 if estimate.part70 < 16 else estimate.part70, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                ("estimate.part72", "max(estimate.part67, estimate.part69, min(estimate.part71, 1))"),
+                ("estimate.part72", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
                 (
                     "estimate.part73",
-                    (
-                        "cdiv(fit(E, config.merge), min(estimate.part34 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part62))) * cdiv(1, min(1, estimate.part63)) *"
-                        " cdiv(1, min(1, estimate.part63))"
-                    ),
+                    "min(1 if estimate.part72 < 16 else estimate.part72, 16, 4) if stride1.partial_sum == 1 else 1",
                 ),
-                ("estimate.part74", "estimate.part73 * cdiv(estimate.part33, min(estimate.part33, estimate.part63))"),
+                ("estimate.part74", "max(estimate.part69, estimate.part71, min(estimate.part73, 1))"),
                 (
                     "estimate.part75",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part65) + (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part65) + (1.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part74) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part65, estimate.part74, estimate.part73))) + 1.0"
+                        "cdiv(estimate.part35, min(estimate.part36 * gpu.warp_size,"
+                        " cdiv(estimate.part35, estimate.part64))) * cdiv(1, min(1, estimate.part65)) *"
+                        " cdiv(1, min(1, estimate.part65))"
                     ),
                 ),
-                (
-                    "estimate.part76",
-                    "min(min(estimate.part75, 255.0), rate.registers / float(estimate.part34 * gpu.warp_size))",
-                ),
+                ("estimate.part76", "estimate.part75 * cdiv(estimate.part34, min(estimate.part34, estimate.part65))"),
                 (
                     "estimate.part77",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part43 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part44, estimate.part42 / estimate.part42"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part45 / 1.0 +"
-                        " estimate.part43 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part46, estimate.part42 / estimate.part42 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part41 * (estimate.part42 / estimate.part42"
-                        " if estimate.part41 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * estimate.part45 / 1.0 + estimate.part49 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part67) + (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part67) + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part76) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part67, estimate.part76, estimate.part75))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part78",
+                    "min(min(estimate.part77, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part79",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part45 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part46, estimate.part44 / estimate.part44"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 +"
+                        " estimate.part45 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(estimate.part48, estimate.part44 / estimate.part44 if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part43 * (estimate.part44 / estimate.part44"
+                        " if estimate.part43 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * estimate.part47 / 1.0 + estimate.part51 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride5.partial_acc == 1 else 1.0), estimate.part42 / estimate.part42"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part41 if estimate.part47 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42 / estimate.part42"
-                        " if stride3.o == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 / estimate.part42 if estimate.part41 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part41 if estimate.part47 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " if stride5.partial_acc == 1 else 1.0), estimate.part44 / estimate.part44"
+                        " if stride3.partial_acc == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part43 if estimate.part49 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part44 / estimate.part44"
+                        " if stride3.o == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part44 / estimate.part44 if estimate.part43 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part43 if estimate.part49 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part75 - estimate.part76) * float(estimate.part34 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part77 - estimate.part78) * float(estimate.part36 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part78", "float(cdiv(estimate.part40, gpu.sms)) * estimate.part77 / rate.clock"),
-                ("estimate.part79", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part65)"),
-                ("estimate.part80", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part81", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part82", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part83",
-                    (
-                        "max(min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8)"
-                        " if stride1.o == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part84",
-                    "min(estimate.part33, cdiv(gpu.warp_size * estimate.part62, fit(E, config.merge)))",
-                ),
+                ("estimate.part80", "float(cdiv(estimate.part42, gpu.sms)) * estimate.part79 / rate.clock"),
+                ("estimate.part81", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part67)"),
+                ("estimate.part82", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part83", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
+                ("estimate.part84", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
                     "estimate.part85",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part84)) +"
-                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part63) > estimate.part84"
-                        " else 0.0)"
+                        "max(min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8)"
+                        " if stride1.o == 1 else 1, estimate.part35))"
                     ),
                 ),
-                ("estimate.part86", "float(estimate.part64) * estimate.part85 * 1.0"),
+                ("estimate.part86", "min(estimate.part34, cdiv(gpu.warp_size * estimate.part64, estimate.part35))"),
                 (
                     "estimate.part87",
                     (
+                        "fitted.nest_shuffle * log2(float(estimate.part86)) +"
+                        " (fitted.nest_across_warps if min(estimate.part34, estimate.part65) > estimate.part86"
+                        " else 0.0)"
+                    ),
+                ),
+                ("estimate.part88", "float(estimate.part66) * estimate.part87 * 1.0"),
+                (
+                    "estimate.part89",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part73 * 9 + estimate.part64 * 2 + estimate.part65 * 16"
-                        " + estimate.part74 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part65, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) == 0"
-                        " else estimate.part79)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part65, estimate.part72)) +"
-                        " (0.0 if min(estimate.part72, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) == 0"
-                        " else estimate.part79)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part74, estimate.part61)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part73, estimate.part83)) +"
-                        " (0.0 if min(estimate.part83, cdiv(fit(E, config.merge), estimate.part34 * gpu.warp_size)) =="
-                        " estimate.part62 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part73))) / 1.0) +"
-                        " (0.0 + estimate.part86 + estimate.part86 + float(estimate.part73) * estimate.part85 * 1.0) +"
+                        " (fitted.nest_issue * float(estimate.part75 * 9 + estimate.part66 * 2 + estimate.part67 * 16"
+                        " + estimate.part76 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part67, estimate.part58)) +"
+                        " (0.0 if min(estimate.part58, cdiv(estimate.part34, estimate.part36 * gpu.warp_size)) == 0"
+                        " else estimate.part81)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part67, estimate.part74)) +"
+                        " (0.0 if min(estimate.part74, cdiv(estimate.part34, estimate.part36 * gpu.warp_size)) == 0"
+                        " else estimate.part81)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part76, estimate.part63)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part85)) +"
+                        " (0.0 if min(estimate.part85, cdiv(estimate.part35, estimate.part36 * gpu.warp_size)) =="
+                        " estimate.part64 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part75))) / 1.0) +"
+                        " (0.0 + estimate.part88 + estimate.part88 + float(estimate.part75) * estimate.part87 * 1.0) +"
                         " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part88",
+                    "estimate.part90",
                     (
-                        "float(cdiv(estimate.part40, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part87 /"
+                        "float(cdiv(estimate.part42, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part89 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part89",
+                    "estimate.part91",
                     (
-                        "max(float(cdiv(estimate.part40, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part76, rate.threads) /"
-                        " float(estimate.part34 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part43 + estimate.part43 + estimate.part49), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part42, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part78, rate.threads) /"
+                        " float(estimate.part36 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part45 + estimate.part45 + estimate.part51), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part90", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part91", "log2(float(min(estimate.part33, estimate.part63))) * 1.0"),
-                ("estimate.part92", "float(estimate.part40) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part93", "fit(8, estimate.part33 * fit(N, config.merge) // 1024)"),
-                ("estimate.part94", "estimate.part39 * tiles(N, fit(N, config.merge))"),
-                ("estimate.part95", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part96", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part97", "1.0 * estimate.part95 * (estimate.part42 / estimate.part42) * estimate.part96"),
-                ("estimate.part98", "estimate.part97 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part99", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
-                (
-                    "estimate.part100",
-                    (
-                        "max(estimate.part51, min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 4)"
-                        " if stride3.partial_max == 1 else 1, 1), estimate.part53,"
-                        " min(estimate.part55, fit(N, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part101",
-                    (
-                        "max(min(estimate.part100, estimate.part33 * fit(N, config.merge) //"
-                        " (estimate.part93 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part102", "cdiv(estimate.part93 * gpu.warp_size * estimate.part101, fit(N, config.merge))"),
+                ("estimate.part92", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part93", "log2(float(min(estimate.part34, estimate.part65))) * 1.0"),
+                ("estimate.part94", "float(estimate.part42) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part95", "fit(N, min(config.merge, 16384 // estimate.part34))"),
+                ("estimate.part96", "fit(8, estimate.part34 * estimate.part95 // 1024)"),
+                ("estimate.part97", "cdiv(estimate.part41 * tiles(N, estimate.part95), gpu.sms)"),
+                ("estimate.part98", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part95))"),
+                ("estimate.part99", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part100", "1.0 * estimate.part98 * (estimate.part44 / estimate.part44) * estimate.part99"),
+                ("estimate.part101", "estimate.part100 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part102", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
                 (
                     "estimate.part103",
                     (
-                        "cdiv(fit(N, config.merge), min(estimate.part93 * gpu.warp_size,"
-                        " cdiv(fit(N, config.merge), estimate.part101))) * cdiv(1, min(1, estimate.part102)) *"
-                        " cdiv(1, min(1, estimate.part102))"
+                        "max(estimate.part53, min(min(1 if estimate.part102 < 16 else estimate.part102, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, 1), estimate.part55,"
+                        " min(estimate.part57, estimate.part95))"
                     ),
                 ),
                 (
                     "estimate.part104",
-                    "estimate.part103 * cdiv(estimate.part33, min(estimate.part33, estimate.part102))",
+                    (
+                        "max(min(estimate.part103, estimate.part34 * estimate.part95 //"
+                        " (estimate.part96 * gpu.warp_size)), 1)"
+                    ),
                 ),
-                ("estimate.part105", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part105", "cdiv(estimate.part96 * gpu.warp_size * estimate.part104, estimate.part95)"),
                 (
                     "estimate.part106",
                     (
-                        "max(estimate.part67, min(min(1 if estimate.part105 < 16 else estimate.part105, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1), estimate.part69,"
-                        " min(estimate.part71, fit(N, config.merge)))"
+                        "cdiv(estimate.part95, min(estimate.part96 * gpu.warp_size,"
+                        " cdiv(estimate.part95, estimate.part104))) * cdiv(1, min(1, estimate.part105)) *"
+                        " cdiv(1, min(1, estimate.part105))"
                     ),
                 ),
                 (
                     "estimate.part107",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part100 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part104) + (1.0 if estimate.part106 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part104) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part104, estimate.part103))) + 1.0"
-                    ),
+                    "estimate.part106 * cdiv(estimate.part34, min(estimate.part34, estimate.part105))",
                 ),
-                (
-                    "estimate.part108",
-                    "min(min(estimate.part107, 255.0), rate.registers / float(estimate.part93 * gpu.warp_size))",
-                ),
+                ("estimate.part108", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
                 (
                     "estimate.part109",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part98 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part44, estimate.part96 *"
-                        " (float(max(split.j, 1)) if estimate.part96 >= float(stride4.partial_max) else 1.0)"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part42 / estimate.part42 *"
-                        " (estimate.part96 if estimate.part42 / estimate.part42 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part95 *"
-                        " (estimate.part42 / estimate.part42 if estimate.part95 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part98 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part46, estimate.part96 *"
-                        " (float(max(split.j, 1)) if estimate.part96 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part42 / estimate.part42 *"
-                        " (estimate.part96 if estimate.part42 / estimate.part42 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part95 *"
-                        " (estimate.part42 / estimate.part42 if estimate.part95 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part97 * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part96 if stride3.saved_lse == 1 else 1.0), estimate.part42 /"
-                        " estimate.part42 * (estimate.part96"
-                        " if estimate.part42 / estimate.part42 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part95 *"
-                        " (estimate.part42 / estimate.part42 if estimate.part95 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part107 - estimate.part108) * float(estimate.part93 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        "max(estimate.part69, min(min(1 if estimate.part108 < 16 else estimate.part108, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, 1), estimate.part71,"
+                        " min(estimate.part73, estimate.part95))"
                     ),
                 ),
-                ("estimate.part110", "float(cdiv(estimate.part94, gpu.sms)) * estimate.part109 / rate.clock"),
-                ("estimate.part111", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
+                (
+                    "estimate.part110",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part103 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part107) + (1.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part107) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part107, estimate.part106))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part111",
+                    "min(min(estimate.part110, 255.0), rate.registers / float(estimate.part96 * gpu.warp_size))",
+                ),
                 (
                     "estimate.part112",
                     (
+                        "(0.0 + 1.0 * (0.0 + estimate.part101 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part46, estimate.part99 *"
+                        " (float(max(split.j, 1)) if estimate.part99 >= float(stride4.partial_max) else 1.0)"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part44 / estimate.part44 *"
+                        " (estimate.part99 if estimate.part44 / estimate.part44 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part98 *"
+                        " (estimate.part44 / estimate.part44 if estimate.part98 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part101 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part48, estimate.part99 *"
+                        " (float(max(split.j, 1)) if estimate.part99 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part44 / estimate.part44 *"
+                        " (estimate.part99 if estimate.part44 / estimate.part44 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part98 *"
+                        " (estimate.part44 / estimate.part44 if estimate.part98 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part100 * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part99 if stride3.saved_lse == 1 else 1.0), estimate.part44 /"
+                        " estimate.part44 * (estimate.part99"
+                        " if estimate.part44 / estimate.part44 >= float(stride3.saved_lse) else 1.0)"
+                        " if stride2.saved_lse == 1 else 1.0), estimate.part98 *"
+                        " (estimate.part44 / estimate.part44 if estimate.part98 >= float(stride2.saved_lse) else 1.0)"
+                        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part110 - estimate.part111) * float(estimate.part96 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part113", "float(estimate.part97) * estimate.part112 / rate.clock"),
+                ("estimate.part114", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
+                (
+                    "estimate.part115",
+                    (
                         "max(min(min(1 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
                         " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part111 < 16 else estimate.part111, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part114 < 16 else estimate.part114, 16, 4)"
                         " if stride2.saved_lse == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, N) < 16"
                         " else gcd(16, stride3.saved_lse, stride2.saved_lse, N), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, fit(N, config.merge)))"
+                        " else 1, estimate.part95))"
                     ),
                 ),
+                ("estimate.part116", "min(estimate.part34, cdiv(gpu.warp_size * estimate.part104, estimate.part95))"),
                 (
-                    "estimate.part113",
-                    "min(estimate.part33, cdiv(gpu.warp_size * estimate.part101, fit(N, config.merge)))",
-                ),
-                (
-                    "estimate.part114",
+                    "estimate.part117",
                     (
-                        "float(estimate.part103) * (fitted.nest_shuffle * log2(float(estimate.part113)) +"
-                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part102) > estimate.part113"
+                        "float(estimate.part106) * (fitted.nest_shuffle * log2(float(estimate.part116)) +"
+                        " (fitted.nest_across_warps if min(estimate.part34, estimate.part105) > estimate.part116"
                         " else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part115",
+                    "estimate.part118",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part103 * 22 + estimate.part104 * 16) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part104, estimate.part100)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part104, estimate.part106)) +"
-                        " (0.0 if min(estimate.part106, cdiv(fit(N, config.merge) * estimate.part33, estimate.part93 *"
-                        " gpu.warp_size)) == estimate.part101"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part104))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part103, estimate.part112)) +"
-                        " (0.0 if min(estimate.part112, cdiv(fit(N, config.merge), estimate.part93 * gpu.warp_size))"
-                        " == estimate.part101 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part103))) / 1.0) + (0.0 + estimate.part114 + estimate.part114) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part106 * 22 + estimate.part107 * 16) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part107, estimate.part103)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part107, estimate.part109)) +"
+                        " (0.0 if min(estimate.part109, cdiv(estimate.part95 * estimate.part34, estimate.part96 *"
+                        " gpu.warp_size)) == estimate.part104"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part107))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part106, estimate.part115)) +"
+                        " (0.0 if min(estimate.part115, cdiv(estimate.part95, estimate.part96 * gpu.warp_size)) =="
+                        " estimate.part104 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part106))) / 1.0) + (0.0 + estimate.part117 + estimate.part117) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part116",
+                    "estimate.part119",
                     (
-                        "float(cdiv(estimate.part94, gpu.sms) * estimate.part93 * gpu.warp_size) * estimate.part115 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part97 * estimate.part96 * gpu.warp_size) * estimate.part118 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part117",
+                    "estimate.part120",
                     (
-                        "max(float(cdiv(estimate.part94, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part108, rate.threads) /"
-                        " float(estimate.part93 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part98 + estimate.part98), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part97) / max(min(min(min(rate.registers / estimate.part111, rate.threads)"
+                        " / float(estimate.part96 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part101 + estimate.part101), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part118", "log2(float(min(estimate.part33, estimate.part102))) * 1.0"),
-                ("estimate.part119", "float(estimate.part94) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part121", "log2(float(min(estimate.part34, estimate.part105))) * 1.0"),
+                (
+                    "estimate.part122",
+                    "float(estimate.part41 * tiles(N, estimate.part95)) * fitted.nest_dispatch / rate.clock",
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1023,26 +1110,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_density", "0.203"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -1072,7 +1159,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -1333,7 +1420,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1409,7 +1501,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1428,17 +1525,23 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "document_attention_forward_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"
-                        " if split.j > 1 else 0"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
                         "tiles(N, 1)",
                         "tiles(G * R, 1)",
                         "N",
@@ -1449,8 +1552,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(T)",
@@ -1458,27 +1564,50 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "document_attention_forward_stream_merge_2",
-                    programs="tiles(B, 1) * tiles(G * R, 1) * tiles(N, fit(N, config.merge)) if split.j > 1 else 0",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(N,"
+                        " fit(N, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 else 0"
+                    ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(N, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(N, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("saved_lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(N, fit(N, config.merge))", "tiles(G * R, 1)", "N", "B", "G", "R", "split.j",
-                        "dtype(call.int)", "1", "1", "fit(N, config.merge)", "divides(fit(N, config.merge), N)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap",
+                        (
+                            "tiles(N, fit(N, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(G * R, 1)",
+                        "N",
+                        "B",
+                        "G",
+                        "R",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(N, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(N, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), N)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="51614a07adfe",
+            digest="971aaffe611f",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
                 " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1607,7 +1736,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
-                " and E <= 512 and R > 0"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
             ),
             preferred="max(N * R, 1) > 64 and max(N, 1) > 32",
             knobs=(
@@ -1615,8 +1744,8 @@ DESCRIPTION = runtime.Description(
                     "operands",
                     ("given", "aligned"),
                     (
-                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                        " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                        " and aligned.q and stride1.q == 1"
                         " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
                         " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                         " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
@@ -1637,7 +1766,7 @@ DESCRIPTION = runtime.Description(
                         " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
                         " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
                         " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                     ),
                     alternatives=(
                         (
@@ -1647,8 +1776,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                            " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                            " if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                            " and aligned.q and stride1.q == 1"
                             " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
                             " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
                             " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
@@ -1669,7 +1798,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
                             " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
                             " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                            " else 'aligned'"
                         ),
                     ),
                 ),
@@ -1691,7 +1821,15 @@ DESCRIPTION = runtime.Description(
                     (2, 3, 4),
                     "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("softmax", ("speculative", "checked"), "'speculative'"),
+                runtime.Knob(
+                    "weights",
+                    ("under", "after"),
+                    (
+                        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
+                        " and stream.width + 2 * tile.j <= 384 else 'after'"
+                    ),
+                ),
                 runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
                 runtime.Knob(
                     "grid",
@@ -1728,15 +1866,17 @@ DESCRIPTION = runtime.Description(
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part5 *"
                 " (fitted.stream_hopper_tile + float(tile.i) *"
-                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes + estimate.part6) + estimate.part6 +"
+                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes +"
+                " estimate.part6) + estimate.part6 +"
                 " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
                 " overlapped(0.0 + estimate.part11 * (estimate.part14 * fitted.stream_hopper_wgmma) / rate.clock,"
                 " estimate.part11 * (estimate.part15 * fitted.stream_hopper_lanes) / rate.clock, estimate.part11 *"
                 " ((estimate.part14 * fitted.stream_consumer_mma + estimate.part15 * fitted.stream_consumer_lanes) *"
                 " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part11 *"
                 " (float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock, estimate.part11 *"
+                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) + float(tile.j * stream.widened) *"
+                " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part11 *"
                 " (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
                 " float(estimate.part3 * (stream.rows * (2 * min(D, estimate.part12) + stream.width * 2) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part16)) / rate.memory))"
@@ -1920,7 +2060,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
                 ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
-                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
+                (
+                    "stream.key_bytes",
+                    "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
+                ),
                 (
                     "stream.allows_tma",
                     (
@@ -1935,11 +2078,39 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.widened", "0"),
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.i *"
-                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.i * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
+                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.i *"
+                        " min(max(next_power_of_2(E), 16), 128)) // (tile.i * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.tma_queries",
+                    (
+                        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
+                        " and describable(256, operands.stride2.q, bytes.q)"
+                        " and describable(R, operands.stride3.q, bytes.q)"
+                        " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride3.q * bytes.q % 16 == 0"
+                        " and operands.stride2.q * bytes.q % 16 == 0"
+                        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
+                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0"
+                        " and 64 % max(R, 1) == 0 and D * bytes.q % 16 == 0"
+                    ),
+                ),
+                (
+                    "stream.tma_result",
+                    (
+                        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
+                        " and describable(256, stride2.o, bytes.o) and describable(R, stride3.o, bytes.o)"
+                        " and stride4.o * bytes.o % 16 == 0 and stride3.o * bytes.o % 16 == 0"
+                        " and stride2.o * bytes.o % 16 == 0 and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
+                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0"
+                        " and 64 % max(R, 1) == 0 and E * bytes.o % 16 == 0"
+                        " and tile.i * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
+                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
                     ),
                 ),
                 ("stream.consumers", "tile.i // 64"),
@@ -2005,7 +2176,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part14",
                     (
                         "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part12 + tile.j *"
-                        " estimate.part13)) / rate.mma"
+                        " estimate.part13)) / rate.mma * float(stream.key_bytes) /"
+                        " float(2 * (estimate.part12 + main_tile(E, 16) + rest_tile(E, 16)))"
                     ),
                 ),
                 (
@@ -2013,24 +2185,27 @@ DESCRIPTION = runtime.Description(
                     (
                         "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
                         " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part10, 1.0) + 1.0 + 1.0"
-                        " * fitted.stream_softmax) + float(tile.i * stream.width)) / rate.lanes"
+                        " * fitted.stream_softmax) + float(tile.i * tile.j) *"
+                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part16", "2 * min(D, estimate.part12) + 2 * min(E, estimate.part13)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "8780.0"),
-                ("fitted.stream_hopper_tile", "31.9"),
-                ("fitted.stream_hopper_store", "21.8"),
-                ("fitted.stream_hopper_first_step", "0.328"),
-                ("fitted.stream_clear_counter", "4220.0"),
-                ("fitted.stream_hopper_wgmma", "1.17"),
-                ("fitted.stream_hopper_lanes", "2.61"),
-                ("fitted.stream_consumer_mma", "0.714"),
-                ("fitted.stream_consumer_lanes", "0.918"),
-                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_hopper_tile", "31.5"),
+                ("fitted.stream_hopper_tma_store", "13.4"),
+                ("fitted.stream_hopper_store", "17.5"),
+                ("fitted.stream_hopper_first_step", "0.336"),
+                ("fitted.stream_clear_counter", "6300.0"),
+                ("fitted.stream_hopper_wgmma", "0.888"),
+                ("fitted.stream_hopper_lanes", "2.44"),
+                ("fitted.stream_consumer_mma", "1.04"),
+                ("fitted.stream_consumer_lanes", "0.93"),
+                ("fitted.stream_consumer_step", "767.0"),
                 ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_hopper_pointers", "2.09"),
+                ("fitted.stream_hopper_widening", "15.4"),
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_density", "0.203"),
@@ -2038,25 +2213,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_hopper_maximum", "1.05"),
                 ("invariance.batch", "B + G + R"),
                 ("invariance.is_requested", "False"),
             ),
             legal=(
-                "stream.query_slots >= 1",
+                "1 <= stream.query_slots",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
-                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                    " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
-                    " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.k and operands.stride1.k == 1"
+                    "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
+                    " and operands.stride1.q == 1 and (operands.stride4.q % 16 == 0"
+                    " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+                    " or stream.head_multiple > 1) and operands.aligned.k and operands.stride1.k == 1"
                     " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
                     " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
                     " and operands.aligned.v and operands.stride1.v == 1"
                     " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
                     " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
-                    " and E <= 512 and R > 0"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
                 ),
             ),
             sensible=(
@@ -2279,18 +2454,42 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("scale",),
                     values=(
-                        "N", "D", "E", "tiles(N * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group",
-                        "tiles(G, 1)", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
-                        "stream.consumers", "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots",
-                        "64", "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'",
-                        "rest_tile(E, 16)", "main_tile(E, 16)", "config.overlap", "N > 1", "tile.i", "R", "causal",
-                        "2048", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D",
-                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
-                        "max(next_power_of_2(E), 16)", "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "N", "operands.stride2.q", "D", "E", "stride2.o", "tiles(N * R, tile.i)",
+                        "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
+                        "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
+                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
+                        "main_tile(D, 16)", "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'",
+                        "rest_tile(E, 16)", "main_tile(E, 16)", "stream.tma_result", "max(next_power_of_2(E), 16)",
+                        "config.overlap", "N > 1", "tile.i", "R", "causal", "2048", "main_tile(D, 16) <= D",
+                        "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
+                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
+                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.softmax == 'speculative'",
                         "config.weights == 'under'", "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
                         "max(next_power_of_2(E), 16) <= E",
                     ),
                     descriptors=(
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and main_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and rest_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 16)"),
+                            offset="0",
+                        ),
                         runtime.Descriptor(
                             "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, 16) > 0",
@@ -2331,6 +2530,14 @@ DESCRIPTION = runtime.Description(
                             block=("1", "1", "tile.j", "rest_tile(E, 16)"),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "o",
+                            when="stream.tma_result",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
+                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "stride3.o", "stride1.o"),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "168 if stream.consumers == 2 else 128"),
@@ -2342,7 +2549,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="292e9531a68c",
-            applies="not (D <= 1024 and E <= 512 and R > 0)",
+            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob(

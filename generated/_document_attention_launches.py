@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="document_attention",
-    digest="949cf43370be",
+    digest="72c08c16a833",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -48,14 +48,17 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="41d77f69d7b1",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            digest="b232ab7224b1",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                        " else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -64,7 +67,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                            " else 'aligned'"
                         ),
                     ),
                 ),
@@ -133,7 +137,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -165,10 +182,33 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or N > 1)"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -176,23 +216,61 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(4 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(6 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(8 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -215,22 +293,22 @@ DESCRIPTION = runtime.Description(
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part15 * estimate.part28 /"
                 " rate.clock, max((estimate.part30 - 1.0) * estimate.part7 + estimate.part30 * estimate.part14 *"
                 " estimate.part32, float(cdiv(estimate.part13, split.j)) * estimate.part32) / rate.clock,"
-                " estimate.part15 * estimate.part31 / rate.clock,"
-                " float(estimate.part9 * (stream.rows *"
-                " (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part19)) / rate.memory)) +"
+                " estimate.part15 * estimate.part31 / rate.clock, estimate.part33 if estimate.part8"
+                " or estimate.part30 <= 1.0 else max(estimate.part33, estimate.part33 *"
+                " ((estimate.part30 - 1.0) * estimate.part29 * float(gpu.sms) / float(estimate.part10)) +"
+                " estimate.part14 * estimate.part32 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part34)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part37 + estimate.part37 + estimate.part38 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part69, estimate.part79,"
-                " (estimate.part80 * (estimate.part81 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part82 + estimate.part82 + estimate.part82)) *"
-                " fitted.nest_shuffle_latency + estimate.part78 *"
-                " max(float(estimate.part34) / 4.0, fitted.nest_instruction_latency) + estimate.part68) +"
-                " max(estimate.part80 * estimate.part81 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part83) + fitted.nest_not_overlapped *"
-                " (estimate.part69 + estimate.part79 + estimate.part83) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part39 + estimate.part39 + estimate.part40 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * E * 2))) / rate.memory, estimate.part71, estimate.part81,"
+                " (estimate.part82 * (estimate.part83 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part84 + estimate.part84 + estimate.part84)) *"
+                " fitted.nest_shuffle_latency + estimate.part80 *"
+                " max(float(estimate.part36) / 4.0, fitted.nest_instruction_latency) + estimate.part70) +"
+                " max(estimate.part82 * estimate.part83 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part85) + fitted.nest_not_overlapped *"
+                " (estimate.part71 + estimate.part81 + estimate.part85) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * N if split.j > 1 else 0"),
@@ -439,6 +517,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(N * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -589,9 +668,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part26",
                     (
                         "float((tile.i * ((stream.width + tile.j) * (estimate.part25 if estimate.part16 else 1) +"
-                        " (0 if estimate.part16 else stream.query_bytes * estimate.part25 // 4)) + tile.j *"
-                        " (2 * estimate.part23 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part16 else 36))"
+                        " (0 if estimate.part16 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.i))) + tile.j *"
+                        " (2 * estimate.part23 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part16 else 48))"
                     ),
                 ),
                 (
@@ -601,25 +681,25 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part28",
                     (
-                        "max(estimate.part26 - estimate.part27, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part29",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part26, estimate.part27))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i * stream.query_bytes + tile.j *"
+                        " (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) * stream.staged_bytes + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) *"
+                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part30",
                     (
-                        "max(float(estimate.part10) / estimate.part29, 1.0) if estimate.part8"
-                        " else cdiv(float(estimate.part10), estimate.part29)"
+                        "max(float(estimate.part10) / (estimate.part29 * float(gpu.sms)), 1.0) if estimate.part8"
+                        " else cdiv(float(estimate.part10), estimate.part29 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -635,228 +715,235 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part23 > 0 else max(config.stages - 1, 1)) + estimate.part31) + 0.0"
                     ),
                 ),
-                ("estimate.part33", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part34", "fit(8, estimate.part33 * fit(E, config.merge) // 1024)"),
-                ("estimate.part35", "split.j * B * G * R * N"),
-                ("estimate.part36", "float(min(estimate.part2 * split.j, estimate.part35) * 4)"),
                 (
-                    "estimate.part37",
+                    "estimate.part33",
                     (
-                        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0),"
+                        "float(estimate.part9 * (stream.rows *"
+                        " (estimate.part18 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part19)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part34", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part35", "fit(E, min(config.merge, 16384 // estimate.part34))"),
+                ("estimate.part36", "fit(8, estimate.part34 * estimate.part35 // 1024)"),
+                ("estimate.part37", "split.j * B * G * R * N"),
+                ("estimate.part38", "float(min(estimate.part2 * split.j, estimate.part37) * 4)"),
+                (
+                    "estimate.part39",
+                    (
+                        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part38", "float(min(estimate.part2 * E * split.j, estimate.part35 * E) * 4)"),
-                ("estimate.part39", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part40", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part41", "float(max(G * R, 1))"),
+                ("estimate.part40", "float(min(estimate.part2 * E * split.j, estimate.part37 * E) * 4)"),
+                ("estimate.part41", "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, estimate.part35)"),
+                ("estimate.part42", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part43", "float(max(G * R, 1))"),
                 (
-                    "estimate.part42",
-                    "1.0 * estimate.part40 * (estimate.part41 / estimate.part41) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part44",
+                    "1.0 * estimate.part42 * (estimate.part43 / estimate.part43) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part43", "fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part44", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part45", "1.0 * estimate.part44 * estimate.part40 * (estimate.part41 / estimate.part41)"),
-                ("estimate.part46", "estimate.part45 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part47", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part48", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part49", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
+                ("estimate.part45", "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part46", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part35))"),
+                ("estimate.part47", "1.0 * estimate.part46 * estimate.part42 * (estimate.part43 / estimate.part43)"),
+                ("estimate.part48", "estimate.part47 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part49", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part50", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part51", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, N)"),
                 (
-                    "estimate.part50",
+                    "estimate.part52",
                     (
-                        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part33),"
-                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+                        "max(min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part34),"
+                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part53",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part54",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)",
                 ),
                 (
-                    "estimate.part54",
+                    "estimate.part56",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part55",
+                    "estimate.part57",
                     (
-                        "max(min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part33),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part34),"
                         " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part35))"
                     ),
                 ),
                 (
-                    "estimate.part56",
+                    "estimate.part58",
                     (
-                        "max(min(estimate.part55, estimate.part33 * fit(E, config.merge) //"
-                        " (estimate.part34 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part57, estimate.part34 * estimate.part35 //"
+                        " (estimate.part36 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part57", "cdiv(estimate.part34 * gpu.warp_size * estimate.part56, fit(E, config.merge))"),
-                ("estimate.part58", "cdiv(1, min(1, estimate.part57)) * cdiv(1, min(1, estimate.part57))"),
-                ("estimate.part59", "estimate.part58 * cdiv(estimate.part33, min(estimate.part33, estimate.part57))"),
-                ("estimate.part60", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part61", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part62", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
+                ("estimate.part59", "cdiv(estimate.part36 * gpu.warp_size * estimate.part58, estimate.part35)"),
+                ("estimate.part60", "cdiv(1, min(1, estimate.part59)) * cdiv(1, min(1, estimate.part59))"),
+                ("estimate.part61", "estimate.part60 * cdiv(estimate.part34, min(estimate.part34, estimate.part59))"),
+                ("estimate.part62", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part63", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part64", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, N)"),
                 (
-                    "estimate.part63",
+                    "estimate.part65",
                     (
-                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part33),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        "max(min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part34),"
+                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part64",
-                    (
-                        "cdiv(fit(E, config.merge), min(estimate.part34 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part56))) * cdiv(1, min(1, estimate.part57)) *"
-                        " cdiv(1, min(1, estimate.part57))"
-                    ),
-                ),
-                ("estimate.part65", "estimate.part64 * cdiv(estimate.part33, min(estimate.part33, estimate.part57))"),
-                (
                     "estimate.part66",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part59) + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part59) + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part65) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part59, estimate.part65, estimate.part64))) + 1.0"
+                        "cdiv(estimate.part35, min(estimate.part36 * gpu.warp_size,"
+                        " cdiv(estimate.part35, estimate.part58))) * cdiv(1, min(1, estimate.part59)) *"
+                        " cdiv(1, min(1, estimate.part59))"
                     ),
                 ),
-                (
-                    "estimate.part67",
-                    "min(min(estimate.part66, 255.0), rate.registers / float(estimate.part34 * gpu.warp_size))",
-                ),
+                ("estimate.part67", "estimate.part66 * cdiv(estimate.part34, min(estimate.part34, estimate.part59))"),
                 (
                     "estimate.part68",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part42 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part61) + (1.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part61) + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part67) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part61, estimate.part67, estimate.part66))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part69",
+                    "min(min(estimate.part68, 255.0), rate.registers / float(estimate.part36 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part70",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part44 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_max == 1 else 1.0), estimate.part41 / estimate.part41"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 +"
-                        " estimate.part42 * (1.0 + fitted.nest_load_run /"
+                        " if stride4.partial_max == 1 else 1.0), estimate.part43 / estimate.part43"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part45 / 1.0 +"
+                        " estimate.part44 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
-                        " estimate.part41 / estimate.part41 if stride2.partial_sum == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part43 / 1.0 +"
-                        " estimate.part46 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part43 / estimate.part43 if stride2.partial_sum == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part45 / 1.0 +"
+                        " estimate.part48 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0),"
-                        " estimate.part41 / estimate.part41 if stride3.partial_acc == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part40 if estimate.part44 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part45 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part41 / estimate.part41"
-                        " if stride3.o == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part40 if estimate.part44 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " estimate.part43 / estimate.part43 if stride3.partial_acc == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part42 if estimate.part46 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part47 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part43 / estimate.part43"
+                        " if stride3.o == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part46 *"
+                        " (estimate.part42 if estimate.part46 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part66 - estimate.part67) * float(estimate.part34 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part68 - estimate.part69) * float(estimate.part36 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part69", "float(cdiv(estimate.part39, gpu.sms)) * estimate.part68 / rate.clock"),
-                ("estimate.part70", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part59)"),
-                ("estimate.part71", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part72", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
-                ("estimate.part73", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part74",
-                    (
-                        "max(min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 8)"
-                        " if stride1.o == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part75",
-                    "min(estimate.part33, cdiv(gpu.warp_size * estimate.part56, fit(E, config.merge)))",
-                ),
+                ("estimate.part71", "float(cdiv(estimate.part41, gpu.sms)) * estimate.part70 / rate.clock"),
+                ("estimate.part72", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part61)"),
+                ("estimate.part73", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part74", "gcd(16, stride4.o, stride3.o, stride1.o, N)"),
+                ("estimate.part75", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
                     "estimate.part76",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part75)) +"
-                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part57) > estimate.part75"
-                        " else 0.0)"
+                        "max(min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 8)"
+                        " if stride1.o == 1 else 1, estimate.part35))"
                     ),
                 ),
-                ("estimate.part77", "float(estimate.part58) * estimate.part76 * 1.0"),
+                ("estimate.part77", "min(estimate.part34, cdiv(gpu.warp_size * estimate.part58, estimate.part35))"),
                 (
                     "estimate.part78",
                     (
+                        "fitted.nest_shuffle * log2(float(estimate.part77)) +"
+                        " (fitted.nest_across_warps if min(estimate.part34, estimate.part59) > estimate.part77"
+                        " else 0.0)"
+                    ),
+                ),
+                ("estimate.part79", "float(estimate.part60) * estimate.part78 * 1.0"),
+                (
+                    "estimate.part80",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part64 * 9 + estimate.part58 * 2 + estimate.part59 * 16"
-                        " + estimate.part65 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part50)) +"
-                        " (0.0 if min(estimate.part50, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) == 0"
-                        " else estimate.part70)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part59, estimate.part63)) +"
-                        " (0.0 if min(estimate.part63, cdiv(estimate.part33, estimate.part34 * gpu.warp_size)) == 0"
-                        " else estimate.part70)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part65, estimate.part55)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part64, estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, cdiv(fit(E, config.merge), estimate.part34 * gpu.warp_size)) =="
-                        " estimate.part56 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part64))) / 1.0) +"
-                        " (0.0 + estimate.part77 + estimate.part77 + float(estimate.part64) * estimate.part76 * 1.0) +"
+                        " (fitted.nest_issue * float(estimate.part66 * 9 + estimate.part60 * 2 + estimate.part61 * 16"
+                        " + estimate.part67 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part52)) +"
+                        " (0.0 if min(estimate.part52, cdiv(estimate.part34, estimate.part36 * gpu.warp_size)) == 0"
+                        " else estimate.part72)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part61, estimate.part65)) +"
+                        " (0.0 if min(estimate.part65, cdiv(estimate.part34, estimate.part36 * gpu.warp_size)) == 0"
+                        " else estimate.part72)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part67, estimate.part57)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part76)) +"
+                        " (0.0 if min(estimate.part76, cdiv(estimate.part35, estimate.part36 * gpu.warp_size)) =="
+                        " estimate.part58 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part66))) / 1.0) +"
+                        " (0.0 + estimate.part79 + estimate.part79 + float(estimate.part66) * estimate.part78 * 1.0) +"
                         " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part79",
+                    "estimate.part81",
                     (
-                        "float(cdiv(estimate.part39, gpu.sms) * estimate.part34 * gpu.warp_size) * estimate.part78 /"
+                        "float(cdiv(estimate.part41, gpu.sms) * estimate.part36 * gpu.warp_size) * estimate.part80 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part80",
+                    "estimate.part82",
                     (
-                        "max(float(cdiv(estimate.part39, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part67, rate.threads) /"
-                        " float(estimate.part34 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part42 + estimate.part42 + estimate.part46), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part41, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part69, rate.threads) /"
+                        " float(estimate.part36 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part44 + estimate.part44 + estimate.part48), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part81", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part82", "log2(float(min(estimate.part33, estimate.part57))) * 1.0"),
-                ("estimate.part83", "float(estimate.part39) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part83", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part84", "log2(float(min(estimate.part34, estimate.part59))) * 1.0"),
+                ("estimate.part85", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -866,26 +953,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_density", "0.203"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -915,7 +1002,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -1176,7 +1263,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1252,7 +1344,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1271,30 +1368,51 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "document_attention_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) * tiles(E, fit(E, config.merge))"
-                        " if split.j > 1 else 0"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(N, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(N, 1)", "tiles(G * R, 1)", "N", "E", "G", "R",
-                        "split.j", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)", "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap", "dtype(T)",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(N, 1)",
+                        "tiles(G * R, 1)",
+                        "N",
+                        "E",
+                        "G",
+                        "R",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="7b0289916fcb",
+            digest="378a1e161459",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
                 " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1423,7 +1541,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
-                " and E <= 512 and R > 0"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
             ),
             preferred="max(N * R, 1) > 64 and max(N, 1) > 32",
             knobs=(
@@ -1431,8 +1549,8 @@ DESCRIPTION = runtime.Description(
                     "operands",
                     ("given", "aligned"),
                     (
-                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                        " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                        " and aligned.q and stride1.q == 1"
                         " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
                         " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                         " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
@@ -1453,7 +1571,7 @@ DESCRIPTION = runtime.Description(
                         " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
                         " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
                         " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                     ),
                     alternatives=(
                         (
@@ -1463,8 +1581,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                            " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                            " if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                            " and aligned.q and stride1.q == 1"
                             " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
                             " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
                             " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
@@ -1485,7 +1603,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
                             " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
                             " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                            " else 'aligned'"
                         ),
                     ),
                 ),
@@ -1507,7 +1626,15 @@ DESCRIPTION = runtime.Description(
                     (2, 3, 4),
                     "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("softmax", ("speculative", "checked"), "'speculative'"),
+                runtime.Knob(
+                    "weights",
+                    ("under", "after"),
+                    (
+                        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
+                        " and stream.width + 2 * tile.j <= 384 else 'after'"
+                    ),
+                ),
                 runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
                 runtime.Knob(
                     "grid",
@@ -1544,15 +1671,17 @@ DESCRIPTION = runtime.Description(
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part5 *"
                 " (fitted.stream_hopper_tile + float(tile.i) *"
-                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes + estimate.part6) + estimate.part6 +"
+                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes +"
+                " estimate.part6) + estimate.part6 +"
                 " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
                 " overlapped(0.0 + estimate.part11 * (estimate.part14 * fitted.stream_hopper_wgmma) / rate.clock,"
                 " estimate.part11 * (estimate.part15 * fitted.stream_hopper_lanes) / rate.clock, estimate.part11 *"
                 " ((estimate.part14 * fitted.stream_consumer_mma + estimate.part15 * fitted.stream_consumer_lanes) *"
                 " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part11 *"
                 " (float(tile.j * estimate.part16) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock, estimate.part11 *"
+                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) + float(tile.j * stream.widened) *"
+                " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part11 *"
                 " (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
                 " float(estimate.part3 * (stream.rows * (2 * min(D, estimate.part12) + stream.width * 2) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part16)) / rate.memory))"
@@ -1736,7 +1865,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
                 ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
-                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
+                (
+                    "stream.key_bytes",
+                    "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
+                ),
                 (
                     "stream.allows_tma",
                     (
@@ -1751,11 +1883,39 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.widened", "0"),
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.i *"
-                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.i * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
+                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.i *"
+                        " min(max(next_power_of_2(E), 16), 128)) // (tile.i * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.tma_queries",
+                    (
+                        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
+                        " and describable(256, operands.stride2.q, bytes.q)"
+                        " and describable(R, operands.stride3.q, bytes.q)"
+                        " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride3.q * bytes.q % 16 == 0"
+                        " and operands.stride2.q * bytes.q % 16 == 0"
+                        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
+                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0"
+                        " and 64 % max(R, 1) == 0 and D * bytes.q % 16 == 0"
+                    ),
+                ),
+                (
+                    "stream.tma_result",
+                    (
+                        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
+                        " and describable(256, stride2.o, bytes.o) and describable(R, stride3.o, bytes.o)"
+                        " and stride4.o * bytes.o % 16 == 0 and stride3.o * bytes.o % 16 == 0"
+                        " and stride2.o * bytes.o % 16 == 0 and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
+                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0"
+                        " and 64 % max(R, 1) == 0 and E * bytes.o % 16 == 0"
+                        " and tile.i * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
+                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
                     ),
                 ),
                 ("stream.consumers", "tile.i // 64"),
@@ -1821,7 +1981,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part14",
                     (
                         "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part12 + tile.j *"
-                        " estimate.part13)) / rate.mma"
+                        " estimate.part13)) / rate.mma * float(stream.key_bytes) /"
+                        " float(2 * (estimate.part12 + main_tile(E, 16) + rest_tile(E, 16)))"
                     ),
                 ),
                 (
@@ -1829,24 +1990,27 @@ DESCRIPTION = runtime.Description(
                     (
                         "(float(tile.i * tile.j) * (0.0 * fitted.stream_score + 5.0 * fitted.stream_mask *"
                         " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part10, 1.0) + 1.0 + 1.0"
-                        " * fitted.stream_softmax) + float(tile.i * stream.width)) / rate.lanes"
+                        " * fitted.stream_softmax) + float(tile.i * tile.j) *"
+                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part16", "2 * min(D, estimate.part12) + 2 * min(E, estimate.part13)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "8780.0"),
-                ("fitted.stream_hopper_tile", "31.9"),
-                ("fitted.stream_hopper_store", "21.8"),
-                ("fitted.stream_hopper_first_step", "0.328"),
-                ("fitted.stream_clear_counter", "4220.0"),
-                ("fitted.stream_hopper_wgmma", "1.17"),
-                ("fitted.stream_hopper_lanes", "2.61"),
-                ("fitted.stream_consumer_mma", "0.714"),
-                ("fitted.stream_consumer_lanes", "0.918"),
-                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_hopper_tile", "31.5"),
+                ("fitted.stream_hopper_tma_store", "13.4"),
+                ("fitted.stream_hopper_store", "17.5"),
+                ("fitted.stream_hopper_first_step", "0.336"),
+                ("fitted.stream_clear_counter", "6300.0"),
+                ("fitted.stream_hopper_wgmma", "0.888"),
+                ("fitted.stream_hopper_lanes", "2.44"),
+                ("fitted.stream_consumer_mma", "1.04"),
+                ("fitted.stream_consumer_lanes", "0.93"),
+                ("fitted.stream_consumer_step", "767.0"),
                 ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_hopper_pointers", "2.09"),
+                ("fitted.stream_hopper_widening", "15.4"),
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_density", "0.203"),
@@ -1854,25 +2018,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_hopper_maximum", "1.05"),
                 ("invariance.batch", "B + G + R + N"),
                 ("invariance.is_requested", "False"),
             ),
             legal=(
-                "stream.query_slots >= 1",
+                "1 <= stream.query_slots",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
-                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                    " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
-                    " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.k and operands.stride1.k == 1"
+                    "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
+                    " and operands.stride1.q == 1 and (operands.stride4.q % 16 == 0"
+                    " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+                    " or stream.head_multiple > 1) and operands.aligned.k and operands.stride1.k == 1"
                     " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
                     " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
                     " and operands.aligned.v and operands.stride1.v == 1"
                     " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
                     " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
-                    " and E <= 512 and R > 0"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
                 ),
             ),
             sensible=(
@@ -2092,18 +2256,42 @@ DESCRIPTION = runtime.Description(
                     tensors=("q_aligned", "k_aligned", "v_aligned", "document", "o", "redo_flags", "tile_counter"),
                     scalars=("scale",),
                     values=(
-                        "N", "D", "E", "tiles(N * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group",
-                        "tiles(G, 1)", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple",
-                        "stream.consumers", "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots",
-                        "64", "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'",
-                        "rest_tile(E, 16)", "main_tile(E, 16)", "config.overlap", "N > 1", "tile.i", "R", "causal",
-                        "2048", "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D",
-                        "main_tile(E, 16) <= E", "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
-                        "max(next_power_of_2(E), 16)", "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "N", "operands.stride2.q", "D", "E", "stride2.o", "tiles(N * R, tile.i)",
+                        "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
+                        "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
+                        "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
+                        "main_tile(D, 16)", "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'",
+                        "rest_tile(E, 16)", "main_tile(E, 16)", "stream.tma_result", "max(next_power_of_2(E), 16)",
+                        "config.overlap", "N > 1", "tile.i", "R", "causal", "2048", "main_tile(D, 16) <= D",
+                        "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
+                        "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
+                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.softmax == 'speculative'",
                         "config.weights == 'under'", "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
                         "max(next_power_of_2(E), 16) <= E",
                     ),
                     descriptors=(
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and main_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and rest_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 16)"),
+                            offset="0",
+                        ),
                         runtime.Descriptor(
                             "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, 16) > 0",
@@ -2144,6 +2332,14 @@ DESCRIPTION = runtime.Description(
                             block=("1", "1", "tile.j", "rest_tile(E, 16)"),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "o",
+                            when="stream.tma_result",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
+                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "stride3.o", "stride1.o"),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "168 if stream.consumers == 2 else 128"),
@@ -2155,7 +2351,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="242801c2d585",
-            applies="not (D <= 1024 and E <= 512 and R > 0)",
+            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="dropout_attention_backward_dq_dk_dv",
-    digest="8a3fba1987c9",
+    digest="658697d305f8",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -48,15 +48,20 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="ce210fa48cc5",
-            applies="max(D, E) <= 1024 and D <= 512 and R > 0 and max(D, E) <= 512",
+            digest="64c92b3ab84a",
+            applies=(
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and max(D, E) <= 512"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob("variant_1", ("stream",), "'stream'", group="_1"),
                 runtime.Knob(
                     "operands_1",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -67,7 +72,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'"
+                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                     group="_1",
@@ -96,7 +102,19 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_1",
                 ),
-                runtime.Knob("group_1", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1", group="_1"),
+                runtime.Knob(
+                    "group_1",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob("merge_1", (8, 16, 32, 64, 128, 256), "128", group="_1"),
                 runtime.Knob(
                     "overlap_1",
@@ -157,6 +175,15 @@ DESCRIPTION = runtime.Description(
                     "warps_1",
                     (1, 2, 4, 8, 16),
                     "8 if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i_1 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
+                            " gpu.sms and tile.i_1 > 16 and tile.j_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -188,27 +215,76 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
                         " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
                             " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                     ),
                     group="_1",
@@ -219,7 +295,20 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i_1 == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.key_bytes_stream_1 <= 32768 else 255"
+                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.i_1 == 64"
+                            " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.i_1 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
+                            " gpu.sms and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <="
+                            " 32768 and config.warps_1 == 4 else 255"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -298,7 +387,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and tile.j > 16 and tile.i_r * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -330,29 +432,86 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.j == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.i_r * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.j == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.j * stream.query_bytes + tile.i_r *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "split.i_r",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -387,24 +546,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part31_stream_1 - 1.0) * estimate.part9_stream_1 + estimate.part31_stream_1 *"
                 " estimate.part15_stream_1 * estimate.part33_stream_1,"
                 " float(cdiv(estimate.part14_stream_1, split.j_1)) * estimate.part33_stream_1) / rate.clock,"
-                " estimate.part16_stream_1 * estimate.part32_stream_1 / rate.clock,"
-                " float(estimate.part10_stream_1 * (stream.rows_stream_1 *"
-                " (estimate.part19_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part19_stream_1)) / rate.memory)) +"
+                " estimate.part16_stream_1 * estimate.part32_stream_1 / rate.clock, estimate.part34_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part31_stream_1 <= 1.0"
+                " else max(estimate.part34_stream_1, estimate.part34_stream_1 *"
+                " ((estimate.part31_stream_1 - 1.0) * estimate.part30_stream_1 * float(gpu.sms) /"
+                " float(estimate.part11_stream_1)) + estimate.part15_stream_1 * estimate.part33_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part36_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36_stream_1, 1.0), 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part38_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38_stream_1, 1.0), 0.0) +"
                 " (0.0 + (float(estimate.part2_stream_1 * D * 2) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part55_stream_1, estimate.part62_stream_1,"
-                " (estimate.part63_stream_1 * (estimate.part64_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part34_stream_1, estimate.part49_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part61_stream_1 *"
-                " max(float(estimate.part35_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part54_stream_1) + max(estimate.part63_stream_1 * estimate.part64_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part65_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part55_stream_1 + estimate.part62_stream_1 + estimate.part65_stream_1)"
+                " estimate.part57_stream_1, estimate.part64_stream_1,"
+                " (estimate.part65_stream_1 * (estimate.part66_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35_stream_1, estimate.part51_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part63_stream_1 *"
+                " max(float(estimate.part37_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part56_stream_1) + max(estimate.part65_stream_1 * estimate.part66_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part67_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part57_stream_1 + estimate.part64_stream_1 + estimate.part67_stream_1)"
                 " if split.j_1 > 1 and want_dq else 0.0) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
@@ -424,35 +585,36 @@ DESCRIPTION = runtime.Description(
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part17 * estimate.part29 /"
                 " rate.clock, max((estimate.part31 - 1.0) * estimate.part11 + estimate.part31 * estimate.part16 *"
                 " estimate.part33, float(cdiv(estimate.part15, split.i_r)) * estimate.part33) / rate.clock,"
-                " estimate.part17 * estimate.part32 / rate.clock,"
-                " float(estimate.part12 * (stream.rows *"
-                " (estimate.part20 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part20)) / rate.memory)) +"
+                " estimate.part17 * estimate.part32 / rate.clock, estimate.part34"
+                " if stream.mean_seen + 64 < stream.most_seen or estimate.part31 <= 1.0"
+                " else max(estimate.part34, estimate.part34 *"
+                " ((estimate.part31 - 1.0) * estimate.part30 * float(gpu.sms) / float(estimate.part13)) +"
+                " estimate.part16 * estimate.part33 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part37 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part2 * 2) if want_dk else 0.0))) / rate.memory, estimate.part57,"
-                " estimate.part64, (estimate.part65 *"
-                " (estimate.part66 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part34, estimate.part51))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part63 *"
-                " max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part56) +"
-                " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part57 + estimate.part64 + estimate.part67) if split.i_r > 1 and want_dk else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part68)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part69 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part69, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part4 * 2) if want_dv else 0.0))) / rate.memory, estimate.part86,"
-                " estimate.part93, (estimate.part94 *"
-                " (estimate.part66 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part34, estimate.part80))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part92 *"
-                " max(float(estimate.part68) / 4.0, fitted.nest_instruction_latency) + estimate.part85) +"
-                " max(estimate.part94 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part95) + fitted.nest_not_overlapped *"
-                " (estimate.part86 + estimate.part93 + estimate.part95) if split.i_r > 1 and want_dv else 0.0))"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part39 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part2 * 2) if want_dk else 0.0))) / rate.memory, estimate.part59,"
+                " estimate.part66, (estimate.part67 *"
+                " (estimate.part68 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part53))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part65 *"
+                " max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
+                " max(estimate.part67 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part69) + fitted.nest_not_overlapped *"
+                " (estimate.part59 + estimate.part66 + estimate.part69) if split.i_r > 1 and want_dk else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part71)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part72 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part72, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part4 * 2) if want_dv else 0.0))) / rate.memory, estimate.part89,"
+                " estimate.part96, (estimate.part97 *"
+                " (estimate.part68 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part83))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part95 *"
+                " max(float(estimate.part71) / 4.0, fitted.nest_instruction_latency) + estimate.part88) +"
+                " max(estimate.part97 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part98) + fitted.nest_not_overlapped *"
+                " (estimate.part89 + estimate.part96 + estimate.part98) if split.i_r > 1 and want_dv else 0.0))"
             ),
             terms=(
                 ("stride5.partial_sum_stream_1", "B * I * G * R * D if split.j_1 > 1 else 0"),
@@ -721,6 +883,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v_stream_1 * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.works_stream_1", "tiles(I * R, tile.i_1) * tiles(B, 1) * tiles(G, 1) * split.j_1"),
                 (
                     "stream.redo_launch_stream_1",
@@ -976,10 +1139,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.i_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
                         " (estimate.part26_stream_1 if estimate.part17_stream_1 else 1) +"
-                        " (0 if estimate.part17_stream_1 else stream.query_bytes_stream_1 * estimate.part26_stream_1"
-                        " // 4)) + tile.j_1 * (2 * estimate.part24_stream_1 +"
-                        " (0 if config.loads_1 == 'tma' else stream.key_bytes_stream_1 // 8))) //"
-                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part17_stream_1 else 36))"
+                        " (0 if estimate.part17_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part26_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.i_1))) + tile.j_1 *"
+                        " (2 * estimate.part24_stream_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part17_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -989,28 +1154,28 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part29_stream_1",
                     (
-                        "max(estimate.part27_stream_1 - estimate.part28_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part27_stream_1 - (estimate.part28_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part30_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part17_stream_1 else 0)) * tile.j_1 *"
-                        " stream.key_bytes_stream_1 + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part27_stream_1, estimate.part28_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part17_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part27_stream_1, estimate.part28_stream_1)) * 4.0 //"
+                        " float(config.warps_1)), rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part31_stream_1",
                     (
-                        "max(float(estimate.part11_stream_1) / estimate.part30_stream_1, 1.0)"
+                        "max(float(estimate.part11_stream_1) / (estimate.part30_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part11_stream_1), estimate.part30_stream_1)"
+                        " else cdiv(float(estimate.part11_stream_1), estimate.part30_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -1031,217 +1196,232 @@ DESCRIPTION = runtime.Description(
                         " estimate.part32_stream_1) + 0.0"
                     ),
                 ),
-                ("estimate.part34_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
-                ("estimate.part35_stream_1", "fit(8, estimate.part34_stream_1 * fit(D, config.merge_1) // 1024)"),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part34_stream_1",
+                    (
+                        "float(estimate.part10_stream_1 *"
+                        " (stream.rows_stream_1 * (estimate.part19_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.j_1 if split.j_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part19_stream_1)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part35_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
+                ("estimate.part36_stream_1", "fit(D, min(config.merge_1, 16384 // estimate.part35_stream_1))"),
+                ("estimate.part37_stream_1", "fit(8, estimate.part35_stream_1 * estimate.part36_stream_1 // 1024)"),
+                (
+                    "estimate.part38_stream_1",
                     "float(min(estimate.part2_stream_1 * D * split.j_1, split.j_1 * B * I * G * R * D) * 4)",
                 ),
                 (
-                    "estimate.part37_stream_1",
-                    "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) * tiles(D, fit(D, config.merge_1))",
+                    "estimate.part39_stream_1",
+                    "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) * tiles(D, estimate.part36_stream_1)",
                 ),
-                ("estimate.part38_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge_1)))"),
-                ("estimate.part39_stream_1", "float(max(G * R, 1))"),
-                ("estimate.part40_stream_1", "float(max(I, 1)) / float(max(I, 1))"),
-                (
-                    "estimate.part41_stream_1",
-                    (
-                        "1.0 * estimate.part38_stream_1 * (estimate.part39_stream_1 / estimate.part39_stream_1) *"
-                        " estimate.part40_stream_1"
-                    ),
-                ),
-                ("estimate.part42_stream_1", "estimate.part41_stream_1 * float(max(split.j_1, 1)) * 4.0"),
+                ("estimate.part40_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part36_stream_1))"),
+                ("estimate.part41_stream_1", "float(max(G * R, 1))"),
+                ("estimate.part42_stream_1", "float(max(I, 1)) / float(max(I, 1))"),
                 (
                     "estimate.part43_stream_1",
+                    (
+                        "1.0 * estimate.part40_stream_1 * (estimate.part41_stream_1 / estimate.part41_stream_1) *"
+                        " estimate.part42_stream_1"
+                    ),
+                ),
+                ("estimate.part44_stream_1", "estimate.part43_stream_1 * float(max(split.j_1, 1)) * 4.0"),
+                (
+                    "estimate.part45_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, split.j_1)"
                     ),
                 ),
                 (
-                    "estimate.part44_stream_1",
+                    "estimate.part46_stream_1",
                     (
                         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, I)"
                     ),
                 ),
                 (
-                    "estimate.part45_stream_1",
+                    "estimate.part47_stream_1",
                     (
                         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
                         " stride3.partial_sum_stream_1, stride1.partial_sum_stream_1, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part48_stream_1",
                     (
                         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
                         " stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, D)"
                     ),
                 ),
                 (
-                    "estimate.part47_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part43_stream_1 < 16 else estimate.part43_stream_1, 16, 4)"
-                        " if stride5.partial_sum_stream_1 == 1 else 1, estimate.part34_stream_1),"
-                        " min(min(1 if estimate.part44_stream_1 < 16 else estimate.part44_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part48_stream_1",
-                    (
-                        "max(min(estimate.part47_stream_1, estimate.part34_stream_1 * fit(D, config.merge_1) //"
-                        " (estimate.part35_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part49_stream_1",
-                    "cdiv(estimate.part35_stream_1 * gpu.warp_size * estimate.part48_stream_1, fit(D, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
+                        " if stride5.partial_sum_stream_1 == 1 else 1, estimate.part35_stream_1),"
+                        " min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "cdiv(fit(D, config.merge_1), min(estimate.part35_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge_1), estimate.part48_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part49_stream_1)) * cdiv(1, min(1, estimate.part49_stream_1))"
+                        "max(min(estimate.part49_stream_1, estimate.part35_stream_1 * estimate.part36_stream_1 //"
+                        " (estimate.part37_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "estimate.part50_stream_1 * cdiv(estimate.part34_stream_1,"
-                        " min(estimate.part34_stream_1, estimate.part49_stream_1))"
+                        "cdiv(estimate.part37_stream_1 * gpu.warp_size * estimate.part50_stream_1,"
+                        " estimate.part36_stream_1)"
                     ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part47_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part51_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part51_stream_1, estimate.part50_stream_1))) + 1.0"
+                        "cdiv(estimate.part36_stream_1, min(estimate.part37_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part36_stream_1, estimate.part50_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part51_stream_1)) * cdiv(1, min(1, estimate.part51_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
                     (
-                        "min(min(estimate.part52_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part35_stream_1 * gpu.warp_size))"
+                        "estimate.part52_stream_1 * cdiv(estimate.part35_stream_1,"
+                        " min(estimate.part35_stream_1, estimate.part51_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part54_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part42_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
-                        " if stride5.partial_sum_stream_1 == 1 else 1.0), estimate.part40_stream_1"
-                        " if stride3.partial_sum_stream_1 == 1 else 1.0), estimate.part39_stream_1 /"
-                        " estimate.part39_stream_1 * (estimate.part40_stream_1"
-                        " if estimate.part39_stream_1 / estimate.part39_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part38_stream_1 *"
-                        " (estimate.part39_stream_1 / estimate.part39_stream_1"
-                        " if estimate.part38_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part41_stream_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part40_stream_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part39_stream_1 / estimate.part39_stream_1 *"
-                        " (estimate.part40_stream_1 if estimate.part39_stream_1 / estimate.part39_stream_1 >="
-                        " float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0), estimate.part38_stream_1 *"
-                        " (estimate.part39_stream_1 / estimate.part39_stream_1"
-                        " if estimate.part38_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part52_stream_1 - estimate.part53_stream_1) *"
-                        " float(estimate.part35_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part53_stream_1, estimate.part52_stream_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part55_stream_1",
-                    "float(cdiv(estimate.part37_stream_1, gpu.sms)) * estimate.part54_stream_1 / rate.clock",
+                    (
+                        "min(min(estimate.part54_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part37_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part56_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part44_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
+                        " if stride5.partial_sum_stream_1 == 1 else 1.0), estimate.part42_stream_1"
+                        " if stride3.partial_sum_stream_1 == 1 else 1.0), estimate.part41_stream_1 /"
+                        " estimate.part41_stream_1 * (estimate.part42_stream_1"
+                        " if estimate.part41_stream_1 / estimate.part41_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part40_stream_1 *"
+                        " (estimate.part41_stream_1 / estimate.part41_stream_1"
+                        " if estimate.part40_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part43_stream_1 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42_stream_1"
+                        " if stride3.dq == 1 else 1.0), estimate.part41_stream_1 / estimate.part41_stream_1 *"
+                        " (estimate.part42_stream_1 if estimate.part41_stream_1 / estimate.part41_stream_1 >="
+                        " float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0), estimate.part40_stream_1 *"
+                        " (estimate.part41_stream_1 / estimate.part41_stream_1"
+                        " if estimate.part40_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part54_stream_1 - estimate.part55_stream_1) *"
+                        " float(estimate.part37_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part57_stream_1",
+                    "float(cdiv(estimate.part39_stream_1, gpu.sms)) * estimate.part56_stream_1 / rate.clock",
+                ),
+                (
+                    "estimate.part58_stream_1",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, I)"
                     ),
                 ),
                 (
-                    "estimate.part57_stream_1",
+                    "estimate.part59_stream_1",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part58_stream_1",
+                    "estimate.part60_stream_1",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
                         " if want_dq else 0, D)"
                     ),
                 ),
                 (
-                    "estimate.part59_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 8)"
-                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part57_stream_1 < 16"
-                        " else estimate.part57_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part58_stream_1 < 16 else estimate.part58_stream_1, 16, 8)"
-                        " if stride1.dq == 1 else 1, fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part60_stream_1",
-                    (
-                        "min(estimate.part34_stream_1, cdiv(gpu.warp_size * estimate.part48_stream_1,"
-                        " fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
                     "estimate.part61_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part50_stream_1 + estimate.part51_stream_1 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part51_stream_1, estimate.part47_stream_1))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part50_stream_1,"
-                        " estimate.part59_stream_1)) + (0.0"
-                        " if min(estimate.part59_stream_1,"
-                        " cdiv(fit(D, config.merge_1), estimate.part35_stream_1 * gpu.warp_size)) =="
-                        " estimate.part48_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part50_stream_1))) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + float(estimate.part50_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part60_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part34_stream_1, estimate.part49_stream_1) >"
-                        " estimate.part60_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(1 if estimate.part58_stream_1 < 16 else estimate.part58_stream_1, 16, 8)"
+                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part59_stream_1 < 16"
+                        " else estimate.part59_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part60_stream_1 < 16 else estimate.part60_stream_1, 16, 8)"
+                        " if stride1.dq == 1 else 1, estimate.part36_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part62_stream_1",
                     (
-                        "float(cdiv(estimate.part37_stream_1, gpu.sms) * estimate.part35_stream_1 * gpu.warp_size) *"
-                        " estimate.part61_stream_1 / rate.lanes / rate.clock"
+                        "min(estimate.part35_stream_1, cdiv(gpu.warp_size * estimate.part50_stream_1,"
+                        " estimate.part36_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part63_stream_1",
                     (
-                        "max(float(cdiv(estimate.part37_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part53_stream_1, rate.threads) /"
-                        " float(estimate.part35_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part42_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part52_stream_1 + estimate.part53_stream_1 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53_stream_1, estimate.part49_stream_1))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part52_stream_1,"
+                        " estimate.part61_stream_1)) + (0.0"
+                        " if min(estimate.part61_stream_1,"
+                        " cdiv(estimate.part36_stream_1, estimate.part37_stream_1 * gpu.warp_size)) =="
+                        " estimate.part50_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part52_stream_1))) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + float(estimate.part52_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part62_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part35_stream_1, estimate.part51_stream_1) >"
+                        " estimate.part62_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part64_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part65_stream_1", "float(estimate.part37_stream_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part64_stream_1",
+                    (
+                        "float(cdiv(estimate.part39_stream_1, gpu.sms) * estimate.part37_stream_1 * gpu.warp_size) *"
+                        " estimate.part63_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part65_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part39_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part55_stream_1, rate.threads) /"
+                        " float(estimate.part37_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part44_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part66_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part67_stream_1", "float(estimate.part39_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1251,24 +1431,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -1540,6 +1720,7 @@ DESCRIPTION = runtime.Description(
                         " and E == min(E, main_tile(E, 16)) else 0))"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"),
                 (
                     "stream.redo_launch",
@@ -1783,9 +1964,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.j * ((stream.width + tile.i_r + tile.i_r // 2 + tile.i_r * 3) *"
                         " (estimate.part26 if estimate.part18 else 1) +"
-                        " (0 if estimate.part18 else stream.query_bytes * estimate.part26 // 4)) + tile.i_r *"
-                        " (2 * estimate.part24 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " (66 if estimate.part18 else 36))"
+                        " (0 if estimate.part18 else min(stream.query_bytes * estimate.part26 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.j))) + tile.i_r * (2 * estimate.part24 + stream.staged_bytes // 8))"
+                        " // (config.warps * gpu.warp_size) + (66 if estimate.part18 else 48))"
                     ),
                 ),
                 (
@@ -1795,26 +1976,26 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part29",
                     (
-                        "max(estimate.part27 - estimate.part28, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part27 - (estimate.part28 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part30",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part18 else 0)) *"
-                        " tile.i_r * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part27, estimate.part28))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.j * stream.query_bytes + tile.i_r *"
+                        " (max(config.stages - 1, 1) + (1 if estimate.part18 else 0)) * stream.staged_bytes + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part27, estimate.part28)) *"
+                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part31",
                     (
-                        "max(float(estimate.part13) / estimate.part30, 1.0)"
+                        "max(float(estimate.part13) / (estimate.part30 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part13), estimate.part30)"
+                        " else cdiv(float(estimate.part13), estimate.part30 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -1830,332 +2011,340 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part24 > 0 else max(config.stages - 1, 1)) + estimate.part32) + 0.0"
                     ),
                 ),
-                ("estimate.part34", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
-                ("estimate.part35", "fit(8, estimate.part34 * fit(D, config.merge) // 1024)"),
-                ("estimate.part36", "split.i_r * B * J * G"),
-                ("estimate.part37", "float(min(estimate.part2 * split.i_r, estimate.part36 * D) * 4)"),
-                ("estimate.part38", "tiles(B, 1) * tiles(J, 1) * tiles(G, 1)"),
-                ("estimate.part39", "estimate.part38 * tiles(D, fit(D, config.merge))"),
-                ("estimate.part40", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge)))"),
-                ("estimate.part41", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part42", "float(max(J, 1)) / float(max(J, 1))"),
-                ("estimate.part43", "1.0 * estimate.part40 * estimate.part41 * estimate.part42"),
-                ("estimate.part44", "estimate.part43 * float(max(split.i_r, 1)) * 4.0"),
                 (
-                    "estimate.part45",
+                    "estimate.part34",
+                    (
+                        "float(estimate.part12 * (stream.rows *"
+                        " (estimate.part20 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part20)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part35", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
+                ("estimate.part36", "fit(D, min(config.merge, 16384 // estimate.part35))"),
+                ("estimate.part37", "fit(8, estimate.part35 * estimate.part36 // 1024)"),
+                ("estimate.part38", "split.i_r * B * J * G"),
+                ("estimate.part39", "float(min(estimate.part2 * split.i_r, estimate.part38 * D) * 4)"),
+                ("estimate.part40", "tiles(B, 1) * tiles(J, 1) * tiles(G, 1)"),
+                ("estimate.part41", "cdiv(estimate.part40 * tiles(D, estimate.part36), gpu.sms)"),
+                ("estimate.part42", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part36))"),
+                ("estimate.part43", "float(max(G, 1)) / float(max(G, 1))"),
+                ("estimate.part44", "float(max(J, 1)) / float(max(J, 1))"),
+                ("estimate.part45", "1.0 * estimate.part42 * estimate.part43 * estimate.part44"),
+                ("estimate.part46", "estimate.part45 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part47",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.i_r)"
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part48",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, J)",
                 ),
                 (
-                    "estimate.part47",
+                    "estimate.part49",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G)",
                 ),
                 (
-                    "estimate.part48",
+                    "estimate.part50",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
                 ),
                 (
-                    "estimate.part49",
+                    "estimate.part51",
                     (
-                        "max(min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part34),"
-                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part35),"
                         " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part36))"
                     ),
                 ),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(estimate.part49, estimate.part34 * fit(D, config.merge) //"
-                        " (estimate.part35 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part51", "cdiv(estimate.part35 * gpu.warp_size * estimate.part50, fit(D, config.merge))"),
                 (
                     "estimate.part52",
                     (
-                        "cdiv(fit(D, config.merge), min(estimate.part35 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge), estimate.part50))) * cdiv(1, min(1, estimate.part51)) *"
-                        " cdiv(1, min(1, estimate.part51))"
+                        "max(min(estimate.part51, estimate.part35 * estimate.part36 //"
+                        " (estimate.part37 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part53", "estimate.part52 * cdiv(estimate.part34, min(estimate.part34, estimate.part51))"),
+                ("estimate.part53", "cdiv(estimate.part37 * gpu.warp_size * estimate.part52, estimate.part36)"),
                 (
                     "estimate.part54",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part53, estimate.part52))) + 1.0"
+                        "cdiv(estimate.part36, min(estimate.part37 * gpu.warp_size,"
+                        " cdiv(estimate.part36, estimate.part52))) * cdiv(1, min(1, estimate.part53)) *"
+                        " cdiv(1, min(1, estimate.part53))"
                     ),
                 ),
-                (
-                    "estimate.part55",
-                    "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
-                ),
+                ("estimate.part55", "estimate.part54 * cdiv(estimate.part35, min(estimate.part35, estimate.part53))"),
                 (
                     "estimate.part56",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part44 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part42 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part41 * (estimate.part42"
-                        " if estimate.part41 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part40 * (estimate.part41"
-                        " if estimate.part40 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part43 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part42 if stride3.dk == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 if estimate.part41 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
-                        " else 1.0), estimate.part40 * (estimate.part41 if estimate.part40 >= float(stride2.dk)"
-                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part54 - estimate.part55) *"
-                        " float(estimate.part35 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part55, estimate.part54))) + 1.0"
                     ),
                 ),
-                ("estimate.part57", "float(cdiv(estimate.part39, gpu.sms)) * estimate.part56 / rate.clock"),
+                (
+                    "estimate.part57",
+                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
+                ),
                 (
                     "estimate.part58",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part46 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part44 if stride3.partial_sum == 1"
+                        " else 1.0), estimate.part43 * (estimate.part44"
+                        " if estimate.part43 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part42 * (estimate.part43"
+                        " if estimate.part42 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part45 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part44 if stride3.dk == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part44 if estimate.part43 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
+                        " else 1.0), estimate.part42 * (estimate.part43 if estimate.part42 >= float(stride2.dk)"
+                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part56 - estimate.part57) *"
+                        " float(estimate.part37 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part59", "float(estimate.part41) * estimate.part58 / rate.clock"),
+                (
+                    "estimate.part60",
                     (
                         "gcd(16, stride4.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk"
                         " if want_dk else 0, J)"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part61",
                     (
                         "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride1.dk"
                         " if want_dk else 0, G)"
                     ),
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part62",
                     (
                         "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk"
                         " if want_dk else 0, D)"
                     ),
                 ),
                 (
-                    "estimate.part61",
-                    (
-                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 8) if stride3.dk == 1"
-                        " else 1, 1), min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 8)"
-                        " if stride2.dk == 1 else 1, 1), min(min(1 if estimate.part60 < 16"
-                        " else estimate.part60, 16, 8) if stride1.dk == 1 else 1, fit(D, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part62",
-                    "min(estimate.part34, cdiv(gpu.warp_size * estimate.part50, fit(D, config.merge)))",
-                ),
-                (
                     "estimate.part63",
                     (
+                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 8) if stride3.dk == 1"
+                        " else 1, 1), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8)"
+                        " if stride2.dk == 1 else 1, 1), min(min(1 if estimate.part62 < 16"
+                        " else estimate.part62, 16, 8) if stride1.dk == 1 else 1, estimate.part36))"
+                    ),
+                ),
+                ("estimate.part64", "min(estimate.part35, cdiv(gpu.warp_size * estimate.part52, estimate.part36))"),
+                (
+                    "estimate.part65",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part52 + estimate.part53 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53, estimate.part49)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part52, estimate.part61)) +"
-                        " (0.0 if min(estimate.part61, cdiv(fit(D, config.merge), estimate.part35 * gpu.warp_size)) =="
-                        " estimate.part50 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part52))) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + float(estimate.part52) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part62)) +"
-                        " (fitted.nest_across_warps if min(estimate.part34, estimate.part51) > estimate.part62"
+                        " (fitted.nest_issue * float(estimate.part54 + estimate.part55 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part55, estimate.part51)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part54, estimate.part63)) +"
+                        " (0.0 if min(estimate.part63, cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) =="
+                        " estimate.part52 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part54))) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + float(estimate.part54) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part64)) +"
+                        " (fitted.nest_across_warps if min(estimate.part35, estimate.part53) > estimate.part64"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part66",
                     (
-                        "float(cdiv(estimate.part39, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part63 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part41 * estimate.part37 * gpu.warp_size) * estimate.part65 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part65",
+                    "estimate.part67",
                     (
-                        "max(float(cdiv(estimate.part39, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part55, rate.threads) /"
-                        " float(estimate.part35 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part44), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part41) / max(min(min(min(rate.registers / estimate.part57, rate.threads)"
+                        " / float(estimate.part37 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part46), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part66", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part67", "float(estimate.part39) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part68", "fit(8, estimate.part34 * fit(E, config.merge) // 1024)"),
-                ("estimate.part69", "float(min(estimate.part4 * split.i_r, estimate.part36 * E) * 4)"),
-                ("estimate.part70", "estimate.part38 * tiles(E, fit(E, config.merge))"),
-                ("estimate.part71", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part72", "1.0 * estimate.part71 * estimate.part41 * estimate.part42"),
-                ("estimate.part73", "estimate.part72 * float(max(split.i_r, 1)) * 4.0"),
+                ("estimate.part68", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
-                    "estimate.part74",
+                    "estimate.part69",
+                    "float(estimate.part40 * tiles(D, estimate.part36)) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part70", "fit(E, min(config.merge, 16384 // estimate.part35))"),
+                ("estimate.part71", "fit(8, estimate.part35 * estimate.part70 // 1024)"),
+                ("estimate.part72", "float(min(estimate.part4 * split.i_r, estimate.part38 * E) * 4)"),
+                ("estimate.part73", "cdiv(estimate.part40 * tiles(E, estimate.part70), gpu.sms)"),
+                ("estimate.part74", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part70))"),
+                ("estimate.part75", "1.0 * estimate.part74 * estimate.part43 * estimate.part44"),
+                ("estimate.part76", "estimate.part75 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part77",
                     (
                         "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
                         " stride1.partial_sum_2, split.i_r)"
                     ),
                 ),
                 (
-                    "estimate.part75",
+                    "estimate.part78",
                     (
                         "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride2.partial_sum_2,"
                         " stride1.partial_sum_2, J)"
                     ),
                 ),
                 (
-                    "estimate.part76",
+                    "estimate.part79",
                     (
                         "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
                         " stride1.partial_sum_2, G)"
                     ),
                 ),
                 (
-                    "estimate.part77",
+                    "estimate.part80",
                     (
                         "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
                         " stride2.partial_sum_2, E)"
                     ),
                 ),
                 (
-                    "estimate.part78",
-                    (
-                        "max(min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
-                        " if stride5.partial_sum_2 == 1 else 1, estimate.part34),"
-                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "max(min(estimate.part78, estimate.part34 * fit(E, config.merge) //"
-                        " (estimate.part68 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part80", "cdiv(estimate.part68 * gpu.warp_size * estimate.part79, fit(E, config.merge))"),
-                (
                     "estimate.part81",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part68 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part79))) * cdiv(1, min(1, estimate.part80)) *"
-                        " cdiv(1, min(1, estimate.part80))"
+                        "max(min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
+                        " if stride5.partial_sum_2 == 1 else 1, estimate.part35),"
+                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part70))"
                     ),
                 ),
-                ("estimate.part82", "estimate.part81 * cdiv(estimate.part34, min(estimate.part34, estimate.part80))"),
                 (
-                    "estimate.part83",
+                    "estimate.part82",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part78 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part82) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part82, estimate.part81))) + 1.0"
+                        "max(min(estimate.part81, estimate.part35 * estimate.part70 //"
+                        " (estimate.part71 * gpu.warp_size)), 1)"
                     ),
                 ),
+                ("estimate.part83", "cdiv(estimate.part71 * gpu.warp_size * estimate.part82, estimate.part70)"),
                 (
                     "estimate.part84",
-                    "min(min(estimate.part83, 255.0), rate.registers / float(estimate.part68 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part85",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part73 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum_2 == 1 else 1.0), estimate.part42 if stride3.partial_sum_2 == 1"
-                        " else 1.0), estimate.part41 * (estimate.part42"
-                        " if estimate.part41 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part71 *"
-                        " (estimate.part41 if estimate.part71 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part72 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part42 if stride3.dv == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part42 if estimate.part41 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
-                        " else 1.0), estimate.part71 * (estimate.part41 if estimate.part71 >= float(stride2.dv)"
-                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part83 - estimate.part84) *"
-                        " float(estimate.part68 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "cdiv(estimate.part70, min(estimate.part71 * gpu.warp_size,"
+                        " cdiv(estimate.part70, estimate.part82))) * cdiv(1, min(1, estimate.part83)) *"
+                        " cdiv(1, min(1, estimate.part83))"
                     ),
                 ),
-                ("estimate.part86", "float(cdiv(estimate.part70, gpu.sms)) * estimate.part85 / rate.clock"),
+                ("estimate.part85", "estimate.part84 * cdiv(estimate.part35, min(estimate.part35, estimate.part83))"),
+                (
+                    "estimate.part86",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part85) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part85, estimate.part84))) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part87",
+                    "min(min(estimate.part86, 255.0), rate.registers / float(estimate.part71 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part88",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part76 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
+                        " if stride5.partial_sum_2 == 1 else 1.0), estimate.part44 if stride3.partial_sum_2 == 1"
+                        " else 1.0), estimate.part43 * (estimate.part44"
+                        " if estimate.part43 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part74 *"
+                        " (estimate.part43 if estimate.part74 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part75 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part44 if stride3.dv == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part44 if estimate.part43 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
+                        " else 1.0), estimate.part74 * (estimate.part43 if estimate.part74 >= float(stride2.dv)"
+                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part86 - estimate.part87) *"
+                        " float(estimate.part71 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part89", "float(estimate.part73) * estimate.part88 / rate.clock"),
+                (
+                    "estimate.part90",
                     (
                         "gcd(16, stride4.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv"
                         " if want_dv else 0, J)"
                     ),
                 ),
                 (
-                    "estimate.part88",
+                    "estimate.part91",
                     (
                         "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride1.dv"
                         " if want_dv else 0, G)"
                     ),
                 ),
                 (
-                    "estimate.part89",
+                    "estimate.part92",
                     (
                         "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv"
                         " if want_dv else 0, E)"
                     ),
                 ),
                 (
-                    "estimate.part90",
+                    "estimate.part93",
                     (
-                        "max(min(min(1 if estimate.part87 < 16 else estimate.part87, 16, 8) if stride3.dv == 1"
-                        " else 1, 1), min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 8)"
-                        " if stride2.dv == 1 else 1, 1), min(min(1 if estimate.part89 < 16"
-                        " else estimate.part89, 16, 8) if stride1.dv == 1 else 1, fit(E, config.merge)))"
+                        "max(min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 8) if stride3.dv == 1"
+                        " else 1, 1), min(min(1 if estimate.part91 < 16 else estimate.part91, 16, 8)"
+                        " if stride2.dv == 1 else 1, 1), min(min(1 if estimate.part92 < 16"
+                        " else estimate.part92, 16, 8) if stride1.dv == 1 else 1, estimate.part70))"
                     ),
                 ),
+                ("estimate.part94", "min(estimate.part35, cdiv(gpu.warp_size * estimate.part82, estimate.part70))"),
                 (
-                    "estimate.part91",
-                    "min(estimate.part34, cdiv(gpu.warp_size * estimate.part79, fit(E, config.merge)))",
-                ),
-                (
-                    "estimate.part92",
+                    "estimate.part95",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(1 + (8 if want_dv else 0) + estimate.part81 *"
-                        " (1 if want_dv else 0) + estimate.part82 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part82, estimate.part78)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part81, estimate.part90)) +"
-                        " (0.0 if min(estimate.part90, cdiv(fit(E, config.merge), estimate.part68 * gpu.warp_size)) =="
-                        " estimate.part79 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part81))) / 1.0 if want_dv else 0.0)) +"
-                        " (0.0 + float(estimate.part81) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part91)) +"
-                        " (fitted.nest_across_warps if min(estimate.part34, estimate.part80) > estimate.part91"
+                        " (fitted.nest_issue * float(1 + (8 if want_dv else 0) + estimate.part84 *"
+                        " (1 if want_dv else 0) + estimate.part85 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part85, estimate.part81)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part84, estimate.part93)) +"
+                        " (0.0 if min(estimate.part93, cdiv(estimate.part70, estimate.part71 * gpu.warp_size)) =="
+                        " estimate.part82 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part84))) / 1.0 if want_dv else 0.0)) +"
+                        " (0.0 + float(estimate.part84) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part94)) +"
+                        " (fitted.nest_across_warps if min(estimate.part35, estimate.part83) > estimate.part94"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part93",
+                    "estimate.part96",
                     (
-                        "float(cdiv(estimate.part70, gpu.sms) * estimate.part68 * gpu.warp_size) * estimate.part92 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part73 * estimate.part71 * gpu.warp_size) * estimate.part95 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part94",
+                    "estimate.part97",
                     (
-                        "max(float(cdiv(estimate.part70, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part84, rate.threads) /"
-                        " float(estimate.part68 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part73), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part73) / max(min(min(min(rate.registers / estimate.part87, rate.threads)"
+                        " / float(estimate.part71 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part76), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part95", "float(estimate.part70) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part98",
+                    "float(estimate.part40 * tiles(E, estimate.part70)) * fitted.nest_dispatch / rate.clock",
+                ),
                 ("invariance.batch", "B + J"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G"),
@@ -2170,7 +2359,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
-                "config.variant_1 != 'stream' or max(D, E) <= 1024 and D <= 512 and R > 0",
+                (
+                    "config.variant_1 != 'stream' or max(D, E) <= 1024"
+                    " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                ),
                 "config.variant_1 != 'stream' or tile.i_1 * max(stream.width_stream_1, tile.j_1) <= 65536",
                 "config.variant_1 != 'stream' or tile.j_1 >= 16",
                 "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024",
@@ -2615,7 +2807,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "J",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.j_1 == 1 and tile.i_1 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
+                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
+                            " or config.overlap_1 == 'within' else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.i_1",
                         "R",
@@ -2732,7 +2929,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "J",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.j_1 == 1 and tile.i_1 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
+                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
+                            " or config.overlap_1 == 'within' else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.i_1",
                         "R",
@@ -2762,21 +2964,46 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "dropout_attention_backward_dq_dk_dv_dq_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) * tiles(D, fit(D, config.merge_1))"
+                        "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) *"
+                        " tiles(D, fit(D, min(config.merge_1, 16384 //"
+                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.j_1 > 1 and want_dq else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) * fit(D, config.merge_1) //"
-                        " 1024)"
+                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) *"
+                        " fit(D, min(config.merge_1, 16384 //"
+                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("dq", "partial_sum_stream_1"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge_1))", "tiles(G * R, 1)", "tiles(I, 1)", "I", "G", "R", "D",
-                        "split.j_1", "dtype(call.int)", "1", "1", "fit(D, config.merge_1)",
-                        "divides(fit(D, config.merge_1), D)", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
-                        "config.overlap_1", "want_dq", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
+                        ),
+                        "tiles(G * R, 1)",
+                        "tiles(I, 1)",
+                        "I",
+                        "G",
+                        "R",
+                        "D",
+                        "split.j_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))), D)"
+                        ),
+                        "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
+                        "config.overlap_1",
+                        "want_dq",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -2990,7 +3217,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "J",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, 16)",
@@ -3051,7 +3283,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "J",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, 16)",
@@ -3085,18 +3322,24 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "dropout_attention_backward_dq_dk_dv_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(J, 1) * tiles(G, 1) * tiles(D, fit(D, config.merge)) if split.i_r > 1"
+                        "tiles(B, 1) * tiles(J, 1) * tiles(G, 1) *"
+                        " tiles(D, fit(D, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1"
                         " and want_dk else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) * fit(D, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
+                        " fit(D, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dk", "partial_sum"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge))",
+                        (
+                            "tiles(D, fit(D, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
+                        ),
                         "tiles(G, 1)",
                         "tiles(J, 1)",
                         "G",
@@ -3106,8 +3349,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(D, config.merge)",
-                        "divides(fit(D, config.merge), D)",
+                        "fit(D, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
+                        (
+                            "divides(fit(D, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), D)"
+                        ),
                         "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "want_dk",
@@ -3117,20 +3363,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "dropout_attention_backward_dq_dk_dv_stream_merge_2",
                     programs=(
-                        "tiles(B, 1) * tiles(J, 1) * tiles(G, 1) * tiles(E, fit(E, config.merge)) if split.i_r > 1"
+                        "tiles(B, 1) * tiles(J, 1) * tiles(G, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1"
                         " and want_dv else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) * fit(E, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dv", "partial_sum_2"),
                     scalars=("p",),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(G, 1)", "tiles(J, 1)", "G", "E", "J", "split.i_r",
-                        "dtype(call.int)", "1", "1", "fit(E, config.merge)", "divides(fit(E, config.merge), E)",
-                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128", "config.overlap", "want_dv",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
+                        ),
+                        "tiles(G, 1)",
+                        "tiles(J, 1)",
+                        "G",
+                        "E",
+                        "J",
+                        "split.i_r",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), E)"
+                        ),
+                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
+                        "config.overlap",
+                        "want_dv",
                         "dtype(T)",
                     ),
                 ),
@@ -3138,9 +3405,10 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="e937ace50b7f",
+            digest="032f13da64bc",
             applies=(
-                "max(D, E) <= 1024 and D <= 512 and R > 0 and not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)"
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                " and not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)"
             ),
             preferred="True",
             knobs=(
@@ -3148,7 +3416,10 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "operands_1",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -3159,7 +3430,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'"
+                            " if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                     group="_1",
@@ -3188,7 +3460,19 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_1",
                 ),
-                runtime.Knob("group_1", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1", group="_1"),
+                runtime.Knob(
+                    "group_1",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob("merge_1", (8, 16, 32, 64, 128, 256), "128", group="_1"),
                 runtime.Knob(
                     "overlap_1",
@@ -3249,6 +3533,15 @@ DESCRIPTION = runtime.Description(
                     "warps_1",
                     (1, 2, 4, 8, 16),
                     "8 if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i_1 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
+                            " gpu.sms and tile.i_1 > 16 and tile.j_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.i_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -3280,27 +3573,76 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
                         " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1),"
                             " 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_1, tile.i_1), 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                     ),
                     group="_1",
@@ -3311,7 +3653,20 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i_1 == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.key_bytes_stream_1 <= 32768 else 255"
+                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.i_1 == 64"
+                            " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.i_1 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) >"
+                            " gpu.sms and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <="
+                            " 32768 and config.warps_1 == 4 else 255"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -3470,24 +3825,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part31_stream_1 - 1.0) * estimate.part9_stream_1 + estimate.part31_stream_1 *"
                 " estimate.part15_stream_1 * estimate.part33_stream_1,"
                 " float(cdiv(estimate.part14_stream_1, split.j_1)) * estimate.part33_stream_1) / rate.clock,"
-                " estimate.part16_stream_1 * estimate.part32_stream_1 / rate.clock,"
-                " float(estimate.part10_stream_1 * (stream.rows_stream_1 *"
-                " (estimate.part19_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part19_stream_1)) / rate.memory)) +"
+                " estimate.part16_stream_1 * estimate.part32_stream_1 / rate.clock, estimate.part34_stream_1"
+                " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                " or estimate.part31_stream_1 <= 1.0"
+                " else max(estimate.part34_stream_1, estimate.part34_stream_1 *"
+                " ((estimate.part31_stream_1 - 1.0) * estimate.part30_stream_1 * float(gpu.sms) /"
+                " float(estimate.part11_stream_1)) + estimate.part15_stream_1 * estimate.part33_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part36_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36_stream_1, 1.0), 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part38_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38_stream_1, 1.0), 0.0) +"
                 " (0.0 + (float(estimate.part2_stream_1 * D * 2) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part55_stream_1, estimate.part62_stream_1,"
-                " (estimate.part63_stream_1 * (estimate.part64_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part34_stream_1, estimate.part49_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part61_stream_1 *"
-                " max(float(estimate.part35_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part54_stream_1) + max(estimate.part63_stream_1 * estimate.part64_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part65_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part55_stream_1 + estimate.part62_stream_1 + estimate.part65_stream_1)"
+                " estimate.part57_stream_1, estimate.part64_stream_1,"
+                " (estimate.part65_stream_1 * (estimate.part66_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35_stream_1, estimate.part51_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part63_stream_1 *"
+                " max(float(estimate.part37_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part56_stream_1) + max(estimate.part65_stream_1 * estimate.part66_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part67_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part57_stream_1 + estimate.part64_stream_1 + estimate.part67_stream_1)"
                 " if split.j_1 > 1 and want_dq else 0.0) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
@@ -3780,6 +4137,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v_stream_1 * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 ("stream.works_stream_1", "tiles(I * R, tile.i_1) * tiles(B, 1) * tiles(G, 1) * split.j_1"),
                 (
                     "stream.redo_launch_stream_1",
@@ -4035,10 +4393,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.i_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
                         " (estimate.part26_stream_1 if estimate.part17_stream_1 else 1) +"
-                        " (0 if estimate.part17_stream_1 else stream.query_bytes_stream_1 * estimate.part26_stream_1"
-                        " // 4)) + tile.j_1 * (2 * estimate.part24_stream_1 +"
-                        " (0 if config.loads_1 == 'tma' else stream.key_bytes_stream_1 // 8))) //"
-                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part17_stream_1 else 36))"
+                        " (0 if estimate.part17_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part26_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.i_1))) + tile.j_1 *"
+                        " (2 * estimate.part24_stream_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part17_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -4048,28 +4408,28 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part29_stream_1",
                     (
-                        "max(estimate.part27_stream_1 - estimate.part28_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part27_stream_1 - (estimate.part28_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part30_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part17_stream_1 else 0)) * tile.j_1 *"
-                        " stream.key_bytes_stream_1 + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part27_stream_1, estimate.part28_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part17_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part27_stream_1, estimate.part28_stream_1)) * 4.0 //"
+                        " float(config.warps_1)), rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part31_stream_1",
                     (
-                        "max(float(estimate.part11_stream_1) / estimate.part30_stream_1, 1.0)"
+                        "max(float(estimate.part11_stream_1) / (estimate.part30_stream_1 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
-                        " else cdiv(float(estimate.part11_stream_1), estimate.part30_stream_1)"
+                        " else cdiv(float(estimate.part11_stream_1), estimate.part30_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -4090,217 +4450,232 @@ DESCRIPTION = runtime.Description(
                         " estimate.part32_stream_1) + 0.0"
                     ),
                 ),
-                ("estimate.part34_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
-                ("estimate.part35_stream_1", "fit(8, estimate.part34_stream_1 * fit(D, config.merge_1) // 1024)"),
                 (
-                    "estimate.part36_stream_1",
+                    "estimate.part34_stream_1",
+                    (
+                        "float(estimate.part10_stream_1 *"
+                        " (stream.rows_stream_1 * (estimate.part19_stream_1 + stream.width_stream_1 *"
+                        " (4 * split.j_1 if split.j_1 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part19_stream_1)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part35_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
+                ("estimate.part36_stream_1", "fit(D, min(config.merge_1, 16384 // estimate.part35_stream_1))"),
+                ("estimate.part37_stream_1", "fit(8, estimate.part35_stream_1 * estimate.part36_stream_1 // 1024)"),
+                (
+                    "estimate.part38_stream_1",
                     "float(min(estimate.part2_stream_1 * D * split.j_1, split.j_1 * B * I * G * R * D) * 4)",
                 ),
                 (
-                    "estimate.part37_stream_1",
-                    "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) * tiles(D, fit(D, config.merge_1))",
+                    "estimate.part39_stream_1",
+                    "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) * tiles(D, estimate.part36_stream_1)",
                 ),
-                ("estimate.part38_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge_1)))"),
-                ("estimate.part39_stream_1", "float(max(G * R, 1))"),
-                ("estimate.part40_stream_1", "float(max(I, 1)) / float(max(I, 1))"),
-                (
-                    "estimate.part41_stream_1",
-                    (
-                        "1.0 * estimate.part38_stream_1 * (estimate.part39_stream_1 / estimate.part39_stream_1) *"
-                        " estimate.part40_stream_1"
-                    ),
-                ),
-                ("estimate.part42_stream_1", "estimate.part41_stream_1 * float(max(split.j_1, 1)) * 4.0"),
+                ("estimate.part40_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part36_stream_1))"),
+                ("estimate.part41_stream_1", "float(max(G * R, 1))"),
+                ("estimate.part42_stream_1", "float(max(I, 1)) / float(max(I, 1))"),
                 (
                     "estimate.part43_stream_1",
+                    (
+                        "1.0 * estimate.part40_stream_1 * (estimate.part41_stream_1 / estimate.part41_stream_1) *"
+                        " estimate.part42_stream_1"
+                    ),
+                ),
+                ("estimate.part44_stream_1", "estimate.part43_stream_1 * float(max(split.j_1, 1)) * 4.0"),
+                (
+                    "estimate.part45_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, split.j_1)"
                     ),
                 ),
                 (
-                    "estimate.part44_stream_1",
+                    "estimate.part46_stream_1",
                     (
                         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, stride1.partial_sum_stream_1, I)"
                     ),
                 ),
                 (
-                    "estimate.part45_stream_1",
+                    "estimate.part47_stream_1",
                     (
                         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
                         " stride3.partial_sum_stream_1, stride1.partial_sum_stream_1, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part46_stream_1",
+                    "estimate.part48_stream_1",
                     (
                         "gcd(16, stride5.partial_sum_stream_1, stride4.partial_sum_stream_1,"
                         " stride3.partial_sum_stream_1, stride2.partial_sum_stream_1, D)"
                     ),
                 ),
                 (
-                    "estimate.part47_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part43_stream_1 < 16 else estimate.part43_stream_1, 16, 4)"
-                        " if stride5.partial_sum_stream_1 == 1 else 1, estimate.part34_stream_1),"
-                        " min(min(1 if estimate.part44_stream_1 < 16 else estimate.part44_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part48_stream_1",
-                    (
-                        "max(min(estimate.part47_stream_1, estimate.part34_stream_1 * fit(D, config.merge_1) //"
-                        " (estimate.part35_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part49_stream_1",
-                    "cdiv(estimate.part35_stream_1 * gpu.warp_size * estimate.part48_stream_1, fit(D, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part45_stream_1 < 16 else estimate.part45_stream_1, 16, 4)"
+                        " if stride5.partial_sum_stream_1 == 1 else 1, estimate.part35_stream_1),"
+                        " min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part50_stream_1",
                     (
-                        "cdiv(fit(D, config.merge_1), min(estimate.part35_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge_1), estimate.part48_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part49_stream_1)) * cdiv(1, min(1, estimate.part49_stream_1))"
+                        "max(min(estimate.part49_stream_1, estimate.part35_stream_1 * estimate.part36_stream_1 //"
+                        " (estimate.part37_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part51_stream_1",
                     (
-                        "estimate.part50_stream_1 * cdiv(estimate.part34_stream_1,"
-                        " min(estimate.part34_stream_1, estimate.part49_stream_1))"
+                        "cdiv(estimate.part37_stream_1 * gpu.warp_size * estimate.part50_stream_1,"
+                        " estimate.part36_stream_1)"
                     ),
                 ),
                 (
                     "estimate.part52_stream_1",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part47_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part51_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part51_stream_1, estimate.part50_stream_1))) + 1.0"
+                        "cdiv(estimate.part36_stream_1, min(estimate.part37_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part36_stream_1, estimate.part50_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part51_stream_1)) * cdiv(1, min(1, estimate.part51_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part53_stream_1",
                     (
-                        "min(min(estimate.part52_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part35_stream_1 * gpu.warp_size))"
+                        "estimate.part52_stream_1 * cdiv(estimate.part35_stream_1,"
+                        " min(estimate.part35_stream_1, estimate.part51_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part54_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part42_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
-                        " if stride5.partial_sum_stream_1 == 1 else 1.0), estimate.part40_stream_1"
-                        " if stride3.partial_sum_stream_1 == 1 else 1.0), estimate.part39_stream_1 /"
-                        " estimate.part39_stream_1 * (estimate.part40_stream_1"
-                        " if estimate.part39_stream_1 / estimate.part39_stream_1 >="
-                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part38_stream_1 *"
-                        " (estimate.part39_stream_1 / estimate.part39_stream_1"
-                        " if estimate.part38_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part41_stream_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part40_stream_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part39_stream_1 / estimate.part39_stream_1 *"
-                        " (estimate.part40_stream_1 if estimate.part39_stream_1 / estimate.part39_stream_1 >="
-                        " float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0), estimate.part38_stream_1 *"
-                        " (estimate.part39_stream_1 / estimate.part39_stream_1"
-                        " if estimate.part38_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part52_stream_1 - estimate.part53_stream_1) *"
-                        " float(estimate.part35_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part49_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part53_stream_1, estimate.part52_stream_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part55_stream_1",
-                    "float(cdiv(estimate.part37_stream_1, gpu.sms)) * estimate.part54_stream_1 / rate.clock",
+                    (
+                        "min(min(estimate.part54_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part37_stream_1 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part56_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part44_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
+                        " if stride5.partial_sum_stream_1 == 1 else 1.0), estimate.part42_stream_1"
+                        " if stride3.partial_sum_stream_1 == 1 else 1.0), estimate.part41_stream_1 /"
+                        " estimate.part41_stream_1 * (estimate.part42_stream_1"
+                        " if estimate.part41_stream_1 / estimate.part41_stream_1 >="
+                        " float(stride3.partial_sum_stream_1) else 1.0) if stride2.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part40_stream_1 *"
+                        " (estimate.part41_stream_1 / estimate.part41_stream_1"
+                        " if estimate.part40_stream_1 >= float(stride2.partial_sum_stream_1) else 1.0)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part43_stream_1 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42_stream_1"
+                        " if stride3.dq == 1 else 1.0), estimate.part41_stream_1 / estimate.part41_stream_1 *"
+                        " (estimate.part42_stream_1 if estimate.part41_stream_1 / estimate.part41_stream_1 >="
+                        " float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0), estimate.part40_stream_1 *"
+                        " (estimate.part41_stream_1 / estimate.part41_stream_1"
+                        " if estimate.part40_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part54_stream_1 - estimate.part55_stream_1) *"
+                        " float(estimate.part37_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part57_stream_1",
+                    "float(cdiv(estimate.part39_stream_1, gpu.sms)) * estimate.part56_stream_1 / rate.clock",
+                ),
+                (
+                    "estimate.part58_stream_1",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, I)"
                     ),
                 ),
                 (
-                    "estimate.part57_stream_1",
+                    "estimate.part59_stream_1",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part58_stream_1",
+                    "estimate.part60_stream_1",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
                         " if want_dq else 0, D)"
                     ),
                 ),
                 (
-                    "estimate.part59_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part56_stream_1 < 16 else estimate.part56_stream_1, 16, 8)"
-                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part57_stream_1 < 16"
-                        " else estimate.part57_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part58_stream_1 < 16 else estimate.part58_stream_1, 16, 8)"
-                        " if stride1.dq == 1 else 1, fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part60_stream_1",
-                    (
-                        "min(estimate.part34_stream_1, cdiv(gpu.warp_size * estimate.part48_stream_1,"
-                        " fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
                     "estimate.part61_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part50_stream_1 + estimate.part51_stream_1 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part51_stream_1, estimate.part47_stream_1))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part50_stream_1,"
-                        " estimate.part59_stream_1)) + (0.0"
-                        " if min(estimate.part59_stream_1,"
-                        " cdiv(fit(D, config.merge_1), estimate.part35_stream_1 * gpu.warp_size)) =="
-                        " estimate.part48_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part50_stream_1))) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + float(estimate.part50_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part60_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part34_stream_1, estimate.part49_stream_1) >"
-                        " estimate.part60_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(1 if estimate.part58_stream_1 < 16 else estimate.part58_stream_1, 16, 8)"
+                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part59_stream_1 < 16"
+                        " else estimate.part59_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part60_stream_1 < 16 else estimate.part60_stream_1, 16, 8)"
+                        " if stride1.dq == 1 else 1, estimate.part36_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part62_stream_1",
                     (
-                        "float(cdiv(estimate.part37_stream_1, gpu.sms) * estimate.part35_stream_1 * gpu.warp_size) *"
-                        " estimate.part61_stream_1 / rate.lanes / rate.clock"
+                        "min(estimate.part35_stream_1, cdiv(gpu.warp_size * estimate.part50_stream_1,"
+                        " estimate.part36_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part63_stream_1",
                     (
-                        "max(float(cdiv(estimate.part37_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part53_stream_1, rate.threads) /"
-                        " float(estimate.part35_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part42_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part52_stream_1 + estimate.part53_stream_1 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part53_stream_1, estimate.part49_stream_1))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part52_stream_1,"
+                        " estimate.part61_stream_1)) + (0.0"
+                        " if min(estimate.part61_stream_1,"
+                        " cdiv(estimate.part36_stream_1, estimate.part37_stream_1 * gpu.warp_size)) =="
+                        " estimate.part50_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part52_stream_1))) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + float(estimate.part52_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part62_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part35_stream_1, estimate.part51_stream_1) >"
+                        " estimate.part62_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part64_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part65_stream_1", "float(estimate.part37_stream_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part64_stream_1",
+                    (
+                        "float(cdiv(estimate.part39_stream_1, gpu.sms) * estimate.part37_stream_1 * gpu.warp_size) *"
+                        " estimate.part63_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part65_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part39_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part55_stream_1, rate.threads) /"
+                        " float(estimate.part37_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part44_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part66_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part67_stream_1", "float(estimate.part39_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -4310,24 +4685,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -4981,7 +5356,10 @@ DESCRIPTION = runtime.Description(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
-                "config.variant_1 != 'stream' or max(D, E) <= 1024 and D <= 512 and R > 0",
+                (
+                    "config.variant_1 != 'stream' or max(D, E) <= 1024"
+                    " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                ),
                 "config.variant_1 != 'stream' or tile.i_1 * max(stream.width_stream_1, tile.j_1) <= 65536",
                 "config.variant_1 != 'stream' or tile.j_1 >= 16",
                 "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024",
@@ -5340,7 +5718,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "J",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.j_1 == 1 and tile.i_1 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
+                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
+                            " or config.overlap_1 == 'within' else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.i_1",
                         "R",
@@ -5457,7 +5840,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "J",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.j_1 == 1 and tile.i_1 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_1, tile.i_1), 1) > gpu.sms"
+                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
+                            " or config.overlap_1 == 'within' else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "tile.i_1",
                         "R",
@@ -5487,21 +5875,46 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "dropout_attention_backward_dq_dk_dv_dq_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) * tiles(D, fit(D, config.merge_1))"
+                        "tiles(B, 1) * tiles(I, 1) * tiles(G * R, 1) *"
+                        " tiles(D, fit(D, min(config.merge_1, 16384 //"
+                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.j_1 > 1 and want_dq else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) * fit(D, config.merge_1) //"
-                        " 1024)"
+                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) *"
+                        " fit(D, min(config.merge_1, 16384 //"
+                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("dq", "partial_sum_stream_1"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge_1))", "tiles(G * R, 1)", "tiles(I, 1)", "I", "G", "R", "D",
-                        "split.j_1", "dtype(call.int)", "1", "1", "fit(D, config.merge_1)",
-                        "divides(fit(D, config.merge_1), D)", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
-                        "config.overlap_1", "want_dq", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
+                        ),
+                        "tiles(G * R, 1)",
+                        "tiles(I, 1)",
+                        "I",
+                        "G",
+                        "R",
+                        "D",
+                        "split.j_1",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))), D)"
+                        ),
+                        "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
+                        "config.overlap_1",
+                        "want_dq",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -5561,7 +5974,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="0441c556db56",
+            digest="f30c12b91b0d",
             applies=(
                 "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
                 " and R > 0 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -5907,7 +6320,41 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "split.i_r",
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
+                    (
+                        "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
+                        " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
+                        " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
+                        ),
+                        (
+                            "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
@@ -5939,35 +6386,58 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part18_tiled_1 + estimate.part25_tiled_1 + estimate.part28_tiled_1) if want_dq else 0.0))"
                 " + (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * J * G * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " else float(estimate.part2)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
                 " * (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * J * G * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part2 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part5 * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " else float(estimate.part4)) * 2.0 / rate.memory if config.operands == 'aligned'"
                 " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part5 * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
-                " and estimate.part6 else 0.0) + ((fitted.stream_hopper_launch +"
+                " * (estimate.part6 * float(D) if abs(estimate.part6 * float(D)) >= 4.611686018427388e+18"
+                " else float(estimate.part7 * D)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and estimate.part5 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
+                " * (estimate.part6 * float(E) if abs(estimate.part6 * float(E)) >= 4.611686018427388e+18"
+                " else float(estimate.part7 * E)) * 2.0 / rate.memory if config.operands == 'aligned'"
+                " and estimate.part8 else 0.0) + ((fitted.stream_hopper_launch +"
                 " (2.0 * fitted.stream_clear_counter +"
-                " (estimate.part7 if abs(estimate.part7) >= 4.611686018427388e+18 else float(4 * estimate.part5 * D))"
-                " / rate.memory * rate.clock) + estimate.part10 *"
+                " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(4 * estimate.part7 * D))"
+                " / rate.memory * rate.clock) + estimate.part12 *"
                 " (fitted.stream_backward_tile + 0.0 * fitted.stream_search)) / rate.clock +"
-                " overlapped(0.0 + estimate.part14 *"
-                " (float(R) * (1.25 * (float(256 * (max(8192 // stream.padded, 32 + 8192 // stream.padded // 2) *"
-                " (stream.padded + stream.padded) + 8192 // stream.padded * (stream.padded + stream.padded))) /"
-                " rate.mma) * fitted.stream_backward_wgmma)) / rate.clock + estimate.part14 *"
-                " (float(R) * (estimate.part15 * (float(14 +"
-                " (7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) + (17 if given.seed else 0)"
-                " + (16 if given.cap else 4)) * fitted.stream_score +"
+                " overlapped(0.0 + estimate.part17 *"
+                " (float(R) * (1.25 * (float(256 * (max(estimate.part13, 32 + estimate.part13 // 2) *"
+                " (stream.padded + stream.padded) + estimate.part13 * (stream.padded + stream.padded))) / rate.mma) *"
+                " fitted.stream_backward_wgmma)) / rate.clock + estimate.part17 *"
+                " (float(R) * (float(128 * estimate.part13) *"
+                " (float(14 + (7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) +"
+                " (17 if given.seed else 0) + (16 if given.cap else 4)) * fitted.stream_score +"
                 " float(3 + (1 if causal or given.ahead else 0) + 1) * fitted.stream_mask *"
-                " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part13, 1.0) + 2.0 + 0.0 *"
-                " fitted.stream_softmax) / rate.lanes * fitted.stream_backward_lanes)) / rate.clock + estimate.part14"
-                " * (float(R) * (estimate.part15 * (0.0 * fitted.stream_unaligned_bias) / rate.lanes)) / rate.clock,"
-                " float(estimate.part8 * (stream.rows * (estimate.part16 + stream.width * 2) +"
+                " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part16, 1.0) + 2.0 + 0.0 *"
+                " fitted.stream_softmax) / rate.lanes * fitted.stream_backward_lanes)) / rate.clock + estimate.part17"
+                " * (float(R) * (float(128 * estimate.part13) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes)) /"
+                " rate.clock, float(estimate.part10 *"
+                " (stream.rows * (estimate.part18 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
                 " min(stream.most_seen + stream.rows, stream.columns) *"
-                " (estimate.part16 + 2 * min(D, stream.padded) + 2 * min(E, stream.padded)))) / rate.memory)) +"
+                " (estimate.part18 + 2 * min(D, stream.padded) + 2 * min(E, stream.padded)))) / rate.memory)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part23) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part25 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part25, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part2 * 2) if want_dk else 0.0))) / rate.memory, estimate.part46,"
+                " estimate.part53, (estimate.part54 *"
+                " (estimate.part55 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part41)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part52 * max(estimate.part23 / 4.0, fitted.nest_instruction_latency) + estimate.part45) +"
+                " max(estimate.part54 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part56) + fitted.nest_not_overlapped *"
+                " (estimate.part46 + estimate.part53 + estimate.part56) if split.i_r > 1 and want_dk else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part60) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part61 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part61, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part4 * 2) if want_dv else 0.0))) / rate.memory, estimate.part82,"
+                " estimate.part89, (estimate.part90 *"
+                " (estimate.part55 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part77)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part88 * max(estimate.part60 / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
+                " max(estimate.part90 * estimate.part55 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part91) + fitted.nest_not_overlapped *"
+                " (estimate.part82 + estimate.part89 + estimate.part91) if split.i_r > 1 and want_dv else 0.0) +"
                 " (fitted.stream_launch / rate.clock if want_dq else 0.0) +"
                 " (fitted.stream_launch / rate.clock if want_dk or want_dv else 0.0))"
             ),
@@ -6300,6 +6770,16 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part27_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 ("estimate.part28_tiled_1", "float(estimate.part2_tiled_1) * fitted.nest_dispatch / rate.clock"),
+                ("stride5.partial_sum", "B * J * G * D if split.i_r > 1 else 0"),
+                ("stride4.partial_sum", "J * G * D if B > 1 else 0"),
+                ("stride3.partial_sum", "G * D if J > 1 else 0"),
+                ("stride2.partial_sum", "D if G > 1 else 0"),
+                ("stride1.partial_sum", "1 if D > 1 else 0"),
+                ("stride5.partial_sum_2", "B * J * G * E if split.i_r > 1 else 0"),
+                ("stride4.partial_sum_2", "J * G * E if B > 1 else 0"),
+                ("stride3.partial_sum_2", "G * E if J > 1 else 0"),
+                ("stride2.partial_sum_2", "E if G > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if E > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
                 ("stride4.k_aligned", "J * G * cdiv(D, 16) * 16 if B > 1 else 0"),
@@ -6598,66 +7078,419 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part1", "float(B * J) * float(G)"),
+                ("estimate.part2", "B * J * G * D"),
                 (
-                    "estimate.part2",
+                    "estimate.part3",
                     (
                         "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
                     ),
                 ),
+                ("estimate.part4", "B * J * G * E"),
                 (
-                    "estimate.part3",
+                    "estimate.part5",
                     (
                         "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                     ),
                 ),
-                ("estimate.part4", "float(B * I) * float(G * R)"),
-                ("estimate.part5", "B * I * G * R"),
+                ("estimate.part6", "float(B * I) * float(G * R)"),
+                ("estimate.part7", "B * I * G * R"),
                 (
-                    "estimate.part6",
+                    "estimate.part8",
                     (
                         "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                         " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
                     ),
                 ),
-                ("estimate.part7", "4.0 * (estimate.part4 * float(D))"),
-                ("estimate.part8", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part9", "max(estimate.part8 * tiles(stream.rows, 128), 1)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(float(estimate.part9) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part9, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part11", "min(128, stream.rows) if stream.most_seen < stream.columns else 0"),
+                ("estimate.part9", "4.0 * (estimate.part6 * float(D))"),
+                ("estimate.part10", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part11", "max(estimate.part10 * tiles(stream.rows, 128), 1) * split.i_r"),
                 (
                     "estimate.part12",
-                    "float(cdiv(min(stream.most_seen + estimate.part11, stream.columns), 8192 // stream.padded))",
+                    (
+                        "max(float(estimate.part11) / float(gpu.sms), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part11, gpu.sms))"
+                    ),
                 ),
+                ("estimate.part13", "128 if stream.padded < 128 else 64"),
+                ("estimate.part14", "min(128, stream.rows) if stream.most_seen < stream.columns else 0"),
+                ("estimate.part15", "cdiv(min(stream.most_seen + estimate.part14, stream.columns), estimate.part13)"),
                 (
-                    "estimate.part13",
+                    "estimate.part16",
                     (
                         "max(min((float(stream.mean_seen) +"
-                        " float(max(min(128, stream.rows), 8192 // stream.padded) + estimate.part11) / 2.0) /"
-                        " float(8192 // stream.padded), estimate.part12) / 1.0, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else estimate.part12"
+                        " float(max(min(128, stream.rows), estimate.part13) + estimate.part14) / 2.0) /"
+                        " (128.0 if stream.padded < 128 else 64.0), float(estimate.part15)) / float(split.i_r), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part15, split.i_r))"
                     ),
                 ),
                 (
-                    "estimate.part14",
+                    "estimate.part17",
                     (
-                        "max((estimate.part10 + (fitted.stream_imbalance"
-                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part13, estimate.part12)"
+                        "max((estimate.part12 + (fitted.stream_imbalance"
+                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) * estimate.part16,"
+                        " float(cdiv(estimate.part15, split.i_r)))"
                     ),
                 ),
-                ("estimate.part15", "float(128 * (8192 // stream.padded))"),
-                ("estimate.part16", "2 * min(D, stream.padded) + 2 * min(E, stream.padded)"),
+                ("estimate.part18", "2 * min(D, stream.padded) + 2 * min(E, stream.padded)"),
+                ("estimate.part19", "min(4096 // next_power_of_2(split.i_r), config.merge)"),
+                ("estimate.part20", "fit(G, 4096 // (next_power_of_2(split.i_r) * fit(D, estimate.part19)))"),
+                (
+                    "estimate.part21",
+                    "fit(J, 4096 // (next_power_of_2(split.i_r) * estimate.part20 * fit(D, estimate.part19)))",
+                ),
+                (
+                    "estimate.part22",
+                    "next_power_of_2(split.i_r) * estimate.part21 * estimate.part20 * fit(D, estimate.part19)",
+                ),
+                ("estimate.part23", "float(fit(8, estimate.part22 // 512))"),
+                ("estimate.part24", "split.i_r * B * J * G"),
+                ("estimate.part25", "float(min(estimate.part2 * split.i_r, estimate.part24 * D) * 4)"),
+                (
+                    "estimate.part26",
+                    (
+                        "tiles(B, 1) * tiles(J, estimate.part21) * tiles(G, estimate.part20) *"
+                        " tiles(D, fit(D, estimate.part19))"
+                    ),
+                ),
+                ("estimate.part27", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, estimate.part19)))"),
+                ("estimate.part28", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part20))"),
+                ("estimate.part29", "float(max(J, 1)) / float(cdiv(max(J, 1), estimate.part21))"),
+                ("estimate.part30", "1.0 * estimate.part27 * estimate.part28 * estimate.part29"),
+                ("estimate.part31", "estimate.part30 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part32",
+                    (
+                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
+                        " split.i_r)"
+                    ),
+                ),
+                (
+                    "estimate.part33",
+                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, J)",
+                ),
+                (
+                    "estimate.part34",
+                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G)",
+                ),
+                (
+                    "estimate.part35",
+                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "max(min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, next_power_of_2(split.i_r)),"
+                        " min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part21),"
+                        " min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, estimate.part20),"
+                        " min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, fit(D, estimate.part19)))"
+                    ),
+                ),
+                ("estimate.part37", "fit(8, estimate.part22 // 512) * gpu.warp_size"),
+                ("estimate.part38", "max(min(estimate.part36, estimate.part22 // estimate.part37), 1)"),
+                (
+                    "estimate.part39",
+                    (
+                        "cdiv(fit(D, estimate.part19), min(estimate.part37,"
+                        " cdiv(fit(D, estimate.part19), estimate.part38))) *"
+                        " cdiv(estimate.part20, min(estimate.part20,"
+                        " cdiv(estimate.part37 * estimate.part38, fit(D, estimate.part19)))) *"
+                        " cdiv(estimate.part21, min(estimate.part21,"
+                        " cdiv(estimate.part37 * estimate.part38, estimate.part20 * fit(D, estimate.part19))))"
+                    ),
+                ),
+                ("estimate.part40", "estimate.part21 * estimate.part20 * fit(D, estimate.part19)"),
+                (
+                    "estimate.part41",
+                    "min(next_power_of_2(split.i_r), cdiv(estimate.part37 * estimate.part38, estimate.part40))",
+                ),
+                ("estimate.part42", "estimate.part39 * cdiv(next_power_of_2(split.i_r), estimate.part41)"),
+                (
+                    "estimate.part43",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part36 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part42) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part42, estimate.part39))) + 1.0"
+                    ),
+                ),
+                ("estimate.part44", "min(min(estimate.part43, 255.0), rate.registers / float(estimate.part37))"),
+                (
+                    "estimate.part45",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part31 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part29 if stride3.partial_sum == 1"
+                        " else 1.0), estimate.part28 * (estimate.part29"
+                        " if estimate.part28 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part27 * (estimate.part28"
+                        " if estimate.part27 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part30 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part29 if stride3.dk == 1 else 1.0), estimate.part28 *"
+                        " (estimate.part29 if estimate.part28 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
+                        " else 1.0), estimate.part27 * (estimate.part28 if estimate.part27 >= float(stride2.dk)"
+                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part43 - estimate.part44) * float(estimate.part37) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part46", "float(cdiv(estimate.part26, gpu.sms)) * estimate.part45 / rate.clock"),
+                (
+                    "estimate.part47",
+                    (
+                        "gcd(16, stride4.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk"
+                        " if want_dk else 0, J)"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride1.dk"
+                        " if want_dk else 0, G)"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk"
+                        " if want_dk else 0, D)"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 8) if stride3.dk == 1"
+                        " else 1, estimate.part21), min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 8)"
+                        " if stride2.dk == 1 else 1, estimate.part20),"
+                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 8) if stride1.dk == 1"
+                        " else 1, fit(D, estimate.part19)))"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    "min(next_power_of_2(split.i_r), cdiv(gpu.warp_size * estimate.part38, estimate.part40))",
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part39 + estimate.part42 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part42, estimate.part36)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part39, estimate.part50)) +"
+                        " (0.0 if min(estimate.part50, cdiv(fit(D, estimate.part19) * estimate.part20 *"
+                        " estimate.part21, estimate.part37)) == estimate.part38"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part39))) / 1.0"
+                        " if want_dk else 0.0)) + (0.0 + float(estimate.part39) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part51)) +"
+                        " (fitted.nest_across_warps if estimate.part41 > estimate.part51 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "float(cdiv(estimate.part26, gpu.sms) * estimate.part37) * estimate.part52 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "max(float(cdiv(estimate.part26, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part44, rate.threads) / float(estimate.part37),"
+                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part31), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part55", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part56", "float(estimate.part26) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part57", "fit(G, 4096 // (next_power_of_2(split.i_r) * fit(E, estimate.part19)))"),
+                (
+                    "estimate.part58",
+                    "fit(J, 4096 // (next_power_of_2(split.i_r) * estimate.part57 * fit(E, estimate.part19)))",
+                ),
+                (
+                    "estimate.part59",
+                    "next_power_of_2(split.i_r) * estimate.part58 * estimate.part57 * fit(E, estimate.part19)",
+                ),
+                ("estimate.part60", "float(fit(8, estimate.part59 // 512))"),
+                ("estimate.part61", "float(min(estimate.part4 * split.i_r, estimate.part24 * E) * 4)"),
+                (
+                    "estimate.part62",
+                    (
+                        "tiles(B, 1) * tiles(J, estimate.part58) * tiles(G, estimate.part57) *"
+                        " tiles(E, fit(E, estimate.part19))"
+                    ),
+                ),
+                ("estimate.part63", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, estimate.part19)))"),
+                ("estimate.part64", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part57))"),
+                ("estimate.part65", "float(max(J, 1)) / float(cdiv(max(J, 1), estimate.part58))"),
+                ("estimate.part66", "1.0 * estimate.part63 * estimate.part64 * estimate.part65"),
+                ("estimate.part67", "estimate.part66 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part68",
+                    (
+                        "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
+                        " stride1.partial_sum_2, split.i_r)"
+                    ),
+                ),
+                (
+                    "estimate.part69",
+                    (
+                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride2.partial_sum_2,"
+                        " stride1.partial_sum_2, J)"
+                    ),
+                ),
+                (
+                    "estimate.part70",
+                    (
+                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
+                        " stride1.partial_sum_2, G)"
+                    ),
+                ),
+                (
+                    "estimate.part71",
+                    (
+                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
+                        " stride2.partial_sum_2, E)"
+                    ),
+                ),
+                (
+                    "estimate.part72",
+                    (
+                        "max(min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        " if stride5.partial_sum_2 == 1 else 1, next_power_of_2(split.i_r)),"
+                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, estimate.part58),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, estimate.part57),"
+                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, fit(E, estimate.part19)))"
+                    ),
+                ),
+                ("estimate.part73", "fit(8, estimate.part59 // 512) * gpu.warp_size"),
+                ("estimate.part74", "max(min(estimate.part72, estimate.part59 // estimate.part73), 1)"),
+                (
+                    "estimate.part75",
+                    (
+                        "cdiv(fit(E, estimate.part19), min(estimate.part73,"
+                        " cdiv(fit(E, estimate.part19), estimate.part74))) *"
+                        " cdiv(estimate.part57, min(estimate.part57,"
+                        " cdiv(estimate.part73 * estimate.part74, fit(E, estimate.part19)))) *"
+                        " cdiv(estimate.part58, min(estimate.part58,"
+                        " cdiv(estimate.part73 * estimate.part74, estimate.part57 * fit(E, estimate.part19))))"
+                    ),
+                ),
+                ("estimate.part76", "estimate.part58 * estimate.part57 * fit(E, estimate.part19)"),
+                (
+                    "estimate.part77",
+                    "min(next_power_of_2(split.i_r), cdiv(estimate.part73 * estimate.part74, estimate.part76))",
+                ),
+                ("estimate.part78", "estimate.part75 * cdiv(next_power_of_2(split.i_r), estimate.part77)"),
+                (
+                    "estimate.part79",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part78) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part78, estimate.part75))) + 1.0"
+                    ),
+                ),
+                ("estimate.part80", "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part73))"),
+                (
+                    "estimate.part81",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part67 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
+                        " if stride5.partial_sum_2 == 1 else 1.0), estimate.part65 if stride3.partial_sum_2 == 1"
+                        " else 1.0), estimate.part64 * (estimate.part65"
+                        " if estimate.part64 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part63 *"
+                        " (estimate.part64 if estimate.part63 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part66 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part65 if stride3.dv == 1 else 1.0), estimate.part64 *"
+                        " (estimate.part65 if estimate.part64 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
+                        " else 1.0), estimate.part63 * (estimate.part64 if estimate.part63 >= float(stride2.dv)"
+                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part79 - estimate.part80) * float(estimate.part73) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part82", "float(cdiv(estimate.part62, gpu.sms)) * estimate.part81 / rate.clock"),
+                (
+                    "estimate.part83",
+                    (
+                        "gcd(16, stride4.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv"
+                        " if want_dv else 0, J)"
+                    ),
+                ),
+                (
+                    "estimate.part84",
+                    (
+                        "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride1.dv"
+                        " if want_dv else 0, G)"
+                    ),
+                ),
+                (
+                    "estimate.part85",
+                    (
+                        "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv"
+                        " if want_dv else 0, E)"
+                    ),
+                ),
+                (
+                    "estimate.part86",
+                    (
+                        "max(min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 8) if stride3.dv == 1"
+                        " else 1, estimate.part58), min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 8)"
+                        " if stride2.dv == 1 else 1, estimate.part57),"
+                        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 8) if stride1.dv == 1"
+                        " else 1, fit(E, estimate.part19)))"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    "min(next_power_of_2(split.i_r), cdiv(gpu.warp_size * estimate.part74, estimate.part76))",
+                ),
+                (
+                    "estimate.part88",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + (8 if want_dv else 0) + estimate.part75 *"
+                        " (1 if want_dv else 0) + estimate.part78 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part78, estimate.part72)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part75, estimate.part86)) +"
+                        " (0.0 if min(estimate.part86, cdiv(fit(E, estimate.part19) * estimate.part57 *"
+                        " estimate.part58, estimate.part73)) == estimate.part74"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part75))) / 1.0"
+                        " if want_dv else 0.0)) + (0.0 + float(estimate.part75) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
+                        " (fitted.nest_across_warps if estimate.part77 > estimate.part87 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "float(cdiv(estimate.part62, gpu.sms) * estimate.part73) * estimate.part88 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part90",
+                    (
+                        "max(float(cdiv(estimate.part62, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part80, rate.threads) / float(estimate.part73),"
+                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part67), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part91", "float(estimate.part62) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "8780.0"),
-                ("fitted.stream_clear_counter", "4220.0"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_clear_counter", "6300.0"),
                 ("fitted.stream_backward_tile", "5000.0"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_backward_wgmma", "1.2"),
@@ -6668,6 +7501,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_imbalance", "0.13"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
                 ("invariance.batch", "B + J"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G"),
@@ -6717,6 +7552,7 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+                "split.i_r == 1 or split.i_r * (128 if stream.padded < 128 else 64) <= stream.columns",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -6814,6 +7650,20 @@ DESCRIPTION = runtime.Description(
                     strides=("I * G * R * cdiv(D, 16) * 16", "G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
                 ),
                 runtime.Tensor("progress", "i32", ("2",), role="scratch", cleared="True"),
+                runtime.Tensor(
+                    "partial_sum",
+                    "f32",
+                    ("split.i_r", "B", "J", "G", "D"),
+                    role="scratch",
+                    exists="split.i_r > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_2",
+                    "f32",
+                    ("split.i_r", "B", "J", "G", "E"),
+                    role="scratch",
+                    exists="split.i_r > 1",
+                ),
             ),
             launches=(
                 runtime.Launch(
@@ -7008,41 +7858,69 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "dropout_attention_backward_dq_dk_dv_hopper",
-                    programs="min(tiles(J, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
+                    programs="min(tiles(J, 128) * tiles(B, 1) * tiles(G, 1) * split.i_r, gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "seed", "slope", "dk",
-                        "dv", "progress", "dq_sum",
+                        "dv", "progress", "partial_sum", "partial_sum_2", "dq_sum",
                     ),
                     scalars=("ahead", "window", "p", "cap", "scale"),
                     values=(
-                        "I", "R", "D", "E", "tiles(J, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
-                        "J", "stream.head_multiple", "dtype(call.int)", "dtype(T)", "128", "stream.padded",
-                        "8192 // stream.padded", "64", "config.overlap", "given.ahead", "causal", "given.window",
-                        "want_dk", "want_dv", "given.slope", "given.seed", "given.cap", "gpu.capability >= 75",
-                        "want_dk", "stream.padded <= D", "want_dv", "stream.padded", "stream.padded <= E",
+                        "I",
+                        "R",
+                        "D",
+                        "E",
+                        "tiles(J, 128)",
+                        "tiles(B, 1) * tiles(G, 1)",
+                        "split.i_r",
+                        "config.group",
+                        "tiles(G, 1)",
+                        "J",
+                        "stream.head_multiple",
+                        "dtype(call.int)",
+                        "dtype(T)",
+                        "128",
+                        "stream.padded",
+                        "128 if stream.padded < 128 else 64",
+                        "64",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "given.ahead",
+                        "causal",
+                        "given.window",
+                        "want_dk",
+                        "want_dv",
+                        "given.slope",
+                        "given.seed",
+                        "given.cap",
+                        "gpu.capability >= 75",
+                        "split.i_r > 1",
+                        "stream.padded <= D",
+                        "stream.padded",
+                        "stream.padded <= E",
+                        "want_dk",
+                        "want_dv",
                     ),
                     descriptors=(
                         runtime.Descriptor(
                             "q_aligned",
                             when="True",
-                            shape=("1073741825", "2147483647", "8192 // stream.padded", "D"),
+                            shape=("1073741825", "2147483647", "128 if stream.padded < 128 else 64", "D"),
                             strides=(
                                 "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride1.q",
                             ),
-                            block=("1", "1", "8192 // stream.padded", "stream.padded"),
+                            block=("1", "1", "128 if stream.padded < 128 else 64", "stream.padded"),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "do_aligned",
                             when="True",
-                            shape=("1073741825", "2147483647", "8192 // stream.padded", "E"),
+                            shape=("1073741825", "2147483647", "128 if stream.padded < 128 else 64", "E"),
                             strides=(
                                 "17179869168 // bytes.do", "16 // bytes.do", "operands.stride3.do",
                                 "operands.stride1.do",
                             ),
-                            block=("1", "1", "8192 // stream.padded", "stream.padded"),
+                            block=("1", "1", "128 if stream.padded < 128 else 64", "stream.padded"),
                             offset="0",
                         ),
                         runtime.Descriptor(
@@ -7078,6 +7956,110 @@ DESCRIPTION = runtime.Description(
                     ),
                     options=(
                         ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "dropout_attention_backward_dq_dk_dv_hopper_merge",
+                    programs=(
+                        "tiles(B, 1) * tiles(J, fit(J, 4096 //"
+                        " (next_power_of_2(split.i_r) * fit(G, 4096 //"
+                        " (next_power_of_2(split.i_r) * fit(D,"
+                        " min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                        " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
+                        " tiles(G, fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                        " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
+                        " tiles(D, fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))) if split.i_r > 1"
+                        " and want_dk else 0"
+                    ),
+                    warps="1",
+                    pdl="config.overlap != 'none'",
+                    tensors=("dk", "partial_sum"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(D, fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))",
+                        (
+                            "tiles(G, fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
+                        ),
+                        (
+                            "tiles(J, fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
+                        ),
+                        "G",
+                        "D",
+                        "J",
+                        "split.i_r",
+                        "dtype(call.int)",
+                        (
+                            "fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))"
+                        ),
+                        (
+                            "fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))"
+                        ),
+                        "fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))",
+                        "divides(fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)), D)",
+                        "next_power_of_2(split.i_r)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "want_dk",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "dropout_attention_backward_dq_dk_dv_hopper_merge_2",
+                    programs=(
+                        "tiles(B, 1) * tiles(J, fit(J, 4096 //"
+                        " (next_power_of_2(split.i_r) * fit(G, 4096 //"
+                        " (next_power_of_2(split.i_r) * fit(E,"
+                        " min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                        " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
+                        " tiles(G, fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                        " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
+                        " tiles(E, fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))) if split.i_r > 1"
+                        " and want_dv else 0"
+                    ),
+                    warps="1",
+                    pdl="config.overlap != 'none'",
+                    tensors=("dv", "partial_sum_2"),
+                    scalars=("p",),
+                    values=(
+                        "tiles(E, fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))",
+                        (
+                            "tiles(G, fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
+                        ),
+                        (
+                            "tiles(J, fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
+                        ),
+                        "G",
+                        "E",
+                        "J",
+                        "split.i_r",
+                        "dtype(call.int)",
+                        (
+                            "fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))"
+                        ),
+                        (
+                            "fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))"
+                        ),
+                        "fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))",
+                        "divides(fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)), E)",
+                        "next_power_of_2(split.i_r)",
+                        "config.overlap",
+                        "want_dv",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -7270,7 +8252,6 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "64",
                         "R",
-                        "64",
                         "main_tile(D, 16)",
                         "main_tile(D, 16) <= D",
                         "rest_tile(D, 16)",
@@ -7283,7 +8264,6 @@ DESCRIPTION = runtime.Description(
                         "want_dq",
                         "32",
                         "max(next_power_of_2(D), 16)",
-                        "32",
                         "given.cap",
                         "given.slope",
                         "given.seed",
@@ -7326,7 +8306,6 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "dtype(call.int)",
                         "64",
-                        "64",
                         "main_tile(D, 16)",
                         "main_tile(D, 16) <= D",
                         "rest_tile(D, 16)",
@@ -7342,7 +8321,6 @@ DESCRIPTION = runtime.Description(
                         "32",
                         "max(next_power_of_2(D), 16)",
                         "max(next_power_of_2(E), 16)",
-                        "32",
                         "given.cap",
                         "given.slope",
                         "given.seed",

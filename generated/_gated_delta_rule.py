@@ -3,9 +3,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._gated_delta_rule_launches import DESCRIPTION
 
@@ -60,10 +63,10 @@ def gated_delta_rule_chunked(
     o_stride_0, o_stride_1, o_stride_2,
     last_stride_0, last_stride_1, last_stride_2, last_stride_3,
     e_tiles, h_tiles, E, D, checkers, points, N, B,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
-    T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, normalise: tl.constexpr, R: tl.constexpr,
-    PRECISION: tl.constexpr, WAIT: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    BLOCK_T: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, normalise: tl.constexpr,
+    R: tl.constexpr, PRECISION: tl.constexpr, WAIT: tl.constexpr,
 ):
     """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
     o, last."""
@@ -80,47 +83,42 @@ def gated_delta_rule_chunked(
             cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
             cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
             in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
-            tl.device_assert(in_range, "gated_delta_rule: 'cu' must start at 0, never decrease and end at or below N")
+            kl.require(in_range, "gated_delta_rule: 'cu' must start at 0, never decrease and end at or below N", TRAPS)
         return
     pid = tl.program_id(0).to(INT) - checkers
     b = pid // e_tiles // h_tiles
     h = pid // e_tiles % h_tiles
     pid_e = pid % e_tiles
-    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
     e_mask = (e < E) | EVEN_E
-    d_2 = tl.arange(0, BLOCK_D).to(INT)[:, None]
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
     if b == B:
-        d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-        d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
-
         # for b < B, t in cu[b]..cu[b + 1]:
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
         for row in range(cu, N, BLOCK_T):
-            t = row + tl.arange(0, BLOCK_T).to(INT)[:, None]
+            t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
             t_mask = t < N
 
             # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
-            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & e_mask)
+            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
         return
 
     # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
     if HAS_FIRST:
         first_2 = tl.load(
             first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
-            d_mask & e_mask
+            e_mask & d_mask
         )
     else:
         first_2 = 0.0
-    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
-    s = tl.where(d_mask & e_mask, s, 0.0)
-    probe = tl.zeros((BLOCK_T, 1), tl.float32)
-    d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
+    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
@@ -130,11 +128,14 @@ def gated_delta_rule_chunked(
         steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
         t = cu + steps
         t_mask = steps < cu_next - cu
-        k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d_3 * k_stride_2
-        k = tl.load(k_ptrs, t_mask & d_mask_2, other=0.0)
+        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+        k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
 
         # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
-        total = tl.sum(tl.where(d_mask_2, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+        total = tl.sum(tl.where(d_mask, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
 
         # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
         total_term = tl.rsqrt(total + 1e-06) if normalise else 1.0
@@ -146,41 +147,49 @@ def gated_delta_rule_chunked(
 
         # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
         logs = kl.log2_decays(tl.where(t_mask, g, 0.0))
-        coupling = beta_term * kl.decayed_scores(k, k, logs, 0, T, PRECISION)
-        inverse = kl.invert_unit_lower(coupling, T, PRECISION).to(T)
-        inverse = inverse
+        decays = kl.decays_between(logs, 0, False)
+        scalar = tl.where(t_mask, beta * total_term, 0.0)
 
         # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
-        v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
-        v = tl.load(v_ptrs, t_mask & e_mask).to(tl.float32)
-        value = tl.where(t_mask & e_mask, v * beta * total_term, 0.0)
-        scale_2 = beta_term
+        v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e * v_stride_2
+        v = tl.load(v_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, scalar.T * v, 0.0)
+        scalar = beta_term
+        scale_2 = tl.where(t_mask_2, scalar.T, 0.0)
         s_in = s.to(T)
-        from_start = kl.decay_from_start(logs, 0)
-        known = value + scale_2 * (tl.dot(k, s_in, input_precision=PRECISION) * from_start)
-        corrected = tl.dot(inverse, known.to(T), input_precision=PRECISION)
-        q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d_3 * q_stride_2
-        q = tl.load(q_ptrs, t_mask & d_mask_2, other=0.0)
-        scores = kl.decayed_scores(q, k, logs, 0, T, PRECISION).to(T)
+        from_start = kl.decay_from_start(logs, 0, False)
+        known = value + scale_2 * (tl.dot(s_in, k.T, input_precision=PRECISION) * from_start.T)
+        corrected = tl.dot(
+            known.to(T),
+            kl.invert_unit_triangular(
+                beta_term * (tl.dot(k, k.T, input_precision=PRECISION) * decays), T, PRECISION
+            ).to(T).T,
+            input_precision=PRECISION
+        )
+        q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d_2 * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
         readout = tl.dot(
-            scores, corrected.to(T), tl.dot(q, s_in, input_precision=PRECISION) * from_start, input_precision=PRECISION
+            corrected.to(T), (tl.dot(q, k.T, input_precision=PRECISION) * decays).to(T).T,
+            tl.dot(s_in, q.T, input_precision=PRECISION) * from_start.T, input_precision=PRECISION
         )
         probe += tl.sum(readout, 1, keep_dims=True)
 
         # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
-        total = tl.sum(tl.where(d_mask_2, q.to(tl.float32) * q.to(tl.float32), 0.0), 1, keep_dims=True)
+        total = tl.sum(tl.where(d_mask, q.to(tl.float32) * q.to(tl.float32), 0.0), 1, keep_dims=True)
+        total_float32 = tl.cast(tl.rsqrt(total + 1e-06) if normalise else 1.0, tl.float32)
+        scalar = tl.where(t_mask, total_float32, 0.0)
 
         # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
-        o_out = (scale * ((tl.rsqrt(total + 1e-06) if normalise else 1.0) * readout)).to(T)
-        tl.store(o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2, o_out, t_mask & e_mask)
+        o_ptrs = o_ptr + t_2 * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        tl.store(o_ptrs, (scale * (scalar.T * readout)).to(T), e_mask & t_mask_2)
         decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
-        s *= decay
-        to_end = kl.decay_to_end(logs)
-        s = tl.dot(k.T, (corrected * to_end).to(T), s, input_precision=PRECISION)
+        s *= decay.T
+        to_end = kl.decay_to_end(logs, False)
+        s = tl.dot((corrected * to_end.T).to(T), k, s, input_precision=PRECISION)
         s = kl.wait_for_dot(s, WAIT)
 
     # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
-    if kl.has_nonfinite(s, probe):
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
         tl.debug_barrier()
         d = d_2
 
@@ -188,70 +197,73 @@ def gated_delta_rule_chunked(
         if HAS_FIRST:
             first = tl.load(
                 first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
-                d_mask & e_mask
+                e_mask & d_mask
             )
         else:
             first = 0.0
-        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
         for t_2 in range(cu, cu_next):
             t = t_2.to(INT)
 
             # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
             g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1)
-            old = tl.exp(g) * s
 
             # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
             k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
             k = tl.load(k_ptrs, d_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, k * k, 0.0), 0, keep_dims=True)
-            key = k * tl.rsqrt(total + 1e-06) if normalise else k
 
             # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
             beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
             v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
             v = tl.load(v_ptrs, e_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, key * old, 0.0), 0, keep_dims=True)
+
+            # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+            q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+            q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+            # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s
+
+            # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+            total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+            key = k * tl.rsqrt(total + 1e-06) if normalise else k
+
+            # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+            total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
             change = beta * (v - total)
 
             # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
             s_next = old + key * change
 
             # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
-            q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
-            q = tl.load(q_ptrs, d_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, q * q, 0.0), 0, keep_dims=True)
+            total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
             query = q * tl.rsqrt(total + 1e-06) if normalise else q
 
             # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
-            total = tl.sum(tl.where(d_mask, query * s_next, 0.0), 0, keep_dims=True)
+            total = tl.sum(tl.where(d_mask, query * s_next, 0.0), 1, keep_dims=True)
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
             tl.store(o_ptrs, (scale * total).to(T), e_mask)
             s = s_next
 
     # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
     last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d_2 * last_stride_2 + e * last_stride_3
-    tl.store(last_ptrs, s, d_mask & e_mask)
+    tl.store(last_ptrs, s, e_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["B", "N"])
 def gated_delta_rule_chunked_staged_factors(
-    q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_sum_ptr, chunk_sum_2_ptr, chunk_decay_ptr, chunk_from_start_ptr,
-    chunk_from_start_2_ptr, chunk_to_end_ptr, chunk_scores_ptr, chunk_inverse_ptr,
+    q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_ptr, chunk_scores_ptr, chunk_inverse_ptr,
     q_stride_0, q_stride_1, q_stride_2,
     k_stride_0, k_stride_1, k_stride_2,
     g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
-    chunk_sum_stride_0, chunk_sum_stride_1, chunk_sum_stride_2, chunk_sum_stride_3,
-    chunk_sum_2_stride_0, chunk_sum_2_stride_1, chunk_sum_2_stride_2, chunk_sum_2_stride_3,
-    chunk_decay_stride_0, chunk_decay_stride_1, chunk_decay_stride_2, chunk_decay_stride_3,
-    chunk_from_start_stride_0, chunk_from_start_stride_1, chunk_from_start_stride_2, chunk_from_start_stride_3,
-    chunk_from_start_2_stride_0, chunk_from_start_2_stride_1, chunk_from_start_2_stride_2, chunk_from_start_2_stride_3,
-    chunk_to_end_stride_0, chunk_to_end_stride_1, chunk_to_end_stride_2, chunk_to_end_stride_3,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
     chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
     chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
     h_tiles, D, tile_t, B, N,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr,
-    normalise: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr,
+    R: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr,
+    PRECISION: tl.constexpr, T: tl.constexpr,
 ):
     """Works out each chunk's factors, which need neither the state nor the values."""
     pid = tl.program_id(0).to(INT)
@@ -263,94 +275,114 @@ def gated_delta_rule_chunked_staged_factors(
     b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
 
     # for b < B, t in cu[b]..cu[b + 1]:
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     if chunk * BLOCK_T >= cu_next - cu:
         return
     steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
     t = cu + steps
     t_mask = steps < cu_next - cu
-    chunk_sum_ptrs = (
-        chunk_sum_ptr + (cu // tile_t + b + chunk) * chunk_sum_stride_0 + h * chunk_sum_stride_1
-        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_sum_stride_2
-        + tl.arange(0, 1).to(INT)[None, :] * chunk_sum_stride_3
-    )
-    k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
-    k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
-
-    # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
-    total = tl.sum(tl.where(d_mask, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
-    tl.store(chunk_sum_ptrs, total)
-    chunk_sum_2_ptrs = (
-        chunk_sum_2_ptr + (cu // tile_t + b + chunk) * chunk_sum_2_stride_0 + h * chunk_sum_2_stride_1
-        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_sum_2_stride_2
-        + tl.arange(0, 1).to(INT)[None, :] * chunk_sum_2_stride_3
-    )
-    q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
-    q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
-
-    # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
-    total_2 = tl.sum(tl.where(d_mask, q.to(tl.float32) * q.to(tl.float32), 0.0), 1, keep_dims=True)
-    tl.store(chunk_sum_2_ptrs, total_2)
 
     # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
-    chunk_decay_ptrs = (
-        chunk_decay_ptr + (cu // tile_t + b + chunk) * chunk_decay_stride_0 + h * chunk_decay_stride_1
-        + tl.arange(0, 1).to(INT)[:, None] * chunk_decay_stride_2
-        + tl.arange(0, 1).to(INT)[None, :] * chunk_decay_stride_3
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
     )
     g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, t_mask)
 
     # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
     logs = kl.log2_decays(tl.where(t_mask, g, 0.0))
     decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
-    tl.store(chunk_decay_ptrs, decay)
-    chunk_from_start_ptrs = (
-        chunk_from_start_ptr + (cu // tile_t + b + chunk) * chunk_from_start_stride_0 + h * chunk_from_start_stride_1
-        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_from_start_stride_2
-        + tl.arange(0, 1).to(INT)[None, :] * chunk_from_start_stride_3
+    tl.store(ptrs, decay)
+
+    # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
     )
-    from_start = kl.decay_from_start(logs, 0)
-    tl.store(chunk_from_start_ptrs, from_start)
-    chunk_from_start_2_ptrs = (
-        chunk_from_start_2_ptr + (cu // tile_t + b + chunk) * chunk_from_start_2_stride_0
-        + h * chunk_from_start_2_stride_1 + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_from_start_2_stride_2
-        + tl.arange(0, 1).to(INT)[None, :] * chunk_from_start_2_stride_3
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+    k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+
+    # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+    total = tl.sum(tl.where(d_mask, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+    total_term = tl.rsqrt(total + 1e-06) if normalise else 1.0
+    scalar = tl.where(t_mask, beta * total_term, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
     )
-    tl.store(chunk_from_start_2_ptrs, from_start)
-    chunk_to_end_ptrs = (
-        chunk_to_end_ptr + (cu // tile_t + b + chunk) * chunk_to_end_stride_0 + h * chunk_to_end_stride_1
-        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_to_end_stride_2
-        + tl.arange(0, 1).to(INT)[None, :] * chunk_to_end_stride_3
+    beta_term = tl.where(t_mask, total_term * total_term * beta * -1.0, 0.0)
+    scalar = beta_term
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
     )
-    to_end = kl.decay_to_end(logs)
-    tl.store(chunk_to_end_ptrs, to_end)
-    chunk_scores_ptrs = (
+    q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+    q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
+
+    # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+    total = tl.sum(tl.where(d_mask, q.to(tl.float32) * q.to(tl.float32), 0.0), 1, keep_dims=True)
+    total_float32 = tl.cast(tl.rsqrt(total + 1e-06) if normalise else 1.0, tl.float32)
+    scalar = tl.where(t_mask, total_float32, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_5 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 0, False)
+    tl.store(ptrs, from_start)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_6 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    tl.store(ptrs, from_start)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_7 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    to_end = kl.decay_to_end(logs, False)
+    tl.store(ptrs, to_end)
+    ptrs = (
         chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
         + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
         + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
     )
-    scores = kl.decayed_scores(q, k, logs, 0, T, PRECISION).to(T)
-    tl.store(chunk_scores_ptrs, scores)
-
-    # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
-    chunk_inverse_ptrs = (
+    decays = kl.decays_between(logs, 0, False)
+    tl.store(ptrs, (tl.dot(q, k.T, input_precision=PRECISION) * decays).to(T))
+    ptrs = (
         chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+        + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
         + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_stride_2
         + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_stride_3
     )
-    total_term = tl.rsqrt(total + 1e-06) if normalise else 1.0
-    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
-    beta_term = tl.where(t_mask, total_term * total_term * beta * -1.0, 0.0)
-    coupling = beta_term * kl.decayed_scores(k, k, logs, 0, T, PRECISION)
-    inverse = kl.invert_unit_lower(coupling, T, PRECISION).to(T)
-    tl.store(chunk_inverse_ptrs, inverse)
+    tl.store(
+        ptrs,
+        kl.invert_unit_triangular(beta_term * (tl.dot(k, k.T, input_precision=PRECISION) * decays), T, PRECISION).to(T)
+    )
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
 def gated_delta_rule_chunked_staged(
-    q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, chunk_inverse_ptr, chunk_sum_ptr,
-    chunk_from_start_ptr, chunk_scores_ptr, chunk_from_start_2_ptr, chunk_sum_2_ptr, chunk_decay_ptr, chunk_to_end_ptr,
+    q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, chunk_inverse_ptr, chunk_vectors_ptr,
+    chunk_scores_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2,
     k_stride_0, k_stride_1, k_stride_2,
@@ -360,21 +392,569 @@ def gated_delta_rule_chunked_staged(
     o_stride_0, o_stride_1, o_stride_2,
     last_stride_0, last_stride_1, last_stride_2, last_stride_3,
     chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
-    chunk_sum_stride_0, chunk_sum_stride_1, chunk_sum_stride_2, chunk_sum_stride_3,
-    chunk_from_start_stride_0, chunk_from_start_stride_1, chunk_from_start_stride_2, chunk_from_start_stride_3,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
     chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
-    chunk_from_start_2_stride_0, chunk_from_start_2_stride_1, chunk_from_start_2_stride_2, chunk_from_start_2_stride_3,
-    chunk_sum_2_stride_0, chunk_sum_2_stride_1, chunk_sum_2_stride_2, chunk_sum_2_stride_3,
-    chunk_decay_stride_0, chunk_decay_stride_1, chunk_decay_stride_2, chunk_decay_stride_3,
-    chunk_to_end_stride_0, chunk_to_end_stride_1, chunk_to_end_stride_2, chunk_to_end_stride_3,
     e_tiles, h_tiles, E, D, tile_t, checkers, points, N, B,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
-    T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, normalise: tl.constexpr, R: tl.constexpr,
-    PRECISION: tl.constexpr, WAIT: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    BLOCK_T: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, AT: tl.constexpr,
+    AT_2: tl.constexpr, R: tl.constexpr, PRECISION: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
+    AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr, WAIT: tl.constexpr, normalise: tl.constexpr,
 ):
     """With each chunk's factors in scratch, each program keeps a tile of the state on chip, and takes a chunk of steps
     at a time on the tensor cores. Writes o, last."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            kl.require(in_range, "gated_delta_rule: 'cu' must start at 0, never decrease and end at or below N", TRAPS)
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+            o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+            t_mask = t < N
+
+            # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
+            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_2 = 0.0
+    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in tl.range(0, tiles, num_stages=STAGES):
+        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+        ptrs = (
+            chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+            + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_stride_3
+        )
+        inverse = tl.load(ptrs)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+
+        # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+        v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e * v_stride_2
+        v = tl.load(v_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, scalar * v, 0.0)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+        scale_2 = tl.where(t_mask_2, scalar, 0.0)
+        s_in = s.to(T)
+        k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        from_start = tl.load(ptrs)
+        known = value + scale_2 * (tl.dot(s_in, k.T, input_precision=PRECISION) * from_start)
+        corrected = tl.dot(known.to(T), inverse.T, input_precision=PRECISION)
+        ptrs = (
+            chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+            + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
+        )
+        scores = tl.load(ptrs)
+        q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d_2 * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        from_start = tl.load(ptrs)
+        readout = tl.dot(
+            corrected.to(T), scores.T, tl.dot(s_in, q.T, input_precision=PRECISION) * from_start,
+            input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_5 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+
+        # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
+        o_ptrs = o_ptr + t_2 * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        tl.store(o_ptrs, (scale * (scalar * readout)).to(T), e_mask & t_mask_2)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_6 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        decay = tl.load(ptrs)
+        s *= decay
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_7 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        to_end = tl.load(ptrs)
+        s = tl.dot((corrected * to_end).to(T), k, s, input_precision=PRECISION)
+        s = kl.wait_for_dot(s, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+        if HAS_FIRST:
+            first = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first = 0.0
+        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for t_2 in range(cu, cu_next):
+            t = t_2.to(INT)
+
+            # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+            g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1)
+
+            # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+            k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+            k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+            # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+            beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+            v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+            v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+            # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+            q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+            q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+            # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s
+
+            # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+            total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+            key = k * tl.rsqrt(total + 1e-06) if normalise else k
+
+            # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+            total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
+            change = beta * (v - total)
+
+            # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+            s_next = old + key * change
+
+            # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+            total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
+            query = q * tl.rsqrt(total + 1e-06) if normalise else q
+
+            # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
+            total = tl.sum(tl.where(d_mask, query * s_next, 0.0), 1, keep_dims=True)
+            o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+            tl.store(o_ptrs, (scale * total).to(T), e_mask)
+            s = s_next
+
+    # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
+    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d_2 * last_stride_2 + e * last_stride_3
+    tl.store(last_ptrs, s, e_mask & d_mask)
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def gated_delta_rule_chunked_hopper_factors(
+    q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_ptr, chunk_scores_ptr, chunk_inverse_ptr,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    h_tiles, D, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, T: tl.constexpr,
+    SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, R: tl.constexpr, BLOCK: tl.constexpr,
+    AT: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
+    AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr, PRECISION: tl.constexpr,
+    k_desc, q_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    d = hopper.lanes(BLOCK_D, 1, LAYOUT, INT)
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2)), True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        k_at = kl.clipped_rows(k_desc, h // R * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        q_at = kl.clipped_rows(q_desc, h // R * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc, q_desc), (k_at, q_at))
+
+    # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+    g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, t_mask)
+
+    # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    hopper.wait_full(keys, 0, True)
+    keys_slot = hopper.tiles(keys, 0)
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    logs = kl.log2_decays(tl.where(t_mask, g, 0.0))
+    decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, decay)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    k = keys_slot[0].load(LAYOUT)
+
+    # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+    total = tl.sum(tl.where(d_mask, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+    total_term = tl.rsqrt(total + 1e-06) if normalise else 1.0
+    scalar = tl.where(t_mask, beta * total_term, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, total_term * total_term * beta * -1.0, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    q = keys_slot[1].load(LAYOUT)
+
+    # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+    total = tl.sum(tl.where(d_mask, q.to(tl.float32) * q.to(tl.float32), 0.0), 1, keep_dims=True)
+    total_float32 = tl.cast(tl.rsqrt(total + 1e-06) if normalise else 1.0, tl.float32)
+    scalar = tl.where(t_mask, total_float32, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_5 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 0, False)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, from_start)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_6 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, from_start)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_7 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    to_end = kl.decay_to_end(logs, False)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, to_end)
+    chunk_scores_first = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+    )
+    decays = kl.decays_between(logs, 0, False)
+    scores = (kl.wgmma_now(keys_slot[1], keys_slot[0].permute((1, 0)), None, LAYOUT) * decays).to(T)
+    hopper.store_tile(chunk_scores_first, chunk_scores_stride_2, scores)
+    chunk_inverse_first = (
+        chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+        + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
+    )
+    coupling = kl.wgmma_now(keys_slot[0], keys_slot[0].permute((1, 0)), None, LAYOUT) * decays
+    coupling = tl.where(t_mask, total_term * total_term * beta * -1.0, 0.0) * coupling
+    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+    hopper.store_tile(chunk_inverse_first, chunk_inverse_stride_2, inverse)
+    hopper.close_ring(keys)
+
+
+@gluon.jit(do_not_specialize=["N"])
+def gated_delta_rule_chunked_hopper_chunks(
+    q_ptr, k_ptr, v_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, is_redone_ptr, chunk_vectors_ptr, chunk_scores_ptr,
+    chunk_inverse_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    o_stride_0, o_stride_1, o_stride_2,
+    last_stride_0, last_stride_1, last_stride_2, last_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    e_tiles, h_tiles, tile_t, G, E, D, N,
+    T: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, WIDTH_2: tl.constexpr,
+    VECTORS: tl.constexpr, WIDTH_3: tl.constexpr, CONSUMERS: tl.constexpr, WIDTH_4: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT_2: tl.constexpr,
+    BLOCK_D: tl.constexpr, HAS_FIRST: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr, AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr,
+    k_desc, q_desc, v_desc, chunk_vectors_desc, chunk_scores_desc, chunk_inverse_desc, o_desc,
+):
+    """With each chunk's factors in scratch, one warp group loads, and each other keeps a tile of the state. Writes o,
+    last."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH), hopper.allocate(T, STAGES, HEIGHT, WIDTH),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2), hopper.allocate_vectors(STAGES, VECTORS),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_3), hopper.allocate(T, STAGES, HEIGHT, WIDTH_3)
+        ),
+        True, CONSUMERS
+    )
+    o_staging = hopper.allocate(T, CONSUMERS, HEIGHT, WIDTH_4)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_delta_rule_chunked_hopper_chunks_producer,
+                (
+                    ring, cu_ptr, q_stride_0, q_stride_1, k_stride_0, k_stride_1, v_stride_0, v_stride_1, cu_stride_0,
+                    e_tiles, h_tiles, tile_t, G, N, INT, BLOCK_T, R, BLOCK_E, HEIGHT_2, HEIGHT, k_desc, q_desc, v_desc,
+                    chunk_vectors_desc, chunk_scores_desc, chunk_inverse_desc
+                )
+            ),
+            (
+                gated_delta_rule_chunked_hopper_chunks_consumer,
+                (
+                    0, ring, o_staging, cu_ptr, first_ptr, last_ptr, is_redone_ptr, scale, cu_stride_0, first_stride_0,
+                    first_stride_1, first_stride_2, first_stride_3, o_stride_0, o_stride_1, last_stride_0,
+                    last_stride_1, last_stride_2, last_stride_3, is_redone_stride_0, is_redone_stride_1,
+                    is_redone_stride_2, e_tiles, E, D, h_tiles, N, BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_FIRST, T, AT,
+                    AT_2, AT_3, AT_4, AT_5, AT_6, AT_7, o_desc
+                )
+            ),
+            (
+                gated_delta_rule_chunked_hopper_chunks_consumer,
+                (
+                    1, ring, o_staging, cu_ptr, first_ptr, last_ptr, is_redone_ptr, scale, cu_stride_0, first_stride_0,
+                    first_stride_1, first_stride_2, first_stride_3, o_stride_0, o_stride_1, last_stride_0,
+                    last_stride_1, last_stride_2, last_stride_3, is_redone_stride_0, is_redone_stride_1,
+                    is_redone_stride_2, e_tiles, E, D, h_tiles, N, BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_FIRST, T, AT,
+                    AT_2, AT_3, AT_4, AT_5, AT_6, AT_7, o_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4][:CONSUMERS],
+        hopper.repeated(232, CONSUMERS),
+    )
+
+
+@gluon.jit
+def gated_delta_rule_chunked_hopper_chunks_producer(
+    ring,
+    cu_ptr,
+    q_stride_0, q_stride_1, k_stride_0, k_stride_1, v_stride_0, v_stride_1, cu_stride_0,
+    e_tiles, h_tiles, tile_t, G, N,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT: tl.constexpr,
+    HEIGHT_2: tl.constexpr,
+    k_desc, q_desc, v_desc, chunk_vectors_desc, chunk_scores_desc, chunk_inverse_desc,
+):
+    """Keeps the ring full."""
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles):
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+        k_at = kl.clipped_rows(k_desc, h // R * k_stride_1, k_stride_0, first, tl.minimum(end, N), 0)
+        q_at = kl.clipped_rows(q_desc, h // R * q_stride_1, q_stride_0, first, tl.minimum(end, N), 0)
+        v_at = kl.clipped_rows(
+            v_desc, h * v_stride_1, v_stride_0, first, tl.minimum(end, N), tl.program_id(0).to(INT) % e_tiles * BLOCK_E
+        )
+        tile = (cu // tile_t + b + chunk) * (G * R) + h
+        hopper.tma_load(
+            ring, chunk, (k_desc, q_desc, v_desc, chunk_vectors_desc, chunk_scores_desc, chunk_inverse_desc),
+            (k_at, q_at, v_at, (tile * HEIGHT, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0))
+        )
+
+
+@gluon.jit
+def gated_delta_rule_chunked_hopper_chunks_consumer(
+    CONSUMER: tl.constexpr, ring, o_staging,
+    cu_ptr, first_ptr, last_ptr, is_redone_ptr,
+    scale,
+    cu_stride_0, first_stride_0, first_stride_1, first_stride_2, first_stride_3, o_stride_0, o_stride_1, last_stride_0,
+    last_stride_1, last_stride_2, last_stride_3, is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    e_tiles, E, D, h_tiles, N,
+    BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, HAS_FIRST: tl.constexpr,
+    T: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, AT_5: tl.constexpr,
+    AT_6: tl.constexpr, AT_7: tl.constexpr,
+    o_desc,
+):
+    """Takes its columns of the state through the chunks."""
+    STATE: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
+    VALUES: tl.constexpr = hopper.mma_layout(BLOCK_T, 16)
+    first_column = tl.program_id(0).to(INT) % e_tiles * BLOCK_E + CONSUMER * 64
+    e = first_column + hopper.lanes(64, 0, STATE, INT)
+    e_mask = e < E
+    d = hopper.lanes(BLOCK_D, 1, STATE, INT)
+    d_mask = d < D
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+    h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = tl.where(e_mask & d_mask, first_float32, gl.zeros((64, BLOCK_D), tl.float32, STATE))
+    probe = gl.zeros((64, 1), tl.float32, VALUES)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles_2 = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles_2):
+        s_in = hopper.as_operand(s, T, VALUES)
+        hopper.wait_full(ring, chunk, True)
+        tiles = hopper.tiles(ring, chunk)
+        running = hopper.wgmma(s_in, tiles[0].permute((1, 0)))
+        running_2 = hopper.wgmma(s_in, tiles[1].permute((1, 0)))
+        hopper.reclaim_staging()
+        scalar = hopper.load_row(tiles[3], AT, BLOCK_T, VALUES)
+        v = hopper.load_column_slice(tiles[2], CONSUMER * 64, VALUES).to(tl.float32)
+        value = scalar * v
+        decay = hopper.load_row(tiles[3], AT_2, 1, STATE)
+        s *= decay
+        entering = hopper.finish(1, running, (s_in,))
+        scalar = hopper.load_row(tiles[3], AT_3, BLOCK_T, VALUES)
+        from_start = hopper.load_row(tiles[3], AT_4, BLOCK_T, VALUES)
+        known = hopper.as_operand(value + scalar * (entering * from_start), T, VALUES)
+        running = hopper.wgmma(known, tiles[5].permute((1, 0)))
+        entering = hopper.finish(1, running_2, (s_in,))
+        from_start = hopper.load_row(tiles[3], AT_5, BLOCK_T, VALUES)
+        readout = entering * from_start
+        corrected = hopper.finish(0, running, (known,))
+        value = hopper.as_operand(corrected, T, VALUES)
+        running = hopper.wgmma(value, tiles[4].permute((1, 0)), readout)
+        to_end = hopper.load_row(tiles[3], AT_6, BLOCK_T, VALUES)
+        decayed = hopper.as_operand(corrected * to_end, T, STATE)
+        running_2 = hopper.wgmma(decayed, tiles[0], s)
+        readout = hopper.finish(1, running, (value,))
+        scalar = hopper.load_row(tiles[3], AT_7, BLOCK_T, VALUES)
+
+        # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
+        o_staging.index(CONSUMER).permute((1, 0)).store((scale * (scalar * readout)).to(T))
+        hopper.synchronise()
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        o_at = kl.clipped_rows(o_desc, h * o_stride_1, o_stride_0, first, tl.minimum(end, N), first_column)
+        hopper.store_staged(o_desc, o_at, o_staging.index(CONSUMER))
+        probe += gl.sum(readout, 1, keep_dims=True)
+        advanced = hopper.finish(0, running_2, (decayed,))
+        s = advanced
+        hopper.release(ring, chunk)
+
+    # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
+    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d * last_stride_2 + e * last_stride_3
+    tl.store(last_ptrs, s, e_mask & d_mask)
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    tl.store(
+        is_redone_ptrs + first_column // 64 * is_redone_stride_2, hopper.has_nonfinite(s, probe).to(tl.int32),
+        first_column // 64 < tl.cdiv(E, 64)
+    )
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def gated_delta_rule_chunked_hopper_redo(
+    q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, is_redone_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    o_stride_0, o_stride_1, o_stride_2,
+    last_stride_0, last_stride_1, last_stride_2, last_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    e_tiles, h_tiles, E, D, checkers, points, N, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, HAS_FIRST: tl.constexpr, R: tl.constexpr, normalise: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes o, last."""
     checker = tl.program_id(0).to(INT)
 
     # The first programs only check subscripts.
@@ -394,178 +974,85 @@ def gated_delta_rule_chunked_staged(
     b = pid // e_tiles // h_tiles
     h = pid // e_tiles % h_tiles
     pid_e = pid % e_tiles
-    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
     e_mask = (e < E) | EVEN_E
-    d_2 = tl.arange(0, BLOCK_D).to(INT)[:, None]
-    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
     if b == B:
-        d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-        d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
-
         # for b < B, t in cu[b]..cu[b + 1]:
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
         for row in range(cu, N, BLOCK_T):
-            t = row + tl.arange(0, BLOCK_T).to(INT)[:, None]
+            t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
             t_mask = t < N
 
             # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
-            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & e_mask)
+            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
         return
-
-    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
-    if HAS_FIRST:
-        first_2 = tl.load(
-            first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
-            d_mask & e_mask
-        )
-    else:
-        first_2 = 0.0
-    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
-    s = tl.where(d_mask & e_mask, s, 0.0)
-    probe = tl.zeros((BLOCK_T, 1), tl.float32)
-    d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
-
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
-    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
-    for chunk in tl.range(0, tiles, num_stages=STAGES):
-        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
-        t = cu + steps
-        t_mask = steps < cu_next - cu
-        chunk_inverse_ptrs = (
-            chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_stride_2
-            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_stride_3
-        )
-        inverse = tl.load(chunk_inverse_ptrs)
-        inverse = inverse
-
-        # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
-        v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
-        v = tl.load(v_ptrs, t_mask & e_mask).to(tl.float32)
-        beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
-        chunk_sum_ptrs = (
-            chunk_sum_ptr + (cu // tile_t + b + chunk) * chunk_sum_stride_0 + h * chunk_sum_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_sum_stride_2
-            + tl.arange(0, 1).to(INT)[None, :] * chunk_sum_stride_3
-        )
-        sum = tl.load(chunk_sum_ptrs)
-        sum_term = tl.rsqrt(sum + 1e-06) if normalise else 1.0
-        value = tl.where(t_mask & e_mask, v * beta * sum_term, 0.0)
-        scale_2 = tl.where(t_mask, sum_term * sum_term * beta * -1.0, 0.0)
-        k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d_3 * k_stride_2
-        k = tl.load(k_ptrs, t_mask & d_mask_2, other=0.0)
-        s_in = s.to(T)
-        chunk_from_start_ptrs = (
-            chunk_from_start_ptr + (cu // tile_t + b + chunk) * chunk_from_start_stride_0
-            + h * chunk_from_start_stride_1 + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_from_start_stride_2
-            + tl.arange(0, 1).to(INT)[None, :] * chunk_from_start_stride_3
-        )
-        from_start = tl.load(chunk_from_start_ptrs)
-        known = value + scale_2 * (tl.dot(k, s_in, input_precision=PRECISION) * from_start)
-        corrected = tl.dot(inverse, known.to(T), input_precision=PRECISION)
-        chunk_scores_ptrs = (
-            chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
-            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
-        )
-        scores = tl.load(chunk_scores_ptrs)
-        q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d_3 * q_stride_2
-        q = tl.load(q_ptrs, t_mask & d_mask_2, other=0.0)
-        chunk_from_start_2_ptrs = (
-            chunk_from_start_2_ptr + (cu // tile_t + b + chunk) * chunk_from_start_2_stride_0
-            + h * chunk_from_start_2_stride_1 + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_from_start_2_stride_2
-            + tl.arange(0, 1).to(INT)[None, :] * chunk_from_start_2_stride_3
-        )
-        from_start = tl.load(chunk_from_start_2_ptrs)
-        readout = tl.dot(
-            scores, corrected.to(T), tl.dot(q, s_in, input_precision=PRECISION) * from_start, input_precision=PRECISION
-        )
-        probe += tl.sum(readout, 1, keep_dims=True)
-        chunk_sum_2_ptrs = (
-            chunk_sum_2_ptr + (cu // tile_t + b + chunk) * chunk_sum_2_stride_0 + h * chunk_sum_2_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_sum_2_stride_2
-            + tl.arange(0, 1).to(INT)[None, :] * chunk_sum_2_stride_3
-        )
-        sum = tl.load(chunk_sum_2_ptrs)
-
-        # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
-        o_out = (scale * ((tl.rsqrt(sum + 1e-06) if normalise else 1.0) * readout)).to(T)
-        tl.store(o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2, o_out, t_mask & e_mask)
-        chunk_decay_ptrs = (
-            chunk_decay_ptr + (cu // tile_t + b + chunk) * chunk_decay_stride_0 + h * chunk_decay_stride_1
-            + tl.arange(0, 1).to(INT)[:, None] * chunk_decay_stride_2
-            + tl.arange(0, 1).to(INT)[None, :] * chunk_decay_stride_3
-        )
-        decay = tl.load(chunk_decay_ptrs)
-        s *= decay
-        chunk_to_end_ptrs = (
-            chunk_to_end_ptr + (cu // tile_t + b + chunk) * chunk_to_end_stride_0 + h * chunk_to_end_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_to_end_stride_2
-            + tl.arange(0, 1).to(INT)[None, :] * chunk_to_end_stride_3
-        )
-        to_end = tl.load(chunk_to_end_ptrs)
-        s = tl.dot(k.T, (corrected * to_end).to(T), s, input_precision=PRECISION)
-        s = kl.wait_for_dot(s, WAIT)
-
-    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
-    if kl.has_nonfinite(s, probe):
-        tl.debug_barrier()
-        d = d_2
-
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    if tl.load(is_redone_ptrs + pid_e * BLOCK_E // BLOCK_E * is_redone_stride_2) > 0:
         # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
         if HAS_FIRST:
             first = tl.load(
                 first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
-                d_mask & e_mask
+                e_mask & d_mask
             )
         else:
             first = 0.0
-        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
         for t_2 in range(cu, cu_next):
             t = t_2.to(INT)
 
             # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
             g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1)
-            old = tl.exp(g) * s
 
             # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
             k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
             k = tl.load(k_ptrs, d_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, k * k, 0.0), 0, keep_dims=True)
-            key = k * tl.rsqrt(total + 1e-06) if normalise else k
 
             # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
             beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
             v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
             v = tl.load(v_ptrs, e_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, key * old, 0.0), 0, keep_dims=True)
+
+            # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+            q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+            q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+            # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s
+
+            # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+            total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+            key = k * tl.rsqrt(total + 1e-06) if normalise else k
+
+            # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+            total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
             change = beta * (v - total)
 
             # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
             s_next = old + key * change
 
             # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
-            q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
-            q = tl.load(q_ptrs, d_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, q * q, 0.0), 0, keep_dims=True)
+            total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
             query = q * tl.rsqrt(total + 1e-06) if normalise else q
 
             # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
-            total = tl.sum(tl.where(d_mask, query * s_next, 0.0), 0, keep_dims=True)
+            total = tl.sum(tl.where(d_mask, query * s_next, 0.0), 1, keep_dims=True)
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
             tl.store(o_ptrs, (scale * total).to(T), e_mask)
             s = s_next
 
-    # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
-    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d_2 * last_stride_2 + e * last_stride_3
-    tl.store(last_ptrs, s, d_mask & e_mask)
+        # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
+        last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d * last_stride_2 + e * last_stride_3
+        tl.store(last_ptrs, s, e_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
@@ -641,18 +1128,28 @@ def gated_delta_rule_loop(
 
         # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
         g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, h_mask)
-        old = tl.exp(g) * s
 
         # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
         k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
-        total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
-        key = k * tl.rsqrt(total + 1e-06) if normalise else k
 
         # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
         beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, h_mask).to(tl.float32)
         v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
         v = tl.load(v_ptrs, h_mask & e_mask).to(tl.float32)
+
+        # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+        q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+        q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
+
+        # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+        old = tl.exp(g) * s
+
+        # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
+        total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+        key = k * tl.rsqrt(total + 1e-06) if normalise else k
+
+        # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
         total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
         change = beta * (v - total)
 
@@ -660,8 +1157,6 @@ def gated_delta_rule_loop(
         s_next = old + key * change
 
         # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-6) if normalise else 1)
-        q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
-        q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
         total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
         query = q * tl.rsqrt(total + 1e-06) if normalise else q
 
@@ -884,4 +1379,4 @@ def gated_delta_rule_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(gated_delta_rule, DESCRIPTION, digest="2e71186856e6")
+KERNEL = runtime.Kernel(gated_delta_rule, DESCRIPTION, digest="96e7c67d6815")

@@ -3,9 +3,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._gated_delta_rule_backward_launches import DESCRIPTION
 
@@ -82,6 +85,3480 @@ def gated_delta_rule_backward(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
+def gated_delta_rule_backward_s_chunked(
+    k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, s_checkpoints_2_ptr, t2_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    t2_stride_0, t2_stride_1, t2_stride_2,
+    e_tiles, h_tiles, E, D, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, T_OR_F32: tl.constexpr, normalise: tl.constexpr, R: tl.constexpr, PRECISION: tl.constexpr,
+    T: tl.constexpr, WAIT: tl.constexpr,
+):
+    """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
+    t2, s_checkpoints_2."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+    if HAS_FIRST:
+        first_3 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_3 = 0.0
+    s = tl.broadcast_to(tl.cast(first_3 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    s_checkpoints_2_offset = h * s_checkpoints_2_stride_1
+    s_checkpoints_2_offset_2 = e * s_checkpoints_2_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        s_checkpoints_2_index = cu // tile_t + b + chunk_2
+        s_checkpoints_2_ptrs = (
+            s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+            + s_checkpoints_2_offset_2 + d_2 * s_checkpoints_2_stride_3
+        )
+        s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+        tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+        k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+
+        # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+        total = tl.sum(tl.where(d_mask, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+        t10 = tl.rsqrt(total + 1e-06)
+
+        # let t11 = t10 if normalise else 1.0
+        t11 = t10 if normalise else 1.0
+
+        # let change = beta[t, h] * t2
+        beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+
+        # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+        beta_term = tl.where(t_mask, t11 * t11 * beta * -1.0, 0.0)
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, t_mask)
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask, g, 0.0))
+        decays = kl.decays_between(logs, 0, False)
+        scalar = tl.where(t_mask, beta * t11, 0.0)
+
+        # let t2 = v[t, h, e] - sum(d: key * old)
+        v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e * v_stride_2
+        v = tl.load(v_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, scalar.T * v, 0.0)
+        scalar = beta_term
+        scale = tl.where(t_mask_2, scalar.T, 0.0)
+        s_in = s.to(T)
+        from_start = kl.decay_from_start(logs, 0, False)
+        known = value + scale * (tl.dot(s_in, k.T, input_precision=PRECISION) * from_start.T)
+        corrected = tl.dot(
+            known.to(T),
+            kl.invert_unit_triangular(
+                beta_term * (tl.dot(k, k.T, input_precision=PRECISION) * decays), T, PRECISION
+            ).to(T).T,
+            input_precision=PRECISION
+        )
+        decays = kl.decays_between(logs, 1, False)
+        from_start = kl.decay_from_start(logs, 1, False)
+        readout = tl.dot(
+            corrected.to(T), (tl.dot(k, k.T, input_precision=PRECISION) * decays).to(T).T,
+            tl.dot(s_in, k.T, input_precision=PRECISION) * from_start.T, input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        scalar = tl.where(t_mask, tl.exp(g) * t11, 0.0)
+        t2 = v - scalar.T * readout
+        t2_ptrs = t2_ptr + t_2 * t2_stride_0 + h * t2_stride_1 + e * t2_stride_2
+        tl.store(t2_ptrs, t2.to(T_OR_F32), e_mask & t_mask_2)
+        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+        s *= decay.T
+        to_end = kl.decay_to_end(logs, False)
+        s = tl.dot((corrected * to_end.T).to(T), k, s, input_precision=PRECISION)
+        s = kl.wait_for_dot(s, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+        if HAS_FIRST:
+            first_2 = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first_2 = 0.0
+        s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for chunk in range(0, tiles):
+            s_checkpoints_2_index = cu // tile_t + b + chunk
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+                + s_checkpoints_2_offset_2 + d * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+            tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for t_2 in range(first, end):
+                t = t_2.to(INT)
+
+                # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t2
+                beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                # let t2 = v[t, h, e] - sum(d: key * old)
+                v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+                v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+                # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                old = tl.exp(g) * s
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+                t10 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                key = k * t10 if normalise else k
+
+                # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+                total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
+
+                # let t2 = v[t, h, e] - sum(d: key * old)
+                t2 = v - total
+
+                # let change = beta[t, h] * t2
+                change = beta * t2
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s_next = old + key * change
+                tl.store(t2_ptr + t * t2_stride_0 + h * t2_stride_1 + e * t2_stride_2, t2.to(T_OR_F32), e_mask)
+                s = s_next
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_delta_rule_backward_s_chunked_staged_factors(
+    k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_ptr, chunk_scores_ptr, chunk_inverse_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    h_tiles, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr,
+    R: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr,
+    PRECISION: tl.constexpr, T: tl.constexpr,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+
+    # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, t_mask)
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+    logs = kl.log2_decays(tl.where(t_mask, g, 0.0))
+    decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+    tl.store(ptrs, decay)
+
+    # let change = beta[t, h] * t2
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+    k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    total = tl.sum(tl.where(d_mask, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+    t10 = tl.rsqrt(total + 1e-06)
+
+    # let t11 = t10 if normalise else 1.0
+    t11 = t10 if normalise else 1.0
+    scalar = tl.where(t_mask, beta * t11, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    beta_term = tl.where(t_mask, t11 * t11 * beta * -1.0, 0.0)
+    scalar = beta_term
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, tl.exp(g) * t11, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_5 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 0, False)
+    tl.store(ptrs, from_start)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_6 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 1, False)
+    tl.store(ptrs, from_start)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_7 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    to_end = kl.decay_to_end(logs, False)
+    tl.store(ptrs, to_end)
+    ptrs = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
+    )
+    decays = kl.decays_between(logs, 1, False)
+    tl.store(ptrs, (tl.dot(k, k.T, input_precision=PRECISION) * decays).to(T))
+    ptrs = (
+        chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+        + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_stride_3
+    )
+    decays = kl.decays_between(logs, 0, False)
+    tl.store(
+        ptrs,
+        kl.invert_unit_triangular(beta_term * (tl.dot(k, k.T, input_precision=PRECISION) * decays), T, PRECISION).to(T)
+    )
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def gated_delta_rule_backward_s_chunked_staged(
+    k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, s_checkpoints_2_ptr, chunk_inverse_ptr, chunk_vectors_ptr,
+    chunk_scores_ptr, t2_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    t2_stride_0, t2_stride_1, t2_stride_2,
+    e_tiles, h_tiles, E, D, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, T: tl.constexpr,
+    R: tl.constexpr, PRECISION: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, AT_5: tl.constexpr,
+    AT_6: tl.constexpr, AT_7: tl.constexpr, WAIT: tl.constexpr, normalise: tl.constexpr,
+):
+    """With each chunk's factors in scratch, each program keeps a tile of the state on chip, and takes a chunk of steps
+    at a time on the tensor cores. Writes t2, s_checkpoints_2."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+    if HAS_FIRST:
+        first_3 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_3 = 0.0
+    s = tl.broadcast_to(tl.cast(first_3 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    s_checkpoints_2_offset = h * s_checkpoints_2_stride_1
+    s_checkpoints_2_offset_2 = e * s_checkpoints_2_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        s_checkpoints_2_index = cu // tile_t + b + chunk_2
+        s_checkpoints_2_ptrs = (
+            s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+            + s_checkpoints_2_offset_2 + d_2 * s_checkpoints_2_stride_3
+        )
+        s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+        tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+        ptrs = (
+            chunk_inverse_ptr + (cu // tile_t + b + chunk_2) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+            + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_stride_3
+        )
+        inverse = tl.load(ptrs)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+
+        # let t2 = v[t, h, e] - sum(d: key * old)
+        v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e * v_stride_2
+        v = tl.load(v_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, scalar * v, 0.0)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+        scale = tl.where(t_mask_2, scalar, 0.0)
+        s_in = s.to(T)
+        k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        from_start = tl.load(ptrs)
+        known = value + scale * (tl.dot(s_in, k.T, input_precision=PRECISION) * from_start)
+        corrected = tl.dot(known.to(T), inverse.T, input_precision=PRECISION)
+        ptrs = (
+            chunk_scores_ptr + (cu // tile_t + b + chunk_2) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+            + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
+        )
+        scores = tl.load(ptrs)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        from_start = tl.load(ptrs)
+        readout = tl.dot(
+            corrected.to(T), scores.T, tl.dot(s_in, k.T, input_precision=PRECISION) * from_start,
+            input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_5 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+        t2 = v - scalar * readout
+        t2_ptrs = t2_ptr + t_2 * t2_stride_0 + h * t2_stride_1 + e * t2_stride_2
+        tl.store(t2_ptrs, t2.to(T_OR_F32), e_mask & t_mask_2)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_6 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        decay = tl.load(ptrs)
+        s *= decay
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_7 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        to_end = tl.load(ptrs)
+        s = tl.dot((corrected * to_end).to(T), k, s, input_precision=PRECISION)
+        s = kl.wait_for_dot(s, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+        if HAS_FIRST:
+            first_2 = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first_2 = 0.0
+        s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for chunk in range(0, tiles):
+            s_checkpoints_2_index = cu // tile_t + b + chunk
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+                + s_checkpoints_2_offset_2 + d * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+            tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for t_2 in range(first, end):
+                t = t_2.to(INT)
+
+                # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t2
+                beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                # let t2 = v[t, h, e] - sum(d: key * old)
+                v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+                v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+                # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                old = tl.exp(g) * s
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+                t10 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                key = k * t10 if normalise else k
+
+                # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+                total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
+
+                # let t2 = v[t, h, e] - sum(d: key * old)
+                t2 = v - total
+
+                # let change = beta[t, h] * t2
+                change = beta * t2
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s_next = old + key * change
+                tl.store(t2_ptr + t * t2_stride_0 + h * t2_stride_1 + e * t2_stride_2, t2.to(T_OR_F32), e_mask)
+                s = s_next
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def gated_delta_rule_backward_s_chunked_hopper_factors(
+    k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_ptr, chunk_scores_ptr, chunk_inverse_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    h_tiles, D, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, T: tl.constexpr,
+    SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, R: tl.constexpr, BLOCK: tl.constexpr,
+    AT: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
+    AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr, PRECISION: tl.constexpr,
+    k_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    d = hopper.lanes(BLOCK_D, 1, LAYOUT, INT)
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring((hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2),), True, 1)
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        k_at = kl.clipped_rows(k_desc, h // R * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc,), (k_at,))
+
+    # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+    g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, t_mask)
+
+    # let change = beta[t, h] * t2
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    hopper.wait_full(keys, 0, True)
+    keys_slot = hopper.tiles(keys, 0)
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    logs = kl.log2_decays(tl.where(t_mask, g, 0.0))
+    decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, decay)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    k = keys_slot[0].load(LAYOUT)
+
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    total = tl.sum(tl.where(d_mask, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+    t10 = tl.rsqrt(total + 1e-06)
+
+    # let t11 = t10 if normalise else 1.0
+    t11 = t10 if normalise else 1.0
+    scalar = tl.where(t_mask, beta * t11, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, t11 * t11 * beta * -1.0, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, tl.exp(g) * t11, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_5 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 0, False)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, from_start)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_6 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 1, False)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, from_start)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_7 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    to_end = kl.decay_to_end(logs, False)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, to_end)
+    chunk_scores_first = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+    )
+    coupling = kl.wgmma_now(keys_slot[0], keys_slot[0].permute((1, 0)), None, LAYOUT)
+    decays = kl.decays_between(logs, 1, False)
+    scores = (coupling * decays).to(T)
+    hopper.store_tile(chunk_scores_first, chunk_scores_stride_2, scores)
+    chunk_inverse_first = (
+        chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+        + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
+    )
+    decays = kl.decays_between(logs, 0, False)
+    coupling = tl.where(t_mask, t11 * t11 * beta * -1.0, 0.0) * (coupling * decays)
+    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+    hopper.store_tile(chunk_inverse_first, chunk_inverse_stride_2, inverse)
+    hopper.close_ring(keys)
+
+
+@gluon.jit(do_not_specialize=["N"])
+def gated_delta_rule_backward_s_chunked_hopper_chunks(
+    k_ptr, v_ptr, cu_ptr, first_ptr, is_redone_ptr, t2_ptr, chunk_vectors_ptr, chunk_scores_ptr, chunk_inverse_ptr,
+    s_checkpoints_2_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    t2_stride_0, t2_stride_1, t2_stride_2,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    e_tiles, h_tiles, tile_t, G, E, D, N,
+    T: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, WIDTH_2: tl.constexpr,
+    VECTORS: tl.constexpr, WIDTH_3: tl.constexpr, CONSUMERS: tl.constexpr, T_OR_F32: tl.constexpr,
+    WIDTH_4: tl.constexpr, HEIGHT_2: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_T: tl.constexpr,
+    R: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT_3: tl.constexpr, BLOCK_D: tl.constexpr, HAS_FIRST: tl.constexpr,
+    AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, AT_5: tl.constexpr,
+    AT_6: tl.constexpr, AT_7: tl.constexpr,
+    k_desc, v_desc, chunk_vectors_desc, chunk_scores_desc, chunk_inverse_desc, t2_desc, s_checkpoints_2_desc,
+):
+    """With each chunk's factors in scratch, one warp group loads, and each other keeps a tile of the state. Writes t2,
+    s_checkpoints_2."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH), hopper.allocate(T, STAGES, HEIGHT, WIDTH_2),
+            hopper.allocate_vectors(STAGES, VECTORS), hopper.allocate(T, STAGES, HEIGHT, WIDTH_3),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_3)
+        ),
+        True, CONSUMERS
+    )
+    t2_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT, WIDTH_4)
+    s_checkpoints_2_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT_2, WIDTH)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_delta_rule_backward_s_chunked_hopper_chunks_producer,
+                (
+                    ring, cu_ptr, k_stride_0, k_stride_1, v_stride_0, v_stride_1, cu_stride_0, e_tiles, h_tiles, tile_t,
+                    G, N, INT, BLOCK_T, R, BLOCK_E, HEIGHT_3, HEIGHT, k_desc, v_desc, chunk_vectors_desc,
+                    chunk_scores_desc, chunk_inverse_desc
+                )
+            ),
+            (
+                gated_delta_rule_backward_s_chunked_hopper_chunks_consumer,
+                (
+                    0, ring, s_checkpoints_2_staging, t2_staging, cu_ptr, first_ptr, is_redone_ptr, cu_stride_0,
+                    first_stride_0, first_stride_1, first_stride_2, first_stride_3, t2_stride_0, t2_stride_1,
+                    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2, e_tiles, E, D, h_tiles, tile_t, G, N,
+                    BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_FIRST, T, T_OR_F32, AT, AT_2, AT_3, AT_4, AT_5, AT_6, AT_7, R,
+                    t2_desc, s_checkpoints_2_desc
+                )
+            ),
+            (
+                gated_delta_rule_backward_s_chunked_hopper_chunks_consumer,
+                (
+                    1, ring, s_checkpoints_2_staging, t2_staging, cu_ptr, first_ptr, is_redone_ptr, cu_stride_0,
+                    first_stride_0, first_stride_1, first_stride_2, first_stride_3, t2_stride_0, t2_stride_1,
+                    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2, e_tiles, E, D, h_tiles, tile_t, G, N,
+                    BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_FIRST, T, T_OR_F32, AT, AT_2, AT_3, AT_4, AT_5, AT_6, AT_7, R,
+                    t2_desc, s_checkpoints_2_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4][:CONSUMERS],
+        hopper.repeated(232, CONSUMERS),
+    )
+
+
+@gluon.jit
+def gated_delta_rule_backward_s_chunked_hopper_chunks_producer(
+    ring,
+    cu_ptr,
+    k_stride_0, k_stride_1, v_stride_0, v_stride_1, cu_stride_0,
+    e_tiles, h_tiles, tile_t, G, N,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT: tl.constexpr,
+    HEIGHT_2: tl.constexpr,
+    k_desc, v_desc, chunk_vectors_desc, chunk_scores_desc, chunk_inverse_desc,
+):
+    """Keeps the ring full."""
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles):
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+        k_at = kl.clipped_rows(k_desc, h // R * k_stride_1, k_stride_0, first, tl.minimum(end, N), 0)
+        v_at = kl.clipped_rows(
+            v_desc, h * v_stride_1, v_stride_0, first, tl.minimum(end, N), tl.program_id(0).to(INT) % e_tiles * BLOCK_E
+        )
+        tile = (cu // tile_t + b + chunk) * (G * R) + h
+        hopper.tma_load(
+            ring, chunk, (k_desc, v_desc, chunk_vectors_desc, chunk_scores_desc, chunk_inverse_desc),
+            (k_at, v_at, (tile * HEIGHT, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0))
+        )
+
+
+@gluon.jit
+def gated_delta_rule_backward_s_chunked_hopper_chunks_consumer(
+    CONSUMER: tl.constexpr, ring, s_checkpoints_2_staging, t2_staging,
+    cu_ptr, first_ptr, is_redone_ptr,
+    cu_stride_0, first_stride_0, first_stride_1, first_stride_2, first_stride_3, t2_stride_0, t2_stride_1,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    e_tiles, E, D, h_tiles, tile_t, G, N,
+    BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, HAS_FIRST: tl.constexpr,
+    T: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr, AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr, R: tl.constexpr,
+    t2_desc, s_checkpoints_2_desc,
+):
+    """Takes its columns of the state through the chunks."""
+    STATE: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
+    VALUES: tl.constexpr = hopper.mma_layout(BLOCK_T, 16)
+    first_column = tl.program_id(0).to(INT) % e_tiles * BLOCK_E + CONSUMER * 64
+    e = first_column + hopper.lanes(64, 0, STATE, INT)
+    e_mask = e < E
+    d = hopper.lanes(BLOCK_D, 1, STATE, INT)
+    d_mask = d < D
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+    h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = tl.where(e_mask & d_mask, first_float32, gl.zeros((64, BLOCK_D), tl.float32, STATE))
+    probe = gl.zeros((64, 1), tl.float32, VALUES)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles_2 = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles_2):
+        s_in = hopper.as_operand(s, T, VALUES)
+        hopper.wait_full(ring, chunk, True)
+        tiles = hopper.tiles(ring, chunk)
+        running = hopper.wgmma(s_in, tiles[0].permute((1, 0)))
+        hopper.reclaim_staging()
+        s_checkpoints_2_staging.index(CONSUMER).store(s.to(T_OR_F32))
+        scalar = hopper.load_row(tiles[2], AT, BLOCK_T, VALUES)
+        v = hopper.load_column_slice(tiles[1], CONSUMER * 64, VALUES).to(tl.float32)
+        value = scalar * v
+        decay = hopper.load_row(tiles[2], AT_2, 1, STATE)
+        s *= decay
+        entering = hopper.finish(0, running, (s_in,))
+        scalar = hopper.load_row(tiles[2], AT_3, BLOCK_T, VALUES)
+        from_start = hopper.load_row(tiles[2], AT_4, BLOCK_T, VALUES)
+        known = hopper.as_operand(value + scalar * (entering * from_start), T, VALUES)
+        running = hopper.wgmma(known, tiles[4].permute((1, 0)))
+        from_start = hopper.load_row(tiles[2], AT_5, BLOCK_T, VALUES)
+        readout = entering * from_start
+        corrected = hopper.finish(0, running, (known,))
+        value = hopper.as_operand(corrected, T, VALUES)
+        running = hopper.wgmma(value, tiles[3].permute((1, 0)), readout)
+        to_end = hopper.load_row(tiles[2], AT_6, BLOCK_T, VALUES)
+        decayed = hopper.as_operand(corrected * to_end, T, STATE)
+        running_2 = hopper.wgmma(decayed, tiles[0], s)
+        readout = hopper.finish(1, running, (value,))
+        scalar = hopper.load_row(tiles[2], AT_7, BLOCK_T, VALUES)
+
+        # let t2 = v[t, h, e] - sum(d: key * old)
+        t2 = v - scalar * readout
+        t2_staging.index(CONSUMER).permute((1, 0)).store(t2.to(T_OR_F32))
+        hopper.synchronise()
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        t2_at = kl.clipped_rows(t2_desc, h * t2_stride_1, t2_stride_0, first, tl.minimum(end, N), first_column)
+        hopper.store_staged(t2_desc, t2_at, t2_staging.index(CONSUMER))
+        tile = (cu // tile_t + b + chunk) * (G * R) + h
+        hopper.store_staged(s_checkpoints_2_desc, (tile, first_column, 0), s_checkpoints_2_staging.index(CONSUMER))
+        probe += gl.sum(readout, 1, keep_dims=True)
+        advanced = hopper.finish(0, running_2, (decayed,))
+        s = advanced
+        hopper.release(ring, chunk)
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    tl.store(
+        is_redone_ptrs + first_column // 64 * is_redone_stride_2, hopper.has_nonfinite(s, probe).to(tl.int32),
+        first_column // 64 < tl.cdiv(E, 64)
+    )
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def gated_delta_rule_backward_s_chunked_hopper_redo(
+    k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, is_redone_ptr, s_checkpoints_2_ptr, t2_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    t2_stride_0, t2_stride_1, t2_stride_2,
+    e_tiles, h_tiles, E, D, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    T_OR_F32: tl.constexpr, R: tl.constexpr, normalise: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes t2, s_checkpoints_2."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    if tl.load(is_redone_ptrs + pid_e * BLOCK_E // BLOCK_E * is_redone_stride_2) > 0:
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+        if HAS_FIRST:
+            first_2 = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first_2 = 0.0
+        s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+        tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+        for chunk in range(0, tiles):
+            s_checkpoints_2_index = cu // tile_t + b + chunk
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + h * s_checkpoints_2_stride_1
+                + e * s_checkpoints_2_stride_2 + d * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+            tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for t_2 in range(first, end):
+                t = t_2.to(INT)
+
+                # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t2
+                beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                # let t2 = v[t, h, e] - sum(d: key * old)
+                v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+                v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+                # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                old = tl.exp(g) * s
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+                t10 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                key = k * t10 if normalise else k
+
+                # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+                total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
+
+                # let t2 = v[t, h, e] - sum(d: key * old)
+                t2 = v - total
+
+                # let change = beta[t, h] * t2
+                change = beta * t2
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s_next = old + key * change
+                tl.store(t2_ptr + t * t2_stride_0 + h * t2_stride_1 + e * t2_stride_2, t2.to(T_OR_F32), e_mask)
+                s = s_next
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_delta_rule_backward_ds_chunked(
+    do_ptr, dlast_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dv_ptr, dfirst_ptr, ds_checkpoints_ptr, dchange_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    e_tiles, h_tiles, E, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DV: tl.constexpr,
+    T: tl.constexpr, HAS_DLAST: tl.constexpr, STAGES: tl.constexpr, T_OR_F32: tl.constexpr, normalise: tl.constexpr,
+    R: tl.constexpr, PRECISION: tl.constexpr, WAIT: tl.constexpr, HAS_DFIRST: tl.constexpr,
+):
+    """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
+    dv, dchange, dfirst, ds_checkpoints."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            if HAS_DV:
+                t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+                dv_ptrs = dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+                t_mask = t < N
+
+                # dv[t, h, e] = t4
+                tl.store(dv_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+
+    # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+    if HAS_DLAST:
+        dlast_2 = tl.load(
+            dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d_2 * dlast_stride_2 + e * dlast_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        dlast_2 = 0.0
+    ds = tl.broadcast_to(tl.cast(dlast_2 if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    ds = tl.where(e_mask & d_mask, ds, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    ds_checkpoints_offset = h * ds_checkpoints_stride_1
+    ds_checkpoints_offset_2 = e * ds_checkpoints_stride_2
+    dchange_offset = e * dchange_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        number = tiles - 1 - chunk_2
+        ds_checkpoints_index = cu // tile_t + b + number
+        ds_checkpoints_ptrs = (
+            ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+            + ds_checkpoints_offset_2 + d_2 * ds_checkpoints_stride_3
+        )
+        ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+        tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+        k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+
+        # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+        total = tl.sum(tl.where(d_mask, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+        t10 = tl.rsqrt(total + 1e-06)
+
+        # let t11 = t10 if normalise else 1.0
+        t11 = t10 if normalise else 1.0
+
+        # let change = beta[t, h] * t2
+        beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+
+        # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, t_mask)
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+        t11_term = tl.where(t_mask, t11 * beta * t11 * tl.exp(g) * -1.0, 0.0)
+        logs = kl.log2_decays(tl.where(t_mask, g, 0.0))
+        decays = kl.decays_between(logs, 1, True)
+        q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d_2 * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        total = tl.sum(tl.where(d_mask, q.to(tl.float32) * q.to(tl.float32), 0.0), 1, keep_dims=True)
+        t6 = tl.rsqrt(total + 1e-06)
+
+        # let t7 = t6 if normalise else 1.0
+        t7 = t6 if normalise else 1.0
+        total = tl.sum(tl.where(d_mask, q.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+        scalar = tl.where(t_mask, scale * t7 * t11 * total * beta * t11 * -1.0 * tl.exp(g), 0.0)
+
+        # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+        do_ptrs = do_ptr + t_2 * do_stride_0 + h * do_stride_1 + e * do_stride_2
+        do = tl.load(do_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, scalar.T * do, 0.0)
+        scalar = t11_term
+        scale_2 = tl.where(t_mask_2, scalar.T, 0.0)
+        scalar = tl.where(t_mask, scale * t7 * tl.exp(g), 0.0)
+        value_2 = tl.where(e_mask & t_mask_2, scalar.T * do, 0.0)
+        ds_in = ds.to(T)
+        from_start = kl.decay_from_start(logs, 1, True)
+        known = (
+            value
+            + scale_2
+            * tl.dot(
+                value_2.to(T), (tl.dot(k, q.T, input_precision=PRECISION) * decays).to(T).T,
+                tl.dot(ds_in, k.T, input_precision=PRECISION) * from_start.T, input_precision=PRECISION
+            )
+        )
+        corrected = tl.dot(
+            known.to(T),
+            kl.invert_unit_triangular(
+                t11_term * (tl.dot(k, k.T, input_precision=PRECISION) * decays), T, PRECISION
+            ).to(T).T,
+            input_precision=PRECISION
+        )
+        readout = tl.dot(
+            corrected.to(T), (tl.dot(k, k.T, input_precision=PRECISION) * decays).to(T).T,
+            tl.dot(
+                value_2.to(T), (tl.dot(k, q.T, input_precision=PRECISION) * decays).to(T).T,
+                tl.dot(ds_in, k.T, input_precision=PRECISION) * from_start.T, input_precision=PRECISION
+            ),
+            input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        scalar = tl.where(t_mask, t11, 0.0)
+        scalar_2 = tl.where(t_mask, t7, 0.0)
+        scalar_3 = tl.where(t_mask, total, 0.0)
+
+        # let dchange = sum(d: t3 * key)
+        dchange = scalar.T * readout + do * scale * scalar_2.T * scalar.T * scalar_3.T
+        scalar = tl.where(t_mask, beta, 0.0)
+
+        # let t4 = dchange * beta[t, h]
+        t4 = dchange * scalar.T
+        if HAS_DV:
+            # dv[t, h, e] = t4
+            dv_ptrs = dv_ptr + t_2 * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+            tl.store(dv_ptrs, t4.to(T), e_mask & t_mask_2)
+        dchange_ptrs = dchange_ptr + t_2 * dchange_stride_0 + h * dchange_stride_1 + dchange_offset
+        tl.store(dchange_ptrs, dchange.to(T_OR_F32), e_mask & t_mask_2)
+        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+        ds *= decay.T
+        to_end = kl.decay_to_end(logs, True)
+        ds = tl.dot((corrected * to_end.T).to(T), k, ds, input_precision=PRECISION)
+        ds = tl.dot((value_2 * to_end.T).to(T), q, ds, input_precision=PRECISION)
+        ds = kl.wait_for_dot(ds, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(ds, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+        if HAS_DLAST:
+            dlast = tl.load(
+                dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d * dlast_stride_2 + e * dlast_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            dlast = 0.0
+        ds = tl.broadcast_to(tl.cast(dlast if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for chunk in range(0, tiles):
+            number = tiles - 1 - chunk
+            ds_checkpoints_index = cu // tile_t + b + number
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+                + ds_checkpoints_offset_2 + d * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+            tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+            first = cu + number * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for step in range(first, end):
+                t = (end - 1 - (step - first)).to(INT)
+
+                # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                do = tl.load(do_ptrs, e_mask).to(tl.float32)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t2
+                beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
+                t6 = tl.rsqrt(total + 1e-06)
+
+                # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                query = q * t6 if normalise else q
+
+                # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                t3 = ds + do * scale * query
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+                t10 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                key = k * t10 if normalise else k
+
+                # let dchange = sum(d: t3 * key)
+                dchange = tl.sum(tl.where(d_mask, t3 * key, 0.0), 1, keep_dims=True)
+
+                # let t4 = dchange * beta[t, h]
+                t4 = dchange * beta
+
+                # let dold = t3 - t4 * key
+                dold = t3 - t4 * key
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+                ds_next = dold * tl.exp(g)
+                if HAS_DV:
+                    # dv[t, h, e] = t4
+                    tl.store(dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2, t4.to(T), e_mask)
+                dchange_ptrs = dchange_ptr + t * dchange_stride_0 + h * dchange_stride_1 + dchange_offset
+                tl.store(dchange_ptrs, dchange.to(T_OR_F32), e_mask)
+                ds = ds_next
+    if HAS_DFIRST:
+        # dfirst[b, h, d, e] = ds[b, cu[b], h, d, e]
+        dfirst_ptrs = (
+            dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d_2 * dfirst_stride_2 + e * dfirst_stride_3
+        )
+        tl.store(dfirst_ptrs, ds, e_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_delta_rule_backward_ds_chunked_staged_factors(
+    q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_2_ptr, chunk_scores_2_ptr, chunk_scores_3_ptr,
+    chunk_inverse_2_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
+    chunk_scores_3_stride_0, chunk_scores_3_stride_1, chunk_scores_3_stride_2, chunk_scores_3_stride_3,
+    chunk_inverse_2_stride_0, chunk_inverse_2_stride_1, chunk_inverse_2_stride_2, chunk_inverse_2_stride_3,
+    h_tiles, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr,
+    R: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr,
+    AT_8: tl.constexpr, AT_9: tl.constexpr, AT_10: tl.constexpr, PRECISION: tl.constexpr, T: tl.constexpr,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+
+    # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, t_mask)
+
+    # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+    logs = kl.log2_decays(tl.where(t_mask, g, 0.0))
+    decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+    tl.store(ptrs, decay)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+    q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    total = tl.sum(tl.where(d_mask, q.to(tl.float32) * q.to(tl.float32), 0.0), 1, keep_dims=True)
+    t6 = tl.rsqrt(total + 1e-06)
+
+    # let t7 = t6 if normalise else 1.0
+    t7 = t6 if normalise else 1.0
+    k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+    k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    total = tl.sum(tl.where(d_mask, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+    t10 = tl.rsqrt(total + 1e-06)
+
+    # let t11 = t10 if normalise else 1.0
+    t11 = t10 if normalise else 1.0
+    total = tl.sum(tl.where(d_mask, q.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+
+    # let change = beta[t, h] * t2
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    scalar = tl.where(t_mask, scale * t7 * t11 * total * beta * t11 * -1.0 * tl.exp(g), 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_3 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, scale * t7 * tl.exp(g), 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_4 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    t11_term = tl.where(t_mask, t11 * beta * t11 * tl.exp(g) * -1.0, 0.0)
+    scalar = t11_term
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_5 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t11, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_6 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t7, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_7 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, total, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_8 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, beta, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_9 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 1, True)
+    tl.store(ptrs, from_start)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_10 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    to_end = kl.decay_to_end(logs, True)
+    tl.store(ptrs, to_end)
+    ptrs = (
+        chunk_scores_2_ptr + (cu // tile_t + b + chunk) * chunk_scores_2_stride_0 + h * chunk_scores_2_stride_1
+        + 0 * chunk_scores_2_stride_2 + 0 * chunk_scores_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_2_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_2_stride_3
+    )
+    decays = kl.decays_between(logs, 1, True)
+    tl.store(ptrs, (tl.dot(k, q.T, input_precision=PRECISION) * decays).to(T))
+    ptrs = (
+        chunk_scores_3_ptr + (cu // tile_t + b + chunk) * chunk_scores_3_stride_0 + h * chunk_scores_3_stride_1
+        + 0 * chunk_scores_3_stride_2 + 0 * chunk_scores_3_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_3_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_3_stride_3
+    )
+    tl.store(ptrs, (tl.dot(k, k.T, input_precision=PRECISION) * decays).to(T))
+    ptrs = (
+        chunk_inverse_2_ptr + (cu // tile_t + b + chunk) * chunk_inverse_2_stride_0 + h * chunk_inverse_2_stride_1
+        + 0 * chunk_inverse_2_stride_2 + 0 * chunk_inverse_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_2_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_2_stride_3
+    )
+    tl.store(
+        ptrs,
+        kl.invert_unit_triangular(t11_term * (tl.dot(k, k.T, input_precision=PRECISION) * decays), T, PRECISION).to(T)
+    )
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_delta_rule_backward_ds_chunked_staged(
+    do_ptr, dlast_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dv_ptr, dfirst_ptr, ds_checkpoints_ptr,
+    chunk_inverse_2_ptr, chunk_vectors_2_ptr, chunk_scores_2_ptr, chunk_scores_3_ptr, dchange_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    chunk_inverse_2_stride_0, chunk_inverse_2_stride_1, chunk_inverse_2_stride_2, chunk_inverse_2_stride_3,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
+    chunk_scores_3_stride_0, chunk_scores_3_stride_1, chunk_scores_3_stride_2, chunk_scores_3_stride_3,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    e_tiles, h_tiles, E, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DV: tl.constexpr,
+    T: tl.constexpr, HAS_DLAST: tl.constexpr, STAGES: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr,
+    AT_2: tl.constexpr, AT_3: tl.constexpr, R: tl.constexpr, PRECISION: tl.constexpr, AT_4: tl.constexpr,
+    AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr, AT_8: tl.constexpr, AT_9: tl.constexpr,
+    AT_10: tl.constexpr, WAIT: tl.constexpr, normalise: tl.constexpr, HAS_DFIRST: tl.constexpr,
+):
+    """With each chunk's factors in scratch, each program keeps a tile of the state on chip, and takes a chunk of steps
+    at a time on the tensor cores. Writes dv, dchange, dfirst, ds_checkpoints."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            if HAS_DV:
+                t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+                dv_ptrs = dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+                t_mask = t < N
+
+                # dv[t, h, e] = t4
+                tl.store(dv_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+
+    # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+    if HAS_DLAST:
+        dlast_2 = tl.load(
+            dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d_2 * dlast_stride_2 + e * dlast_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        dlast_2 = 0.0
+    ds = tl.broadcast_to(tl.cast(dlast_2 if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    ds = tl.where(e_mask & d_mask, ds, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    ds_checkpoints_offset = h * ds_checkpoints_stride_1
+    ds_checkpoints_offset_2 = e * ds_checkpoints_stride_2
+    dchange_offset = e * dchange_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        number = tiles - 1 - chunk_2
+        ds_checkpoints_index = cu // tile_t + b + number
+        ds_checkpoints_ptrs = (
+            ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+            + ds_checkpoints_offset_2 + d_2 * ds_checkpoints_stride_3
+        )
+        ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+        tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+        ptrs = (
+            chunk_inverse_2_ptr + (cu // tile_t + b + number) * chunk_inverse_2_stride_0 + h * chunk_inverse_2_stride_1
+            + 0 * chunk_inverse_2_stride_2 + 0 * chunk_inverse_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_2_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_2_stride_3
+        )
+        inverse = tl.load(ptrs)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar = tl.load(ptrs)
+
+        # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+        do_ptrs = do_ptr + t_2 * do_stride_0 + h * do_stride_1 + e * do_stride_2
+        do = tl.load(do_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, scalar * do, 0.0)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar = tl.load(ptrs)
+        scale_2 = tl.where(t_mask_2, scalar, 0.0)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_3 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar = tl.load(ptrs)
+        value_2 = tl.where(e_mask & t_mask_2, scalar * do, 0.0)
+        ptrs = (
+            chunk_scores_2_ptr + (cu // tile_t + b + number) * chunk_scores_2_stride_0 + h * chunk_scores_2_stride_1
+            + 0 * chunk_scores_2_stride_2 + 0 * chunk_scores_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_2_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_2_stride_3
+        )
+        scores = tl.load(ptrs)
+        ds_in = ds.to(T)
+        k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_4 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        from_start = tl.load(ptrs)
+        known = (
+            value
+            + scale_2
+            * tl.dot(
+                value_2.to(T), scores.T, tl.dot(ds_in, k.T, input_precision=PRECISION) * from_start,
+                input_precision=PRECISION
+            )
+        )
+        corrected = tl.dot(known.to(T), inverse.T, input_precision=PRECISION)
+        ptrs = (
+            chunk_scores_3_ptr + (cu // tile_t + b + number) * chunk_scores_3_stride_0 + h * chunk_scores_3_stride_1
+            + 0 * chunk_scores_3_stride_2 + 0 * chunk_scores_3_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_3_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_3_stride_3
+        )
+        scores_2 = tl.load(ptrs)
+        readout = tl.dot(
+            corrected.to(T), scores_2.T,
+            tl.dot(
+                value_2.to(T), scores.T, tl.dot(ds_in, k.T, input_precision=PRECISION) * from_start,
+                input_precision=PRECISION
+            ),
+            input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_5 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar = tl.load(ptrs)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_6 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar_2 = tl.load(ptrs)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_7 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar_3 = tl.load(ptrs)
+
+        # let dchange = sum(d: t3 * key)
+        dchange = scalar * readout + do * scale * scalar_2 * scalar * scalar_3
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_8 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar = tl.load(ptrs)
+
+        # let t4 = dchange * beta[t, h]
+        t4 = dchange * scalar
+        if HAS_DV:
+            # dv[t, h, e] = t4
+            dv_ptrs = dv_ptr + t_2 * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+            tl.store(dv_ptrs, t4.to(T), e_mask & t_mask_2)
+        dchange_ptrs = dchange_ptr + t_2 * dchange_stride_0 + h * dchange_stride_1 + dchange_offset
+        tl.store(dchange_ptrs, dchange.to(T_OR_F32), e_mask & t_mask_2)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_9 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        decay = tl.load(ptrs)
+        ds *= decay
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_10 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        to_end = tl.load(ptrs)
+        ds = tl.dot((corrected * to_end).to(T), k, ds, input_precision=PRECISION)
+        q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d_2 * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
+        ds = tl.dot((value_2 * to_end).to(T), q, ds, input_precision=PRECISION)
+        ds = kl.wait_for_dot(ds, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(ds, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+        if HAS_DLAST:
+            dlast = tl.load(
+                dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d * dlast_stride_2 + e * dlast_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            dlast = 0.0
+        ds = tl.broadcast_to(tl.cast(dlast if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for chunk in range(0, tiles):
+            number = tiles - 1 - chunk
+            ds_checkpoints_index = cu // tile_t + b + number
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+                + ds_checkpoints_offset_2 + d * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+            tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+            first = cu + number * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for step in range(first, end):
+                t = (end - 1 - (step - first)).to(INT)
+
+                # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                do = tl.load(do_ptrs, e_mask).to(tl.float32)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t2
+                beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
+                t6 = tl.rsqrt(total + 1e-06)
+
+                # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                query = q * t6 if normalise else q
+
+                # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                t3 = ds + do * scale * query
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+                t10 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                key = k * t10 if normalise else k
+
+                # let dchange = sum(d: t3 * key)
+                dchange = tl.sum(tl.where(d_mask, t3 * key, 0.0), 1, keep_dims=True)
+
+                # let t4 = dchange * beta[t, h]
+                t4 = dchange * beta
+
+                # let dold = t3 - t4 * key
+                dold = t3 - t4 * key
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+                ds_next = dold * tl.exp(g)
+                if HAS_DV:
+                    # dv[t, h, e] = t4
+                    tl.store(dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2, t4.to(T), e_mask)
+                dchange_ptrs = dchange_ptr + t * dchange_stride_0 + h * dchange_stride_1 + dchange_offset
+                tl.store(dchange_ptrs, dchange.to(T_OR_F32), e_mask)
+                ds = ds_next
+    if HAS_DFIRST:
+        # dfirst[b, h, d, e] = ds[b, cu[b], h, d, e]
+        dfirst_ptrs = (
+            dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d_2 * dfirst_stride_2 + e * dfirst_stride_3
+        )
+        tl.store(dfirst_ptrs, ds, e_mask & d_mask)
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def gated_delta_rule_backward_ds_chunked_hopper_factors(
+    q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_2_ptr, chunk_scores_2_ptr, chunk_scores_3_ptr,
+    chunk_inverse_2_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
+    chunk_scores_3_stride_0, chunk_scores_3_stride_1, chunk_scores_3_stride_2, chunk_scores_3_stride_3,
+    chunk_inverse_2_stride_0, chunk_inverse_2_stride_1, chunk_inverse_2_stride_2, chunk_inverse_2_stride_3,
+    h_tiles, D, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, T: tl.constexpr,
+    SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, R: tl.constexpr, BLOCK: tl.constexpr,
+    AT: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
+    AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr, AT_8: tl.constexpr, AT_9: tl.constexpr,
+    AT_10: tl.constexpr, PRECISION: tl.constexpr,
+    k_desc, q_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    d = hopper.lanes(BLOCK_D, 1, LAYOUT, INT)
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2)), True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        k_at = kl.clipped_rows(k_desc, h // R * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        q_at = kl.clipped_rows(q_desc, h // R * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc, q_desc), (k_at, q_at))
+
+    # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+    g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, t_mask)
+
+    # let change = beta[t, h] * t2
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    hopper.wait_full(keys, 0, True)
+    keys_slot = hopper.tiles(keys, 0)
+
+    # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    logs = kl.log2_decays(tl.where(t_mask, g, 0.0))
+    decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, decay)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    q = keys_slot[1].load(LAYOUT)
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    total = tl.sum(tl.where(d_mask, q.to(tl.float32) * q.to(tl.float32), 0.0), 1, keep_dims=True)
+    t6 = tl.rsqrt(total + 1e-06)
+
+    # let t7 = t6 if normalise else 1.0
+    t7 = t6 if normalise else 1.0
+    k = keys_slot[0].load(LAYOUT)
+
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    total = tl.sum(tl.where(d_mask, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+    t10 = tl.rsqrt(total + 1e-06)
+
+    # let t11 = t10 if normalise else 1.0
+    t11 = t10 if normalise else 1.0
+    total = tl.sum(tl.where(d_mask, q.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+    scalar = tl.where(t_mask, scale * t7 * t11 * total * beta * t11 * -1.0 * tl.exp(g), 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_3 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, scale * t7 * tl.exp(g), 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_4 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t11 * beta * t11 * tl.exp(g) * -1.0, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_5 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t11, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_6 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t7, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_7 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, total, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_8 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, beta, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_9 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 1, True)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, from_start)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_10 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    to_end = kl.decay_to_end(logs, True)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, to_end)
+    chunk_scores_2_first = (
+        chunk_scores_2_ptr + (cu // tile_t + b + chunk) * chunk_scores_2_stride_0 + h * chunk_scores_2_stride_1
+        + 0 * chunk_scores_2_stride_2 + 0 * chunk_scores_2_stride_3
+    )
+    decays = kl.decays_between(logs, 1, True)
+    scores = (kl.wgmma_now(keys_slot[0], keys_slot[1].permute((1, 0)), None, LAYOUT) * decays).to(T)
+    hopper.store_tile(chunk_scores_2_first, chunk_scores_2_stride_2, scores)
+    chunk_scores_3_first = (
+        chunk_scores_3_ptr + (cu // tile_t + b + chunk) * chunk_scores_3_stride_0 + h * chunk_scores_3_stride_1
+        + 0 * chunk_scores_3_stride_2 + 0 * chunk_scores_3_stride_3
+    )
+    coupling = kl.wgmma_now(keys_slot[0], keys_slot[0].permute((1, 0)), None, LAYOUT) * decays
+    scores = coupling.to(T)
+    hopper.store_tile(chunk_scores_3_first, chunk_scores_3_stride_2, scores)
+    chunk_inverse_2_first = (
+        chunk_inverse_2_ptr + (cu // tile_t + b + chunk) * chunk_inverse_2_stride_0 + h * chunk_inverse_2_stride_1
+        + 0 * chunk_inverse_2_stride_2 + 0 * chunk_inverse_2_stride_3
+    )
+    coupling = tl.where(t_mask, t11 * beta * t11 * tl.exp(g) * -1.0, 0.0) * coupling
+    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+    hopper.store_tile(chunk_inverse_2_first, chunk_inverse_2_stride_2, inverse)
+    hopper.close_ring(keys)
+
+
+@gluon.jit(do_not_specialize=["N"])
+def gated_delta_rule_backward_ds_chunked_hopper_chunks(
+    do_ptr, dlast_ptr, q_ptr, k_ptr, cu_ptr, dv_ptr, dfirst_ptr, is_redone_2_ptr, dchange_ptr, chunk_vectors_2_ptr,
+    chunk_scores_2_ptr, chunk_scores_3_ptr, chunk_inverse_2_ptr, ds_checkpoints_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
+    chunk_scores_3_stride_0, chunk_scores_3_stride_1, chunk_scores_3_stride_2, chunk_scores_3_stride_3,
+    chunk_inverse_2_stride_0, chunk_inverse_2_stride_1, chunk_inverse_2_stride_2, chunk_inverse_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    e_tiles, h_tiles, tile_t, G, E, D, N,
+    T: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, WIDTH_2: tl.constexpr,
+    VECTORS: tl.constexpr, WIDTH_3: tl.constexpr, CONSUMERS: tl.constexpr, WIDTH_4: tl.constexpr,
+    T_OR_F32: tl.constexpr, HEIGHT_2: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_T: tl.constexpr,
+    R: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT_3: tl.constexpr, BLOCK_D: tl.constexpr, HAS_DLAST: tl.constexpr,
+    AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, AT_5: tl.constexpr,
+    AT_6: tl.constexpr, HAS_DV: tl.constexpr, AT_7: tl.constexpr, AT_8: tl.constexpr, AT_9: tl.constexpr,
+    AT_10: tl.constexpr, HAS_DFIRST: tl.constexpr,
+    k_desc, q_desc, do_desc, chunk_vectors_2_desc, chunk_scores_2_desc, chunk_scores_3_desc, chunk_inverse_2_desc,
+    dv_desc, dchange_desc, ds_checkpoints_desc,
+):
+    """With each chunk's factors in scratch, one warp group loads, and each other keeps a tile of the state. Writes dv,
+    dchange, dfirst, ds_checkpoints."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH), hopper.allocate(T, STAGES, HEIGHT, WIDTH),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2), hopper.allocate_vectors(STAGES, VECTORS),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_3), hopper.allocate(T, STAGES, HEIGHT, WIDTH_3),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_3)
+        ),
+        True, CONSUMERS
+    )
+    dv_staging = hopper.allocate(T, CONSUMERS, HEIGHT, WIDTH_4)
+    dchange_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT, WIDTH_4)
+    ds_checkpoints_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT_2, WIDTH)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_delta_rule_backward_ds_chunked_hopper_chunks_producer,
+                (
+                    ring, cu_ptr, do_stride_0, do_stride_1, q_stride_0, q_stride_1, k_stride_0, k_stride_1, cu_stride_0,
+                    e_tiles, h_tiles, tile_t, G, N, INT, BLOCK_T, R, BLOCK_E, HEIGHT_3, HEIGHT, k_desc, q_desc, do_desc,
+                    chunk_vectors_2_desc, chunk_scores_2_desc, chunk_scores_3_desc, chunk_inverse_2_desc
+                )
+            ),
+            (
+                gated_delta_rule_backward_ds_chunked_hopper_chunks_consumer,
+                (
+                    0, ring, ds_checkpoints_staging, dv_staging, dchange_staging, dlast_ptr, cu_ptr, dfirst_ptr,
+                    is_redone_2_ptr, scale, dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3, cu_stride_0,
+                    dv_stride_0, dv_stride_1, dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+                    dchange_stride_0, dchange_stride_1, is_redone_2_stride_0, is_redone_2_stride_1,
+                    is_redone_2_stride_2, e_tiles, E, D, h_tiles, tile_t, G, N, BLOCK_D, BLOCK_T, INT, BLOCK_E,
+                    HAS_DLAST, T, T_OR_F32, AT, AT_2, AT_3, AT_4, AT_5, AT_6, HAS_DV, AT_7, AT_8, AT_9, AT_10, R,
+                    HAS_DFIRST, dv_desc, dchange_desc, ds_checkpoints_desc
+                )
+            ),
+            (
+                gated_delta_rule_backward_ds_chunked_hopper_chunks_consumer,
+                (
+                    1, ring, ds_checkpoints_staging, dv_staging, dchange_staging, dlast_ptr, cu_ptr, dfirst_ptr,
+                    is_redone_2_ptr, scale, dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3, cu_stride_0,
+                    dv_stride_0, dv_stride_1, dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+                    dchange_stride_0, dchange_stride_1, is_redone_2_stride_0, is_redone_2_stride_1,
+                    is_redone_2_stride_2, e_tiles, E, D, h_tiles, tile_t, G, N, BLOCK_D, BLOCK_T, INT, BLOCK_E,
+                    HAS_DLAST, T, T_OR_F32, AT, AT_2, AT_3, AT_4, AT_5, AT_6, HAS_DV, AT_7, AT_8, AT_9, AT_10, R,
+                    HAS_DFIRST, dv_desc, dchange_desc, ds_checkpoints_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4][:CONSUMERS],
+        hopper.repeated(232, CONSUMERS),
+    )
+
+
+@gluon.jit
+def gated_delta_rule_backward_ds_chunked_hopper_chunks_producer(
+    ring,
+    cu_ptr,
+    do_stride_0, do_stride_1, q_stride_0, q_stride_1, k_stride_0, k_stride_1, cu_stride_0,
+    e_tiles, h_tiles, tile_t, G, N,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT: tl.constexpr,
+    HEIGHT_2: tl.constexpr,
+    k_desc, q_desc, do_desc, chunk_vectors_2_desc, chunk_scores_2_desc, chunk_scores_3_desc, chunk_inverse_2_desc,
+):
+    """Keeps the ring full."""
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles):
+        number = tiles - 1 - chunk
+        first = cu + number * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+        k_at = kl.clipped_rows(k_desc, h // R * k_stride_1, k_stride_0, first, tl.minimum(end, N), 0)
+        q_at = kl.clipped_rows(q_desc, h // R * q_stride_1, q_stride_0, first, tl.minimum(end, N), 0)
+        do_at = kl.clipped_rows(
+            do_desc, h * do_stride_1, do_stride_0, first, tl.minimum(end, N),
+            tl.program_id(0).to(INT) % e_tiles * BLOCK_E
+        )
+        tile = (cu // tile_t + b + number) * (G * R) + h
+        hopper.tma_load(
+            ring, chunk,
+            (
+                k_desc, q_desc, do_desc, chunk_vectors_2_desc, chunk_scores_2_desc, chunk_scores_3_desc,
+                chunk_inverse_2_desc
+            ),
+            (k_at, q_at, do_at, (tile * HEIGHT, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0))
+        )
+
+
+@gluon.jit
+def gated_delta_rule_backward_ds_chunked_hopper_chunks_consumer(
+    CONSUMER: tl.constexpr, ring, ds_checkpoints_staging, dv_staging, dchange_staging,
+    dlast_ptr, cu_ptr, dfirst_ptr, is_redone_2_ptr,
+    scale,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3, cu_stride_0, dv_stride_0, dv_stride_1,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3, dchange_stride_0, dchange_stride_1,
+    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2,
+    e_tiles, E, D, h_tiles, tile_t, G, N,
+    BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, HAS_DLAST: tl.constexpr,
+    T: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr, AT_5: tl.constexpr, AT_6: tl.constexpr, HAS_DV: tl.constexpr, AT_7: tl.constexpr,
+    AT_8: tl.constexpr, AT_9: tl.constexpr, AT_10: tl.constexpr, R: tl.constexpr, HAS_DFIRST: tl.constexpr,
+    dv_desc, dchange_desc, ds_checkpoints_desc,
+):
+    """Takes its columns of the state through the chunks."""
+    STATE: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
+    VALUES: tl.constexpr = hopper.mma_layout(BLOCK_T, 16)
+    first_column = tl.program_id(0).to(INT) % e_tiles * BLOCK_E + CONSUMER * 64
+    e = first_column + hopper.lanes(64, 0, STATE, INT)
+    e_mask = e < E
+    d = hopper.lanes(BLOCK_D, 1, STATE, INT)
+    d_mask = d < D
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+    h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+
+    # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+    if HAS_DLAST:
+        dlast = tl.load(
+            dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d * dlast_stride_2 + e * dlast_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        dlast = 0.0
+    dlast_float32 = tl.cast(dlast if HAS_DLAST else 0.0, tl.float32)
+    ds = tl.where(e_mask & d_mask, dlast_float32, gl.zeros((64, BLOCK_D), tl.float32, STATE))
+    probe = gl.zeros((64, 1), tl.float32, VALUES)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles_2 = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles_2):
+        number = tiles_2 - 1 - chunk
+        ds_in = hopper.as_operand(ds, T, VALUES)
+        hopper.wait_full(ring, chunk, True)
+        tiles = hopper.tiles(ring, chunk)
+        running = hopper.wgmma(ds_in, tiles[0].permute((1, 0)))
+        hopper.reclaim_staging()
+        ds_checkpoints_staging.index(CONSUMER).store(ds.to(T_OR_F32))
+        scalar = hopper.load_row(tiles[3], AT, BLOCK_T, VALUES)
+        do = hopper.load_column_slice(tiles[2], CONSUMER * 64, VALUES).to(tl.float32)
+        value = scalar * do
+        scalar = hopper.load_row(tiles[3], AT_2, BLOCK_T, VALUES)
+        value_2 = scalar * do
+        decay = hopper.load_row(tiles[3], AT_3, 1, STATE)
+        ds *= decay
+        value_3 = hopper.as_operand(value_2, T, VALUES)
+        entering = hopper.finish(0, running, (ds_in,))
+        from_start = hopper.load_row(tiles[3], AT_4, BLOCK_T, VALUES)
+        running = hopper.wgmma(value_3, tiles[4].permute((1, 0)), entering * from_start)
+        predicted = hopper.finish(0, running, (value_3,))
+        scalar = hopper.load_row(tiles[3], AT_5, BLOCK_T, VALUES)
+        known = hopper.as_operand(value + scalar * predicted, T, VALUES)
+        running = hopper.wgmma(known, tiles[6].permute((1, 0)))
+        corrected = hopper.finish(0, running, (known,))
+        value = hopper.as_operand(corrected, T, VALUES)
+        running = hopper.wgmma(value, tiles[5].permute((1, 0)), predicted)
+        to_end = hopper.load_row(tiles[3], AT_6, BLOCK_T, VALUES)
+        decayed = hopper.as_operand(corrected * to_end, T, STATE)
+        decayed_2 = hopper.as_operand(value_2 * to_end, T, STATE)
+        running_2 = hopper.wgmma(decayed, tiles[0], ds)
+        running_2 = hopper.wgmma(decayed_2, tiles[1], running_2)
+        readout = hopper.finish(2, running, (value,))
+        if HAS_DV:
+            scalar = hopper.load_row(tiles[3], AT_7, BLOCK_T, VALUES)
+            scalar_2 = hopper.load_row(tiles[3], AT_8, BLOCK_T, VALUES)
+            scalar_3 = hopper.load_row(tiles[3], AT_9, BLOCK_T, VALUES)
+
+            # let dchange = sum(d: t3 * key)
+            dchange = scalar * readout + do * scale * scalar_2 * scalar * scalar_3
+            scalar = hopper.load_row(tiles[3], AT_10, BLOCK_T, VALUES)
+
+            # let t4 = dchange * beta[t, h]
+            t4 = dchange * scalar
+
+            # dv[t, h, e] = t4
+            dv_staging.index(CONSUMER).permute((1, 0)).store(t4.to(T))
+        scalar = hopper.load_row(tiles[3], AT_7, BLOCK_T, VALUES)
+        scalar_2 = hopper.load_row(tiles[3], AT_8, BLOCK_T, VALUES)
+        scalar_3 = hopper.load_row(tiles[3], AT_9, BLOCK_T, VALUES)
+
+        # let dchange = sum(d: t3 * key)
+        dchange = scalar * readout + do * scale * scalar_2 * scalar * scalar_3
+        dchange_staging.index(CONSUMER).permute((1, 0)).store(dchange.to(T_OR_F32))
+        hopper.synchronise()
+        first = cu + number * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        if HAS_DV:
+            dv_at = kl.clipped_rows(dv_desc, h * dv_stride_1, dv_stride_0, first, tl.minimum(end, N), first_column)
+            hopper.store_staged(dv_desc, dv_at, dv_staging.index(CONSUMER))
+        dchange_at = kl.clipped_rows(
+            dchange_desc, h * dchange_stride_1, dchange_stride_0, first, tl.minimum(end, N), first_column
+        )
+        hopper.store_staged(dchange_desc, dchange_at, dchange_staging.index(CONSUMER))
+        tile = (cu // tile_t + b + number) * (G * R) + h
+        hopper.store_staged(ds_checkpoints_desc, (tile, first_column, 0), ds_checkpoints_staging.index(CONSUMER))
+        probe += gl.sum(readout, 1, keep_dims=True)
+        advanced = hopper.finish(0, running_2, (decayed, decayed_2))
+        ds = advanced
+        hopper.release(ring, chunk)
+    if HAS_DFIRST:
+        # dfirst[b, h, d, e] = ds[b, cu[b], h, d, e]
+        dfirst_ptrs = dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d * dfirst_stride_2 + e * dfirst_stride_3
+        tl.store(dfirst_ptrs, ds, e_mask & d_mask)
+    is_redone_2_ptrs = is_redone_2_ptr + b * is_redone_2_stride_0 + h * is_redone_2_stride_1
+    tl.store(
+        is_redone_2_ptrs + first_column // 64 * is_redone_2_stride_2, hopper.has_nonfinite(ds, probe).to(tl.int32),
+        first_column // 64 < tl.cdiv(E, 64)
+    )
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_delta_rule_backward_ds_chunked_hopper_redo(
+    do_ptr, dlast_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dv_ptr, dfirst_ptr, is_redone_2_ptr, ds_checkpoints_ptr,
+    dchange_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    e_tiles, h_tiles, E, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DV: tl.constexpr,
+    T: tl.constexpr, HAS_DLAST: tl.constexpr, T_OR_F32: tl.constexpr, R: tl.constexpr, normalise: tl.constexpr,
+    HAS_DFIRST: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dv, dchange, dfirst,
+    ds_checkpoints."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            if HAS_DV:
+                t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+                dv_ptrs = dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+                t_mask = t < N
+
+                # dv[t, h, e] = t4
+                tl.store(dv_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+    is_redone_2_ptrs = is_redone_2_ptr + b * is_redone_2_stride_0 + h * is_redone_2_stride_1
+    if tl.load(is_redone_2_ptrs + pid_e * BLOCK_E // BLOCK_E * is_redone_2_stride_2) > 0:
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+        if HAS_DLAST:
+            dlast = tl.load(
+                dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d * dlast_stride_2 + e * dlast_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            dlast = 0.0
+        ds = tl.broadcast_to(tl.cast(dlast if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+        tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+        for chunk in range(0, tiles):
+            number = tiles - 1 - chunk
+            ds_checkpoints_index = cu // tile_t + b + number
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + h * ds_checkpoints_stride_1
+                + e * ds_checkpoints_stride_2 + d * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+            tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+            first = cu + number * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for step in range(first, end):
+                t = (end - 1 - (step - first)).to(INT)
+
+                # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                do = tl.load(do_ptrs, e_mask).to(tl.float32)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t2
+                beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
+                t6 = tl.rsqrt(total + 1e-06)
+
+                # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                query = q * t6 if normalise else q
+
+                # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                t3 = ds + do * scale * query
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+                t10 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                key = k * t10 if normalise else k
+
+                # let dchange = sum(d: t3 * key)
+                dchange = tl.sum(tl.where(d_mask, t3 * key, 0.0), 1, keep_dims=True)
+
+                # let t4 = dchange * beta[t, h]
+                t4 = dchange * beta
+
+                # let dold = t3 - t4 * key
+                dold = t3 - t4 * key
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+                ds_next = dold * tl.exp(g)
+                if HAS_DV:
+                    # dv[t, h, e] = t4
+                    tl.store(dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2, t4.to(T), e_mask)
+                dchange_ptrs = dchange_ptr + t * dchange_stride_0 + h * dchange_stride_1 + e * dchange_stride_2
+                tl.store(dchange_ptrs, dchange.to(T_OR_F32), e_mask)
+                ds = ds_next
+        if HAS_DFIRST:
+            # dfirst[b, h, d, e] = ds[b, cu[b], h, d, e]
+            dfirst_ptrs = (
+                dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d * dfirst_stride_2 + e * dfirst_stride_3
+            )
+            tl.store(dfirst_ptrs, ds, e_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_delta_rule_backward_checkpointed_chunks_chunks(
+    do_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, dchange_ptr, t2_ptr, s_checkpoints_2_ptr,
+    ds_checkpoints_ptr, readout_5_ptr, readout_6_ptr, is_redone_3_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0, dg_stride_0, dg_stride_1, dbeta_stride_0,
+    dbeta_stride_1,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    t2_stride_0, t2_stride_1, t2_stride_2,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    is_redone_3_stride_0, is_redone_3_stride_1,
+    h_tiles, D, E, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, R: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr, normalise: tl.constexpr,
+    BLOCK_D_2: tl.constexpr, STAGES: tl.constexpr, T_OR_F32: tl.constexpr, HAS_DG: tl.constexpr,
+    HAS_DBETA: tl.constexpr, U: tl.constexpr,
+):
+    """With the state saved as each chunk starts, each program sums one chunk along the rows, on the tensor cores.
+    Writes dg, dbeta, readout_5, readout_6."""
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    k_ptrs_2 = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs_2, t_mask & d_mask_2, other=0.0)
+
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    total_2 = tl.sum(tl.where(d_mask_2, k_2.to(tl.float32) * k_2.to(tl.float32), 0.0), 1, keep_dims=True)
+    q_ptrs_2 = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d_2 * q_stride_2
+    q_2 = tl.load(q_ptrs_2, t_mask & d_mask_2, other=0.0)
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    total_3 = tl.sum(tl.where(d_mask_2, q_2.to(tl.float32) * q_2.to(tl.float32), 0.0), 1, keep_dims=True)
+    dchange_ptrs = dchange_ptr + t * dchange_stride_0 + h * dchange_stride_1 + e * dchange_stride_2
+    dchange = tl.load(dchange_ptrs, t_mask & e_mask, other=0.0)
+    t2_ptrs = t2_ptr + t * t2_stride_0 + h * t2_stride_1 + e * t2_stride_2
+    t2 = tl.load(t2_ptrs, t_mask & e_mask, other=0.0)
+
+    # dbeta[t, h] = sum(e: dchange * t2)
+    dchange_term = tl.where(e_mask, dchange.to(tl.float32) * t2.to(tl.float32), 0.0)
+    total_4 = tl.sum(dchange_term, 1, keep_dims=True)
+    do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+    do = tl.load(do_ptrs, t_mask & e_mask, other=0.0)
+    t2_term = tl.where(e_mask, t2.to(tl.float32) * do.to(tl.float32), 0.0)
+    total_5 = tl.sum(t2_term, 1, keep_dims=True)
+    do_term = tl.where(e_mask, do.to(tl.float32) * t2.to(tl.float32), 0.0)
+    total_6 = tl.sum(do_term, 1, keep_dims=True)
+
+    # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+    g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, t_mask)
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+    logs = kl.log2_decays(tl.where(t_mask, g, 0.0))
+    decays = kl.decays_between(logs, 1, False)
+
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    t10 = tl.rsqrt(total_2 + 1e-06)
+
+    # let t11 = t10 if normalise else 1.0
+    t11 = t10 if normalise else 1.0
+
+    # let change = beta[t, h] * t2
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    scale_2 = tl.where(t_mask, t11 * beta, 0.0)
+    scales = scale_2.T
+    scores = (tl.dot(do, t2.T.to(T), input_precision=PRECISION) * decays * scales).to(T)
+    scores_2 = (tl.dot(dchange.to(T), t2.T.to(T), input_precision=PRECISION) * decays * scales).to(T)
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    t6 = tl.rsqrt(total_3 + 1e-06)
+
+    # let t7 = t6 if normalise else 1.0
+    t7 = t6 if normalise else 1.0
+    scale_3 = tl.where(t_mask, scale * t7 * tl.exp(g), 0.0)
+    scale_4 = tl.where(t_mask, beta * t11 * -1.0 * tl.exp(g), 0.0)
+    decays_2 = kl.decays_between(logs, 1, True)
+    inside = kl.pairs_around(
+        tl.dot(do, t2.T.to(T), input_precision=PRECISION) * tl.dot(q_2, k_2.T, input_precision=PRECISION) * scale_3
+        * scales
+        + tl.dot(dchange.to(T), t2.T.to(T), input_precision=PRECISION) * tl.dot(k_2, k_2.T, input_precision=PRECISION)
+        * scale_4 * scales,
+        decays, decays_2, T, PRECISION
+    )
+    scales = scale_3.T
+    scores_3 = (tl.dot(t2.to(T), do.T, input_precision=PRECISION) * decays_2 * scales).to(T)
+    scales = scale_4.T
+    scores_4 = (tl.dot(t2.to(T), dchange.T.to(T), input_precision=PRECISION) * decays_2 * scales).to(T)
+    overlap = tl.zeros((1, 1), tl.float32)
+    earlier = tl.zeros((BLOCK_T, 1), tl.float32)
+    later = tl.zeros((BLOCK_T, 1), tl.float32)
+    total_2 = tl.zeros((BLOCK_T, 1), tl.float32)
+    probe = tl.zeros((BLOCK_T, 1), tl.float32)
+    e = tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    s_checkpoints_2_index = cu // tile_t + b + chunk
+    s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    ds_checkpoints_index = cu // tile_t + b + chunk
+    ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    from_start = kl.decay_from_start(logs, 1, False)
+    from_start_2 = kl.decay_from_start(logs, 1, True)
+    for first in tl.range(0, BLOCK_D, BLOCK_D_2, num_stages=STAGES, disable_licm=True):
+        d = first + tl.arange(0, BLOCK_D_2).to(INT)[None, :]
+        s_checkpoints_2_ptrs = (
+            s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + h * s_checkpoints_2_stride_1
+            + e * s_checkpoints_2_stride_2 + d * s_checkpoints_2_stride_3
+        )
+        d_mask = d < D
+        s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+        s_checkpoints_2 = tl.load(s_checkpoints_2_ptrs, s_checkpoints_2_mask, other=0.0)
+        ds_checkpoints_ptrs = (
+            ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + h * ds_checkpoints_stride_1
+            + e * ds_checkpoints_stride_2 + d * ds_checkpoints_stride_3
+        )
+        ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+        ds_checkpoints = tl.load(ds_checkpoints_ptrs, ds_checkpoints_mask, other=0.0)
+        s_checkpoints_2_times_ds_checkpoints = s_checkpoints_2.to(tl.float32) * ds_checkpoints.to(tl.float32)
+        s_checkpoints_2_sum = tl.sum(s_checkpoints_2_times_ds_checkpoints, 1, keep_dims=True)
+        overlap += tl.sum(s_checkpoints_2_sum, 0, keep_dims=True)
+        k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        earlier += tl.sum(
+            tl.dot(t2.to(T), ds_checkpoints.to(T), input_precision=PRECISION) * k * scale_2, 1, keep_dims=True
+        )
+        s_checkpoints_2_t = s_checkpoints_2.to(T)
+        q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
+        later += tl.sum(
+            tl.dot(do, s_checkpoints_2_t, input_precision=PRECISION) * q * scale_3
+            + tl.dot(dchange.to(T), s_checkpoints_2_t, input_precision=PRECISION) * k * scale_4,
+            1, keep_dims=True
+        )
+        read = tl.dot(
+            scores, k, tl.dot(do, s_checkpoints_2_t, input_precision=PRECISION) * from_start, input_precision=PRECISION
+        )
+        read_2 = tl.dot(
+            scores_2, k, tl.dot(dchange.to(T), s_checkpoints_2_t, input_precision=PRECISION) * from_start,
+            input_precision=PRECISION
+        )
+        read_3 = tl.dot(
+            scores_4, k,
+            tl.dot(
+                scores_3, q, tl.dot(t2.to(T), ds_checkpoints.to(T), input_precision=PRECISION) * from_start_2,
+                input_precision=PRECISION
+            ),
+            input_precision=PRECISION
+        )
+        readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h * readout_5_stride_1 + d * readout_5_stride_2
+        readout_5 = read * tl.exp(g) + total_5 * (t11 * beta) * k.to(tl.float32)
+        tl.store(readout_5_ptrs, readout_5.to(T_OR_F32), t_mask & d_mask)
+        probe += tl.sum(tl.where(t_mask & d_mask, readout_5, 0.0), 1, keep_dims=True)
+        readout_6_ptrs = readout_6_ptr + t * readout_6_stride_0 + h * readout_6_stride_1 + d * readout_6_stride_2
+        readout_6 = read_3 * beta + total_6 * (scale * t7 * beta) * q.to(tl.float32)
+        readout_6_out = (readout_6 + read_2 * (tl.exp(g) * beta * -1.0)).to(T_OR_F32)
+        tl.store(readout_6_ptrs, readout_6_out, t_mask & d_mask)
+        read_term = tl.where(t_mask & d_mask, readout_6 + read_2 * (tl.exp(g) * beta * -1.0), 0.0)
+        probe += tl.sum(read_term, 1, keep_dims=True)
+        read_term = read * (scale * t7) * q.to(tl.float32) + read_2 * (beta * t11 * -1.0) * k.to(tl.float32)
+        total = tl.sum(tl.where(d_mask, read_term, 0.0), 1, keep_dims=True)
+        total_2 += total
+    product = inside + from_start_2 * kl.decayed_before(earlier, 0.0, logs, False)
+    product += from_start * kl.decayed_before(later, overlap, logs, True)
+    if HAS_DG:
+        # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+        tl.store(dg_ptr + t * dg_stride_0 + h * dg_stride_1, (product + total_2) * tl.exp(g), t_mask)
+    if HAS_DG:
+        probe += tl.sum(tl.where(t_mask, total_2, 0.0), 1, keep_dims=True)
+        probe += tl.sum(tl.where(t_mask, product + total_2, 0.0), 1, keep_dims=True)
+    if HAS_DBETA:
+        # dbeta[t, h] = sum(e: dchange * t2)
+        tl.store(dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1, total_4.to(U), t_mask)
+    is_redone_3_index = cu // tile_t + b + chunk
+
+    # A dot spreads NaN and infinity to steps that never see them, so a later launch redoes such a chunk.
+    is_redone_3_ptrs = is_redone_3_ptr + is_redone_3_index * is_redone_3_stride_0 + h * is_redone_3_stride_1
+    is_redone_3_mask = is_redone_3_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    is_redone_3_mask &= tile_t != 0
+    tl.store(is_redone_3_ptrs, kl.has_nonfinite(probe).to(tl.int32), is_redone_3_mask)
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def gated_delta_rule_backward_checkpointed_chunks_chunks_2(
+    do_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, t2_ptr, dchange_ptr, readout_5_ptr, readout_6_ptr,
+    is_redone_3_ptr, s_checkpoints_2_ptr, ds_checkpoints_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0, dg_stride_0, dg_stride_1, dbeta_stride_0,
+    dbeta_stride_1,
+    t2_stride_0, t2_stride_1, t2_stride_2,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    is_redone_3_stride_0, is_redone_3_stride_1,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    h_tiles, D, E, tile_t, G, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr,
+    USED_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, T_OR_F32: tl.constexpr, HEIGHT: tl.constexpr,
+    WIDTH_2: tl.constexpr, T: tl.constexpr, SLOTS: tl.constexpr, WIDTH_3: tl.constexpr, HEIGHT_2: tl.constexpr,
+    BLOCK: tl.constexpr, R: tl.constexpr, normalise: tl.constexpr, PRECISION: tl.constexpr, HAS_DG: tl.constexpr,
+    HAS_DBETA: tl.constexpr, U: tl.constexpr,
+    t2_desc, do_desc, dchange_desc, k_desc, q_desc, s_checkpoints_2_desc, ds_checkpoints_desc,
+):
+    """With the state saved as each chunk starts, each program sums one chunk along the rows, on the tensor cores.
+    Writes dg, dbeta, readout_5, readout_6."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    d_2 = hopper.lanes(BLOCK_D, 1, LAYOUT, INT)
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    e = hopper.lanes(BLOCK_E, 1, LAYOUT, INT)
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    values = hopper.make_ring(
+        (
+            hopper.allocate(T_OR_F32, 1, HEIGHT, WIDTH_2), hopper.allocate(T, 1, HEIGHT, WIDTH_2),
+            hopper.allocate(T_OR_F32, 1, HEIGHT, WIDTH_2)
+        ),
+        True, 1
+    )
+    keys = hopper.make_ring(
+        (hopper.allocate(T, SLOTS, HEIGHT, WIDTH_3), hopper.allocate(T, SLOTS, HEIGHT, WIDTH_3)), True, 1
+    )
+    checkpoints = hopper.make_ring(
+        (hopper.allocate(T_OR_F32, SLOTS, HEIGHT_2, WIDTH_3), hopper.allocate(T_OR_F32, SLOTS, HEIGHT_2, WIDTH_3)),
+        True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    t2_at = kl.clipped_rows(t2_desc, h * t2_stride_1, t2_stride_0, first, tl.minimum(end, N), 0 * BLOCK)
+    do_at = kl.clipped_rows(do_desc, h * do_stride_1, do_stride_0, first, tl.minimum(end, N), 0 * BLOCK)
+    dchange_at = kl.clipped_rows(
+        dchange_desc, h * dchange_stride_1, dchange_stride_0, first, tl.minimum(end, N), 0 * BLOCK
+    )
+    hopper.tma_load(values, 0, (t2_desc, do_desc, dchange_desc), (t2_at, do_at, dchange_at))
+    for slot in tl.static_range(SLOTS):
+        k_at_2 = kl.clipped_rows(k_desc, h // R * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        q_at_2 = kl.clipped_rows(q_desc, h // R * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc, q_desc), (k_at_2, q_at_2))
+        tile = (cu // tile_t + b + chunk) * (G * R) + h
+        hopper.tma_load(
+            checkpoints, slot, (s_checkpoints_2_desc, ds_checkpoints_desc),
+            ((tile, 0, slot * BLOCK), (tile, 0, slot * BLOCK))
+        )
+
+    # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+    g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, t_mask)
+
+    # let change = beta[t, h] * t2
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    hopper.wait_full(values, 0, True)
+    values_slot = hopper.tiles(values, 0)
+    hopper.wait_full(keys, 0, True)
+    keys_slot_2 = hopper.tiles(keys, 0)
+    k_2 = keys_slot_2[0].load(LAYOUT)
+
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    total_2 = tl.sum(tl.where(d_mask_2, k_2.to(tl.float32) * k_2.to(tl.float32), 0.0), 1, keep_dims=True)
+    q_2 = keys_slot_2[1].load(LAYOUT)
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    total_3 = tl.sum(tl.where(d_mask_2, q_2.to(tl.float32) * q_2.to(tl.float32), 0.0), 1, keep_dims=True)
+    dchange = values_slot[2].load(LAYOUT)
+    t2 = values_slot[0].load(LAYOUT)
+
+    # dbeta[t, h] = sum(e: dchange * t2)
+    dchange_term = tl.where(e_mask, dchange.to(tl.float32) * t2.to(tl.float32), 0.0)
+    total_4 = tl.sum(dchange_term, 1, keep_dims=True)
+    do = values_slot[1].load(LAYOUT)
+    t2_term = tl.where(e_mask, t2.to(tl.float32) * do.to(tl.float32), 0.0)
+    total_5 = tl.sum(t2_term, 1, keep_dims=True)
+    do_term = tl.where(e_mask, do.to(tl.float32) * t2.to(tl.float32), 0.0)
+    total_6 = tl.sum(do_term, 1, keep_dims=True)
+    products = kl.wgmma_now(values_slot[1], values_slot[0].permute((1, 0)), None, LAYOUT)
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+    logs = kl.log2_decays(tl.where(t_mask, g, 0.0))
+    decays = kl.decays_between(logs, 1, False)
+
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    t10 = tl.rsqrt(total_2 + 1e-06)
+
+    # let t11 = t10 if normalise else 1.0
+    t11 = t10 if normalise else 1.0
+    scale_2 = tl.where(t_mask, t11 * beta, 0.0)
+    scales = kl.transposed(scale_2)
+    scores = (products * decays * scales).to(T)
+    products_2 = kl.wgmma_now(values_slot[2], values_slot[0].permute((1, 0)), None, LAYOUT)
+    scores_2 = (products_2 * decays * scales).to(T)
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    keys_slot_wgmma_now = kl.wgmma_now(keys_slot_2[1], keys_slot_2[0].permute((1, 0)), None, LAYOUT)
+    t6 = tl.rsqrt(total_3 + 1e-06)
+
+    # let t7 = t6 if normalise else 1.0
+    t7 = t6 if normalise else 1.0
+    scale_3 = tl.where(t_mask, scale * t7 * tl.exp(g), 0.0)
+    scale_times_scales = products * keys_slot_wgmma_now * scale_3 * scales
+    keys_slot_wgmma_now = kl.wgmma_now(keys_slot_2[0], keys_slot_2[0].permute((1, 0)), None, LAYOUT)
+    scale_4 = tl.where(t_mask, beta * t11 * -1.0 * tl.exp(g), 0.0)
+    scales_term = scale_times_scales + products_2 * keys_slot_wgmma_now * scale_4 * scales
+    decays_2 = kl.decays_between(logs, 1, True)
+    inside = kl.pairs_around(scales_term, decays, decays_2, T, PRECISION)
+    products = kl.wgmma_now(values_slot[0], values_slot[1].permute((1, 0)), None, LAYOUT)
+    scales = kl.transposed(scale_3)
+    scores_3 = (products * decays_2 * scales).to(T)
+    products = kl.wgmma_now(values_slot[0], values_slot[2].permute((1, 0)), None, LAYOUT)
+    scales = kl.transposed(scale_4)
+    scores_4 = (products * decays_2 * scales).to(T)
+    overlap = gl.zeros((1, 1), tl.float32, LAYOUT)
+    earlier = gl.zeros((BLOCK_T, 1), tl.float32, LAYOUT)
+    later = gl.zeros((BLOCK_T, 1), tl.float32, LAYOUT)
+    total_2 = gl.zeros((BLOCK_T, 1), tl.float32, LAYOUT)
+    probe = gl.zeros((BLOCK_T, 1), tl.float32, LAYOUT)
+    from_start = kl.decay_from_start(logs, 1, False)
+    from_start_2 = kl.decay_from_start(logs, 1, True)
+    tile = (cu // tile_t + b + chunk) * (G * R) + h
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D, disable_licm=True):
+        block = first_2 // BLOCK_D
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        hopper.wait_full(checkpoints, block, True)
+        checkpoints_slot = hopper.tiles(checkpoints, block)
+        s_checkpoints_2 = checkpoints_slot[0].load(LAYOUT)
+        ds_checkpoints = checkpoints_slot[1].load(LAYOUT)
+        s_checkpoints_2_times_ds_checkpoints = s_checkpoints_2.to(tl.float32) * ds_checkpoints.to(tl.float32)
+        s_checkpoints_2_sum = tl.sum(s_checkpoints_2_times_ds_checkpoints, 1, keep_dims=True)
+        overlap += tl.sum(s_checkpoints_2_sum, 0, keep_dims=True)
+        entering = kl.wgmma_now(values_slot[0], checkpoints_slot[1], None, LAYOUT)
+        k = keys_slot[0].load(LAYOUT)
+        earlier += tl.sum(entering * k * scale_2, 1, keep_dims=True)
+        entering_2 = kl.wgmma_now(values_slot[1], checkpoints_slot[0], None, LAYOUT)
+        q = keys_slot[1].load(LAYOUT)
+        entering_3 = kl.wgmma_now(values_slot[2], checkpoints_slot[0], None, LAYOUT)
+        later += tl.sum(entering_2 * q * scale_3 + entering_3 * k * scale_4, 1, keep_dims=True)
+        read = kl.wgmma_now(scores, keys_slot[0], entering_2 * from_start, LAYOUT)
+        read_2 = kl.wgmma_now(scores_2, keys_slot[0], entering_3 * from_start, LAYOUT)
+        scores_wgmma_now = kl.wgmma_now(scores_3, keys_slot[1], entering * from_start_2, LAYOUT)
+        read_3 = kl.wgmma_now(scores_4, keys_slot[0], scores_wgmma_now, LAYOUT)
+        d = first_2 + hopper.lanes(BLOCK_D, 1, LAYOUT, INT)
+        d_mask = d < D
+        readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h * readout_5_stride_1 + d * readout_5_stride_2
+        readout_5 = read * tl.exp(g) + total_5 * (t11 * beta) * k.to(tl.float32)
+        tl.store(readout_5_ptrs, readout_5.to(T_OR_F32), t_mask & d_mask)
+        probe += tl.sum(tl.where(t_mask & d_mask, readout_5, 0.0), 1, keep_dims=True)
+        readout_6_ptrs = readout_6_ptr + t * readout_6_stride_0 + h * readout_6_stride_1 + d * readout_6_stride_2
+        readout_6 = read_3 * beta + total_6 * (scale * t7 * beta) * q.to(tl.float32)
+        readout_6_out = (readout_6 + read_2 * (tl.exp(g) * beta * -1.0)).to(T_OR_F32)
+        tl.store(readout_6_ptrs, readout_6_out, t_mask & d_mask)
+        read_term = tl.where(t_mask & d_mask, readout_6 + read_2 * (tl.exp(g) * beta * -1.0), 0.0)
+        probe += tl.sum(read_term, 1, keep_dims=True)
+        read_term = read * (scale * t7) * q.to(tl.float32) + read_2 * (beta * t11 * -1.0) * k.to(tl.float32)
+        total = tl.sum(tl.where(d_mask, read_term, 0.0), 1, keep_dims=True)
+        total_2 += total
+        if SLOTS < BLOCK_D // BLOCK_D and block + SLOTS < BLOCK_D // BLOCK_D:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            hopper.release(checkpoints, block)
+            k_at = kl.clipped_rows(
+                k_desc, h // R * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            q_at = kl.clipped_rows(
+                q_desc, h // R * q_stride_1, q_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (k_desc, q_desc), (k_at, q_at))
+            hopper.tma_load(
+                checkpoints, block + SLOTS, (s_checkpoints_2_desc, ds_checkpoints_desc),
+                ((tile, 0, (block + SLOTS) * BLOCK), (tile, 0, (block + SLOTS) * BLOCK))
+            )
+    product = inside + from_start_2 * kl.decayed_before(earlier, 0.0, logs, False)
+    product += from_start * kl.decayed_before(later, overlap, logs, True)
+    if HAS_DG:
+        # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+        tl.store(dg_ptr + t * dg_stride_0 + h * dg_stride_1, (product + total_2) * tl.exp(g), t_mask)
+    if HAS_DG:
+        probe += tl.sum(tl.where(t_mask, total_2, 0.0), 1, keep_dims=True)
+        probe += tl.sum(tl.where(t_mask, product + total_2, 0.0), 1, keep_dims=True)
+    if HAS_DBETA:
+        # dbeta[t, h] = sum(e: dchange * t2)
+        tl.store(dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1, total_4.to(U), t_mask)
+    is_redone_3_index = cu // tile_t + b + chunk
+
+    # A dot spreads NaN and infinity to steps that never see them, so a later launch redoes such a chunk.
+    is_redone_3_ptrs = is_redone_3_ptr + is_redone_3_index * is_redone_3_stride_0 + h * is_redone_3_stride_1
+    is_redone_3_mask = is_redone_3_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    is_redone_3_mask &= tile_t != 0
+    tl.store(is_redone_3_ptrs, kl.has_nonfinite(probe).to(tl.int32), is_redone_3_mask)
+    hopper.close_ring(values)
+    hopper.close_ring(keys)
+    hopper.close_ring(checkpoints)
+
+
+@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def gated_delta_rule_backward_checkpointed_chunks_redo(
+    do_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, is_redone_3_ptr, s_checkpoints_2_ptr,
+    ds_checkpoints_ptr, t2_ptr, dchange_ptr, readout_5_ptr, readout_6_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0, dg_stride_0, dg_stride_1, dbeta_stride_0,
+    dbeta_stride_1, is_redone_3_stride_0, is_redone_3_stride_1,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    t2_stride_0, t2_stride_1, t2_stride_2,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    h_tiles, D, E, tile_t, checkers, points, N, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr,
+    USED_E: tl.constexpr, HAS_DG: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr, BLOCK_T: tl.constexpr,
+    R: tl.constexpr, normalise: tl.constexpr, T_OR_F32: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dg, dbeta, readout_5,
+    readout_6."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                in_range, "gated_delta_rule_backward: 'cu' must start at 0, never decrease and end at or below N"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // h_tiles
+    h = pid % h_tiles
+    d = tl.arange(0, BLOCK_D).to(INT)[:, None]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N):
+            if HAS_DG:
+                # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+                dg_ptrs = dg_ptr + row * dg_stride_0 + h * dg_stride_1
+                tl.store(tl.broadcast_to(dg_ptrs, (1, 1)), tl.cast(0.0, tl.float32))
+            if HAS_DBETA:
+                # dbeta[t, h] = sum(e: dchange * t2)
+                dbeta_ptrs = dbeta_ptr + row * dbeta_stride_0 + h * dbeta_stride_1
+                tl.store(tl.broadcast_to(dbeta_ptrs, (1, 1)), tl.cast(0.0, tl.float32).to(U))
+        return
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    is_redone_3_index_2 = cu // tile_t + b + tl.cast(0, tl.int32)
+    is_redone_3_ptrs_2 = is_redone_3_ptr + is_redone_3_index_2 * is_redone_3_stride_0 + h * is_redone_3_stride_1
+    if kl.are_all_zero(is_redone_3_ptrs_2, is_redone_3_stride_0, tiles):
+        return
+    dchange_offset = e * dchange_stride_2
+    for chunk in range(0, tiles):
+        is_redone_3_index = cu // tile_t + b + chunk
+        is_redone_3_ptrs = is_redone_3_ptr + is_redone_3_index * is_redone_3_stride_0 + h * is_redone_3_stride_1
+        is_redone_3_index_test = is_redone_3_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        is_redone_3 = tl.load(is_redone_3_ptrs, is_redone_3_index_test & (tile_t != 0), other=0).to(INT)
+        if is_redone_3 > 0:
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + is_redone_3_index * s_checkpoints_2_stride_0 + h * s_checkpoints_2_stride_1
+                + e * s_checkpoints_2_stride_2 + d * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_mask = d_mask & e_mask & is_redone_3_index_test & (tile_t != 0)
+            s_checkpoints_2 = tl.load(s_checkpoints_2_ptrs, s_checkpoints_2_mask).to(tl.float32)
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + is_redone_3_index * ds_checkpoints_stride_0 + h * ds_checkpoints_stride_1
+                + e * ds_checkpoints_stride_2 + d * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_mask = d_mask & e_mask & is_redone_3_index_test & (tile_t != 0)
+            ds_checkpoints = tl.load(ds_checkpoints_ptrs, ds_checkpoints_mask).to(tl.float32)
+            for t_4 in range(first, end):
+                t_2 = t_4.to(INT)
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s = s_checkpoints_2
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+                ds = ds_checkpoints
+                for t_3 in range(first, t_2):
+                    t = t_3.to(INT)
+
+                    # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                    g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1)
+
+                    # let key2 = k[t, g2, d] * t11
+                    k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                    k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                    # let change = beta[t, h] * t2
+                    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+                    t2_ptrs = t2_ptr + t * t2_stride_0 + h * t2_stride_1 + e * t2_stride_2
+                    t2 = tl.load(t2_ptrs, e_mask).to(tl.float32)
+
+                    # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                    old = tl.exp(g) * s
+
+                    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                    total = tl.sum(tl.where(d_mask, k * k, 0.0), 0, keep_dims=True)
+                    t10 = tl.rsqrt(total + 1e-06)
+
+                    # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                    key = k * t10 if normalise else k
+
+                    # let change = beta[t, h] * t2
+                    change = beta * t2
+
+                    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                    s_next = old + key * change
+                    s = s_next
+                for step in range(t_2 + 1, end):
+                    t = (end - 1 - (step - (t_2 + 1))).to(INT)
+
+                    # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                    do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                    do = tl.load(do_ptrs, e_mask).to(tl.float32)
+
+                    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                    q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+                    q = tl.load(q_ptrs, d_mask).to(tl.float32)
+                    dchange_ptrs = dchange_ptr + t * dchange_stride_0 + h * dchange_stride_1 + dchange_offset
+                    dchange = tl.load(dchange_ptrs, e_mask).to(tl.float32)
+
+                    # let change = beta[t, h] * t2
+                    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                    # let key2 = k[t, g2, d] * t11
+                    k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                    k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                    # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                    g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1)
+
+                    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                    total = tl.sum(tl.where(d_mask, q * q, 0.0), 0, keep_dims=True)
+                    t6 = tl.rsqrt(total + 1e-06)
+
+                    # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                    query = q * t6 if normalise else q
+
+                    # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                    t3 = ds + do * scale * query
+
+                    # let t4 = dchange * beta[t, h]
+                    t4 = dchange * beta
+
+                    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                    total = tl.sum(tl.where(d_mask, k * k, 0.0), 0, keep_dims=True)
+                    t10 = tl.rsqrt(total + 1e-06)
+
+                    # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                    key = k * t10 if normalise else k
+
+                    # let dold = t3 - t4 * key
+                    dold = t3 - t4 * key
+
+                    # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+                    ds_next = dold * tl.exp(g)
+                    ds = ds_next
+
+                # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t_2 * g_stride_0 + h * g_stride_1)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + t_2 * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t2
+                beta = tl.load(beta_ptr + t_2 * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+                t2_ptrs = t2_ptr + t_2 * t2_stride_0 + h * t2_stride_1 + e * t2_stride_2
+                t2 = tl.load(t2_ptrs, e_mask).to(tl.float32)
+
+                # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                do_ptrs = do_ptr + t_2 * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                do = tl.load(do_ptrs, e_mask).to(tl.float32)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + t_2 * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+                dchange_ptrs = dchange_ptr + t_2 * dchange_stride_0 + h * dchange_stride_1 + dchange_offset
+                dchange = tl.load(dchange_ptrs, e_mask).to(tl.float32)
+
+                # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+                old = tl.exp(g) * s
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 0, keep_dims=True)
+                t10 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                key = k * t10 if normalise else k
+
+                # let change = beta[t, h] * t2
+                change = beta * t2
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s_next = old + key * change
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, q * q, 0.0), 0, keep_dims=True)
+                t6 = tl.rsqrt(total + 1e-06)
+
+                # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+                query = q * t6 if normalise else q
+
+                # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                t3 = ds + do * scale * query
+
+                # let t4 = dchange * beta[t, h]
+                t4 = dchange * beta
+
+                # let dold = t3 - t4 * key
+                dold = t3 - t4 * key
+
+                # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+                mask_sum = tl.sum(tl.where(d_mask & e_mask, dold * s, 0.0), 1, keep_dims=True)
+                total = tl.sum(mask_sum, 0, keep_dims=True)
+
+                # dbeta[t, h] = sum(e: dchange * t2)
+                total_2 = tl.sum(tl.where(e_mask, dchange * t2, 0.0), 1, keep_dims=True)
+                total_3 = tl.sum(tl.where(e_mask, do * s_next, 0.0), 1, keep_dims=True)
+                beta_term = tl.where(e_mask, beta * (t3 * t2 - dchange * tl.exp(g) * s), 0.0)
+                total_4 = tl.sum(beta_term, 1, keep_dims=True)
+                if HAS_DG:
+                    # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
+                    dg_ptrs = dg_ptr + t_2 * dg_stride_0 + h * dg_stride_1
+                    tl.store(tl.broadcast_to(dg_ptrs, (1, 1)), total * tl.exp(g))
+                if HAS_DBETA:
+                    # dbeta[t, h] = sum(e: dchange * t2)
+                    dbeta_ptrs = dbeta_ptr + t_2 * dbeta_stride_0 + h * dbeta_stride_1
+                    tl.store(tl.broadcast_to(dbeta_ptrs, (1, 1)), total_2.to(U))
+                readout_5_ptrs = (
+                    readout_5_ptr + t_2 * readout_5_stride_0 + h * readout_5_stride_1 + d * readout_5_stride_2
+                )
+                tl.store(readout_5_ptrs, total_3.to(T_OR_F32), d_mask)
+                readout_6_ptrs = (
+                    readout_6_ptr + t_2 * readout_6_stride_0 + h * readout_6_stride_1 + d * readout_6_stride_2
+                )
+                tl.store(readout_6_ptrs, total_4.to(T_OR_F32), d_mask)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def gated_delta_rule_backward_dq_tokens_row(
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, readout_5_ptr, readout_6_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    g2_tiles, G, D, R, N, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr,
+    OVERLAP: tl.constexpr, D_SECTORS: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and hold each in registers. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // g2_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+    t_mask = t < N
+    pid_g2 = pid % g2_tiles
+    g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None]
+    g2_mask = g2 < G
+    d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    r = tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+    r_mask = (r < R) | EVEN_R
+    if OVERLAP == "prefetch":
+        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_g2 == 0))
+        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
+        kl.prefetch(q_ptrs, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
+        kl.prefetch(k_ptrs, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+
+    # let h2 = g2 * R + r
+    h2 = g2 * R + r
+    readout_5_ptrs = (
+        readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h2 * readout_5_stride_1, ALIGN) + d * readout_5_stride_2
+    )
+    readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu)).to(tl.float32)
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
+    q_mask = t_mask & g2_mask & d_mask & (t < cu)
+    q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
+    readout_6_ptrs = (
+        readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + h2 * readout_6_stride_1, ALIGN) + d * readout_6_stride_2
+    )
+    readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu)).to(tl.float32)
+
+    # let key2 = k[t, g2, d] * t11
+    k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
+    k_mask = t_mask & g2_mask & d_mask & (t < cu)
+    k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+    t5, dkey = kl.sum_both(tl.where(r_mask, readout_5, 0.0), tl.where(r_mask, readout_6, 0.0), 2)
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
+
+    # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+    total_3, total_4 = kl.sum_both(tl.where(d_mask, t5 * q, 0.0), tl.where(d_mask, dkey * k, 0.0), 3)
+
+    # let dquery = t5 * scale
+    dquery = t5 * scale
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    t6 = tl.rsqrt(total + 1e-06)
+
+    # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+    t8 = 0.5 * (total_3 * scale) * t6 * t6 * t6 * (2.0 * q)
+
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    t10 = tl.rsqrt(total_2 + 1e-06)
+
+    # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+    t13 = -(0.5 * total_4 * t10 * t10 * t10 * (2.0 * k))
+    if HAS_DQ:
+        # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+        dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d * dq_stride_2
+        dq = (dquery * t6 if normalise else dquery) + -t8 if normalise else dquery
+        tl.store(dq_ptrs, tl.where(t < cu, dq, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+    if HAS_DK:
+        # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+        dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d * dk_stride_2
+        dk = (dkey * t10 if normalise else dkey) + t13 if normalise else dkey
+        tl.store(dk_ptrs, tl.where(t < cu, dk, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def gated_delta_rule_backward_dq_tokens(
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, readout_5_ptr, readout_6_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    g2_tiles, G, D, R, N, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    D_SECTORS: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr,
+    EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
+    HAS_DK: tl.constexpr,
+):
+    """Programs share out the rows of all segments. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // g2_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+    t_mask = t < N
+    pid_g2 = pid % g2_tiles
+    g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None]
+    g2_mask = g2 < G
+    if OVERLAP == "prefetch":
+        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, None, :] * 16
+        q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_sector * q_stride_2
+        kl.prefetch(q_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_sector * k_stride_2
+        kl.prefetch(k_ptrs_2, t_mask & g2_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+    total_acc_3 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+    total_acc_4 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    readout_5_offset = t * readout_5_stride_0
+    readout_6_offset = t * readout_6_stride_0
+    for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+        d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
+        q = tl.load(q_ptrs, t_mask & g2_mask & d_mask & (t < cu)).to(tl.float32)
+
+        # let key2 = k[t, g2, d] * t11
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & g2_mask & d_mask & (t < cu)).to(tl.float32)
+        t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+        dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+        for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+            r_mask = r < R
+
+            # let h2 = g2 * R + r
+            h2 = g2 * R + r
+            readout_5_ptrs = (
+                readout_5_ptr + kl.multiple_of(readout_5_offset + h2 * readout_5_stride_1, ALIGN)
+                + d * readout_5_stride_2
+            )
+            readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu)).to(tl.float32)
+            readout_6_ptrs = (
+                readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
+                + d * readout_6_stride_2
+            )
+            readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu)).to(tl.float32)
+
+            # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+            t5_acc = tl.where(r_mask, t5_acc + readout_5, t5_acc)
+
+            # let dkey = sum(e, r < R: beta[t, h2] * t12)
+            dkey_acc = tl.where(r_mask, dkey_acc + readout_6, dkey_acc)
+        t5 = tl.sum(t5_acc, 2, keep_dims=True)
+        dkey = tl.sum(dkey_acc, 2, keep_dims=True)
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+        total_acc_2 = tl.where(d_mask, total_acc_2 + t5 * q, total_acc_2)
+
+        # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+        total_acc_3 = tl.where(d_mask, total_acc_3 + k * k, total_acc_3)
+
+        # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+        total_acc_4 = tl.where(d_mask, total_acc_4 + dkey * k, total_acc_4)
+    total = tl.sum(total_acc, 3, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
+    total_3 = tl.sum(total_acc_3, 3, keep_dims=True)
+    total_4 = tl.sum(total_acc_4, 3, keep_dims=True)
+
+    # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+    t6 = tl.rsqrt(total + 1e-06)
+
+    # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+    t10 = tl.rsqrt(total_3 + 1e-06)
+    for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+        d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
+        q_mask = t_mask & g2_mask & d_mask & (t < cu)
+        q = tl.load(q_ptrs, q_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let key2 = k[t, g2, d] * t11
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
+        k_mask = t_mask & g2_mask & d_mask & (t < cu)
+        k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
+        t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+        dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+        for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+            r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+            r_mask = r < R
+
+            # let h2 = g2 * R + r
+            h2 = g2 * R + r
+            readout_5_ptrs = (
+                readout_5_ptr + kl.multiple_of(readout_5_offset + h2 * readout_5_stride_1, ALIGN)
+                + d * readout_5_stride_2
+            )
+            readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu)).to(tl.float32)
+            readout_6_ptrs = (
+                readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
+                + d * readout_6_stride_2
+            )
+            readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu)).to(tl.float32)
+
+            # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+            t5_acc = tl.where(r_mask, t5_acc + readout_5, t5_acc)
+
+            # let dkey = sum(e, r < R: beta[t, h2] * t12)
+            dkey_acc = tl.where(r_mask, dkey_acc + readout_6, dkey_acc)
+        t5 = tl.sum(t5_acc, 2, keep_dims=True)
+        dkey = tl.sum(dkey_acc, 2, keep_dims=True)
+
+        # let dquery = t5 * scale
+        dquery = t5 * scale
+
+        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+        t8 = 0.5 * (total_2 * scale) * t6 * t6 * t6 * (2.0 * q)
+
+        # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+        t13 = -(0.5 * total_4 * t10 * t10 * t10 * (2.0 * k))
+        if HAS_DQ:
+            # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d * dq_stride_2
+            dq = (dquery * t6 if normalise else dquery) + -t8 if normalise else dquery
+            tl.store(dq_ptrs, tl.where(t < cu, dq, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+        if HAS_DK:
+            # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d * dk_stride_2
+            dk = (dkey * t10 if normalise else dkey) + t13 if normalise else dkey
+            tl.store(dk_ptrs, tl.where(t < cu, dk, 0.0).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def gated_delta_rule_backward_dq_row(
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, readout_5_ptr, readout_6_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    t_part_tiles, b_tiles, G, D, R, B, N, split_t,
+    INT: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_g2 = pid // t_part_tiles // b_tiles
+    g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None]
+    g2_mask = g2 < G
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    r = tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+    r_mask = (r < R) | EVEN_R
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+            if HAS_DQ:
+                # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                tl.store(
+                    dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+            if HAS_DK:
+                # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                tl.store(
+                    dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+
+    # let h2 = g2 * R + r
+    h2 = g2 * R + r
+    for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+        t_mask = t < t_hi
+        readout_5_ptrs = (
+            readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h2 * readout_5_stride_1, ALIGN)
+            + d * readout_5_stride_2
+        )
+        readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask).to(tl.float32)
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
+        q = tl.load(q_ptrs, t_mask & g2_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+        readout_6_ptrs = (
+            readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + h2 * readout_6_stride_1, ALIGN)
+            + d * readout_6_stride_2
+        )
+        readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & d_mask).to(tl.float32)
+
+        # let key2 = k[t, g2, d] * t11
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & g2_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+        t5, dkey = kl.sum_both(tl.where(r_mask, readout_5, 0.0), tl.where(r_mask, readout_6, 0.0), 2)
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
+
+        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+        total_3, total_4 = kl.sum_both(tl.where(d_mask, t5 * q, 0.0), tl.where(d_mask, dkey * k, 0.0), 3)
+
+        # let dquery = t5 * scale
+        dquery = t5 * scale
+
+        # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+        t6 = tl.rsqrt(total + 1e-06)
+
+        # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+        t8 = 0.5 * (total_3 * scale) * t6 * t6 * t6 * (2.0 * q)
+
+        # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+        t10 = tl.rsqrt(total_2 + 1e-06)
+
+        # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+        t13 = -(0.5 * total_4 * t10 * t10 * t10 * (2.0 * k))
+        if HAS_DQ:
+            # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d * dq_stride_2
+            dq = (dquery * t6 if normalise else dquery) + -t8
+            dq_out = tl.where(b < B, dq if normalise else dquery, 0.0).to(T)
+            tl.store(dq_ptrs, dq_out, t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+        if HAS_DK:
+            # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d * dk_stride_2
+            dk = tl.where(b < B, (dkey * t10 if normalise else dkey) + t13 if normalise else dkey, 0.0)
+            tl.store(dk_ptrs, dk.to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def gated_delta_rule_backward_dq_looped(
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, readout_5_ptr, readout_6_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    t_part_tiles, b_tiles, G, D, R, B, N, split_t,
+    INT: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr, EVICT: tl.constexpr, BLOCK_R: tl.constexpr,
+    normalise: tl.constexpr,
+):
+    """Each program loops along its rows. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_g2 = pid // t_part_tiles // b_tiles
+    g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None]
+    g2_mask = g2 < G
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+            for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+                t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+                t_mask = t < t_hi
+                if HAS_DQ:
+                    # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+                    dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                    tl.store(
+                        dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES
+                    )
+                if HAS_DK:
+                    # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+                    dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                    tl.store(
+                        dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & g2_mask & d_mask, eviction_policy=EVICT_STORES
+                    )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+    for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+        d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
+        for t_start in range(t_first, t_hi, split_t * BLOCK_T):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+            t_mask = t < t_hi
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d_2 * q_stride_2
+            q_2 = tl.load(q_ptrs_2, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT).to(tl.float32)
+
+            # let key2 = k[t, g2, d] * t11
+            k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d_2 * k_stride_2
+            k_2 = tl.load(k_ptrs_2, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT).to(tl.float32)
+            t5_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+            dkey_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+            readout_5_offset = t * readout_5_stride_0
+            readout_6_offset = t * readout_6_stride_0
+            for r_start_2 in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                r = r_start_2 + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+                r_mask = r < R
+
+                # let h2 = g2 * R + r
+                h2 = g2 * R + r
+                readout_5_ptrs = (
+                    readout_5_ptr + kl.multiple_of(readout_5_offset + h2 * readout_5_stride_1, ALIGN)
+                    + d_2 * readout_5_stride_2
+                )
+                readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask_2).to(tl.float32)
+                readout_6_ptrs = (
+                    readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
+                    + d_2 * readout_6_stride_2
+                )
+                readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & d_mask_2).to(tl.float32)
+
+                # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                t5_acc_2 = tl.where(r_mask, t5_acc_2 + readout_5, t5_acc_2)
+
+                # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                dkey_acc_2 = tl.where(r_mask, dkey_acc_2 + readout_6, dkey_acc_2)
+            t5_2 = tl.sum(t5_acc_2, 2, keep_dims=True)
+            dkey_2 = tl.sum(dkey_acc_2, 2, keep_dims=True)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+            total_acc_3 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+            total_acc_4 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D), tl.float32)
+            for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + g2 * q_stride_1, ALIGN) + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & g2_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+
+                # let key2 = k[t, g2, d] * t11
+                k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + g2 * k_stride_1, ALIGN) + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & g2_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+                t5_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+                dkey_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D), tl.float32)
+                for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+                    r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+                    r_mask = r < R
+
+                    # let h2 = g2 * R + r
+                    h2 = g2 * R + r
+                    readout_5_ptrs = (
+                        readout_5_ptr + kl.multiple_of(readout_5_offset + h2 * readout_5_stride_1, ALIGN)
+                        + d * readout_5_stride_2
+                    )
+                    readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask).to(tl.float32)
+                    readout_6_ptrs = (
+                        readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
+                        + d * readout_6_stride_2
+                    )
+                    readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & d_mask).to(tl.float32)
+
+                    # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
+                    t5_acc = tl.where(r_mask, t5_acc + readout_5, t5_acc)
+
+                    # let dkey = sum(e, r < R: beta[t, h2] * t12)
+                    dkey_acc = tl.where(r_mask, dkey_acc + readout_6, dkey_acc)
+                t5 = tl.sum(t5_acc, 2, keep_dims=True)
+                dkey = tl.sum(dkey_acc, 2, keep_dims=True)
+
+                # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+                total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+                # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+                total_acc_2 = tl.where(d_mask, total_acc_2 + t5 * q, total_acc_2)
+
+                # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+                total_acc_3 = tl.where(d_mask, total_acc_3 + k * k, total_acc_3)
+
+                # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+                total_acc_4 = tl.where(d_mask, total_acc_4 + dkey * k, total_acc_4)
+            total = tl.sum(total_acc, 3, keep_dims=True)
+            total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
+            total_3 = tl.sum(total_acc_3, 3, keep_dims=True)
+            total_4 = tl.sum(total_acc_4, 3, keep_dims=True)
+
+            # let dquery = t5 * scale
+            dquery = t5_2 * scale
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            t6 = tl.rsqrt(total + 1e-06)
+
+            # let t8 = 0.5 * (sum(d: t5 * q[t, g2, d]) * scale) * t6 * t6 * t6 * (2.0 * q[t, g2, d])
+            t8 = 0.5 * (total_2 * scale) * t6 * t6 * t6 * (2.0 * q_2)
+
+            # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+            t10 = tl.rsqrt(total_3 + 1e-06)
+
+            # let t13 = -(0.5 * sum(d: dkey * k[t, g2, d]) * t10 * t10 * t10 * (2.0 * k[t, g2, d]))
+            t13 = -(0.5 * total_4 * t10 * t10 * t10 * (2.0 * k_2))
+            if HAS_DQ:
+                # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g2 * dq_stride_1, ALIGN) + d_2 * dq_stride_2
+                dq = (dquery * t6 if normalise else dquery) + -t8
+                dq_out = tl.where(b < B, dq if normalise else dquery, 0.0).to(T)
+                tl.store(dq_ptrs, dq_out, t_mask & g2_mask & d_mask_2, eviction_policy=EVICT_STORES)
+            if HAS_DK:
+                # dk[t, g2, d] = dkey * t11 + (t13 if normalise else 0.0)
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g2 * dk_stride_1, ALIGN) + d_2 * dk_stride_2
+                dk = tl.where(b < B, (dkey_2 * t10 if normalise else dkey_2) + t13 if normalise else dkey_2, 0.0)
+                tl.store(dk_ptrs, dk.to(T), t_mask & g2_mask & d_mask_2, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
 def gated_delta_rule_backward_s_loop(
     k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, s_checkpoints_ptr,
     k_stride_0, k_stride_1, k_stride_2,
@@ -139,18 +3616,10 @@ def gated_delta_rule_backward_s_loop(
 
         # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
         g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, h_mask)
-        old = tl.exp(g) * s
 
         # let key2 = k[t, g2, d] * t11
         k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
-
-        # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
-        total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
-        t10 = tl.rsqrt(total + 1e-06)
-
-        # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
-        key = k * t10 if normalise else k
 
         # let change = beta[t, h] * t2
         beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, h_mask).to(tl.float32)
@@ -158,6 +3627,16 @@ def gated_delta_rule_backward_s_loop(
         # let t2 = v[t, h, e] - sum(d: key * old)
         v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
         v = tl.load(v_ptrs, h_mask & e_mask).to(tl.float32)
+
+        # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+        old = tl.exp(g) * s
+
+        # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+        total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+        t10 = tl.rsqrt(total + 1e-06)
+
+        # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+        key = k * t10 if normalise else k
 
         # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
         total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
@@ -566,18 +4045,10 @@ def gated_delta_rule_backward_checkpointed_loop(
 
             # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
             g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, h_mask)
-            old = tl.exp(g) * s
 
             # let key2 = k[t, g2, d] * t11
             k_ptrs = k_ptr + t * k_stride_0 + k_offset + d * k_stride_2
             k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
-
-            # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
-            total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
-            t10 = tl.rsqrt(total + 1e-06)
-
-            # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
-            key = k * t10 if normalise else k
 
             # let change = beta[t, h] * t2
             beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, h_mask).to(tl.float32)
@@ -585,6 +4056,16 @@ def gated_delta_rule_backward_checkpointed_loop(
             # let t2 = v[t, h, e] - sum(d: key * old)
             v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
             v = tl.load(v_ptrs, h_mask & e_mask).to(tl.float32)
+
+            # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s
+
+            # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+            total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+            t10 = tl.rsqrt(total + 1e-06)
+
+            # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+            key = k * t10 if normalise else k
 
             # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
             total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
@@ -644,43 +4125,16 @@ def gated_delta_rule_backward_checkpointed_loop(
             # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
             q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
             q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
-            t6 = tl.rsqrt(total + 1e-06)
-
-            # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
-            query = q * t6 if normalise else q
-
-            # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
-            t3 = ds + do * scale * query
 
             # let key2 = k[t, g2, d] * t11
             k_ptrs = k_ptr + t * k_stride_0 + k_offset + d * k_stride_2
             k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
 
-            # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
-            total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
-            t10 = tl.rsqrt(total + 1e-06)
-
-            # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
-            key = k * t10 if normalise else k
-
-            # let dchange = sum(d: t3 * key)
-            dchange = tl.sum(tl.where(d_mask, t3 * key, 0.0), 1, keep_dims=True)
-
             # let change = beta[t, h] * t2
             beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, h_mask).to(tl.float32)
 
-            # let t4 = dchange * beta[t, h]
-            t4 = dchange * beta
-
-            # let dold = t3 - t4 * key
-            dold = t3 - t4 * key
-
             # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
             g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1, h_mask)
-
-            # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
-            ds_next = dold * tl.exp(g)
             s_chunk_index = (
                 t - cu
                 & (
@@ -695,8 +4149,6 @@ def gated_delta_rule_backward_checkpointed_loop(
                 )
                 - 1
             )
-
-            # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
             s_chunk_ptrs = (
                 s_chunk_ptr + s_chunk_index * s_chunk_stride_0 + b * s_chunk_stride_1 + s_chunk_offset
                 + s_chunk_offset_2 + s_chunk_offset_3
@@ -713,11 +4165,42 @@ def gated_delta_rule_backward_checkpointed_loop(
                 )
             )
             s_chunk = tl.load(s_chunk_ptrs, h_mask & d_mask & e_mask & s_chunk_index_test)
-            old = tl.exp(g) * s_chunk
 
             # let t2 = v[t, h, e] - sum(d: key * old)
             v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
             v = tl.load(v_ptrs, h_mask & e_mask).to(tl.float32)
+
+            # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
+            total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
+            t6 = tl.rsqrt(total + 1e-06)
+
+            # let query = q[t, h // R, d] * (rsqrt(sum(d: q[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+            query = q * t6 if normalise else q
+
+            # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+            t3 = ds + do * scale * query
+
+            # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
+            total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+            t10 = tl.rsqrt(total + 1e-06)
+
+            # let key = k[t, h // R, d] * (rsqrt(sum(d: k[t, h // R, d] ** 2) + 1e-06) if normalise else 1.0)
+            key = k * t10 if normalise else k
+
+            # let dchange = sum(d: t3 * key)
+            dchange = tl.sum(tl.where(d_mask, t3 * key, 0.0), 1, keep_dims=True)
+
+            # let t4 = dchange * beta[t, h]
+            t4 = dchange * beta
+
+            # let dold = t3 - t4 * key
+            dold = t3 - t4 * key
+
+            # state ds[b, t, h, d, e] = dold * exp(g[t, h]) from dlast[b, h, d, e] ?? 0.0
+            ds_next = dold * tl.exp(g)
+
+            # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s_chunk
 
             # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
             total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
@@ -1207,22 +4690,22 @@ def gated_delta_rule_backward_dg_row(
 
 @triton.jit(do_not_specialize=["N"])
 def gated_delta_rule_backward_s_copies_stepwise(
-    do_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, s_copies_ptr, s_steps_ptr, readout_5_ptr, readout_6_ptr,
+    do_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, s_copies_ptr, readout_7_ptr, readout_8_ptr, s_steps_ptr,
     do_stride_0, do_stride_1, do_stride_2,
     k_stride_0, k_stride_1, k_stride_2,
     v_stride_0, v_stride_1, v_stride_2,
     g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
     first_stride_0, first_stride_1, first_stride_2, first_stride_3,
     s_copies_stride_0, s_copies_stride_1, s_copies_stride_2, s_copies_stride_3, s_copies_stride_4,
+    readout_7_stride_0, readout_7_stride_1, readout_7_stride_2,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
-    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
     h_tiles, D, E, N,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_E: tl.constexpr, HAS_FIRST: tl.constexpr,
     R: tl.constexpr, normalise: tl.constexpr,
 ):
-    """Each program steps through its sequences, with the state in scratch. Writes s_copies, s_steps, readout_5,
-    readout_6."""
+    """Each program steps through its sequences, with the state in scratch. Writes s_copies, readout_7, readout_8,
+    s_steps."""
     pid = tl.program_id(0).to(INT)
     b = pid // h_tiles
     h = pid % h_tiles
@@ -1253,26 +4736,6 @@ def gated_delta_rule_backward_s_copies_stepwise(
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    for d_start_3 in range(0, D, BLOCK_D):
-        d = d_start_3 + tl.arange(0, BLOCK_D).to(INT)[:, None]
-        d_mask = d < D
-        for e_start in range(0, E, BLOCK_E):
-            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
-            e_mask = e < E
-            s_steps_next_ptrs = (
-                s_steps_ptr + (b + (cu - 1) + 1) * s_steps_stride_0 + h * s_steps_stride_1 + d * s_steps_stride_2
-                + e * s_steps_stride_3
-            )
-            s_copies_ptrs = (
-                s_copies_ptr + b * s_copies_stride_1 + h * s_copies_stride_2 + d * s_copies_stride_3
-                + e * s_copies_stride_4
-            )
-            tl.store(s_steps_next_ptrs, tl.load(s_copies_ptrs, d_mask & e_mask, other=0.0), d_mask & e_mask)
-
-    # The program's other threads read this, or overwrite what it read.
-    tl.debug_barrier()
-
-    # for b < B, t in cu[b]..cu[b + 1]:
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     for t_2 in range(cu, cu_next):
         total_acc_2 = tl.zeros((BLOCK_D, 1), tl.float32)
@@ -1387,8 +4850,8 @@ def gated_delta_rule_backward_s_copies_stepwise(
                 s_copies = tl.load(s_copies_ptrs, d_mask & e_mask)
                 total_acc = tl.where(e_mask, total_acc + do * s_copies, total_acc)
             total = tl.sum(total_acc, 1, keep_dims=True)
-            readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h * readout_5_stride_1 + d * readout_5_stride_2
-            tl.store(readout_5_ptrs, total, d_mask)
+            readout_7_ptrs = readout_7_ptr + t * readout_7_stride_0 + h * readout_7_stride_1 + d * readout_7_stride_2
+            tl.store(readout_7_ptrs, total, d_mask)
         tl.debug_barrier()
         total_acc_2 = tl.zeros((BLOCK_D, 1), tl.float32)
         for d_start_2 in range(0, D, BLOCK_D):
@@ -1433,8 +4896,8 @@ def gated_delta_rule_backward_s_copies_stepwise(
                 # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
                 total_acc = tl.where(d_mask, total_acc + key * old, total_acc)
             total = tl.sum(total_acc, 0, keep_dims=True)
-            readout_6_ptrs = readout_6_ptr + t * readout_6_stride_0 + h * readout_6_stride_1 + e * readout_6_stride_2
-            tl.store(readout_6_ptrs, total, e_mask)
+            readout_8_ptrs = readout_8_ptr + t * readout_8_stride_0 + h * readout_8_stride_1 + e * readout_8_stride_2
+            tl.store(readout_8_ptrs, total, e_mask)
 
         # The program's other threads read this, or overwrite what it read.
         tl.debug_barrier()
@@ -1444,22 +4907,22 @@ def gated_delta_rule_backward_s_copies_stepwise(
             for e_start in range(0, E, BLOCK_E):
                 e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = e < E
-                s_steps_next_ptrs = (
-                    s_steps_ptr + (b + t + 1) * s_steps_stride_0 + h * s_steps_stride_1 + d * s_steps_stride_2
+                s_steps_ptrs = (
+                    s_steps_ptr + t * s_steps_stride_0 + h * s_steps_stride_1 + d * s_steps_stride_2
                     + e * s_steps_stride_3
                 )
                 s_copies_ptrs = (
-                    s_copies_ptr + (t - cu + 1 & 1) * s_copies_stride_0 + b * s_copies_stride_1 + h * s_copies_stride_2
-                    + d * s_copies_stride_3 + e * s_copies_stride_4
+                    s_copies_ptr + (t - cu + 1 + 1 & 1) * s_copies_stride_0 + b * s_copies_stride_1
+                    + h * s_copies_stride_2 + d * s_copies_stride_3 + e * s_copies_stride_4
                 )
-                tl.store(s_steps_next_ptrs, tl.load(s_copies_ptrs, d_mask & e_mask, other=0.0), d_mask & e_mask)
+                tl.store(s_steps_ptrs, tl.load(s_copies_ptrs, d_mask & e_mask, other=0.0), d_mask & e_mask)
         tl.debug_barrier()
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
 def gated_delta_rule_backward_stepwise(
     do_ptr, dlast_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dv_ptr, dfirst_ptr, ds_copies_ptr, ds_steps_ptr,
-    dchange_ptr,
+    dchange_2_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
@@ -1470,12 +4933,12 @@ def gated_delta_rule_backward_stepwise(
     dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
     ds_copies_stride_0, ds_copies_stride_1, ds_copies_stride_2, ds_copies_stride_3, ds_copies_stride_4,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
-    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     e_tiles, h_tiles, D, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_DV: tl.constexpr, T: tl.constexpr,
     BLOCK_D: tl.constexpr, HAS_DLAST: tl.constexpr, R: tl.constexpr, normalise: tl.constexpr, HAS_DFIRST: tl.constexpr,
 ):
-    """Each program steps through its sequences, with the state in scratch. Writes ds_copies, ds_steps, dv, dchange,
+    """Each program steps through its sequences, with the state in scratch. Writes ds_copies, dv, ds_steps, dchange_2,
     dfirst."""
     checker = tl.program_id(0).to(INT)
 
@@ -1535,25 +4998,8 @@ def gated_delta_rule_backward_stepwise(
     tl.debug_barrier()
 
     # for b < B, t in cu[b]..cu[b + 1]:
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
-    for d_start_2 in range(0, D, BLOCK_D):
-        d = d_start_2 + tl.arange(0, BLOCK_D).to(INT)
-        d_mask = d < D
-        ds_steps_ptrs = (
-            ds_steps_ptr + (b + cu_next) * ds_steps_stride_0 + h * ds_steps_stride_1 + d * ds_steps_stride_2
-            + e * ds_steps_stride_3
-        )
-        ds_copies_ptrs = (
-            ds_copies_ptr + b * ds_copies_stride_1 + h * ds_copies_stride_2 + d * ds_copies_stride_3
-            + e * ds_copies_stride_4
-        )
-        tl.store(ds_steps_ptrs, tl.load(ds_copies_ptrs, d_mask, other=0.0), d_mask)
-
-    # The program's other threads read this, or overwrite what it read.
-    tl.debug_barrier()
-
-    # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     for step in range(cu, cu_next):
         total_acc = tl.zeros((BLOCK_D,), tl.float32)
         total_acc_2 = tl.zeros((BLOCK_D,), tl.float32)
@@ -1742,11 +5188,11 @@ def gated_delta_rule_backward_stepwise(
             d = d_start + tl.arange(0, BLOCK_D).to(INT)
             d_mask = d < D
             ds_steps_ptrs = (
-                ds_steps_ptr + (b + t) * ds_steps_stride_0 + h * ds_steps_stride_1 + d * ds_steps_stride_2
+                ds_steps_ptr + t * ds_steps_stride_0 + h * ds_steps_stride_1 + d * ds_steps_stride_2
                 + e * ds_steps_stride_3
             )
             ds_copies_ptrs = (
-                ds_copies_ptr + (cu_next - 1 - t + 1 & 1) * ds_copies_stride_0 + b * ds_copies_stride_1
+                ds_copies_ptr + (cu_next - 1 - t + 1 + 1 & 1) * ds_copies_stride_0 + b * ds_copies_stride_1
                 + h * ds_copies_stride_2 + d * ds_copies_stride_3 + e * ds_copies_stride_4
             )
             tl.store(ds_steps_ptrs, tl.load(ds_copies_ptrs, d_mask, other=0.0), d_mask)
@@ -1810,8 +5256,8 @@ def gated_delta_rule_backward_stepwise(
             # let dchange = sum(d: t3 * key)
             dchange_acc = tl.where(d_mask, dchange_acc + t3 * key, dchange_acc)
         dchange = tl.sum(dchange_acc, 0, keep_dims=True)
-        dchange_ptrs = dchange_ptr + t * dchange_stride_0 + h * dchange_stride_1 + e * dchange_stride_2
-        tl.store(tl.broadcast_to(dchange_ptrs, (1,)), dchange)
+        dchange_2_ptrs = dchange_2_ptr + t * dchange_2_stride_0 + h * dchange_2_stride_1 + e * dchange_2_stride_2
+        tl.store(tl.broadcast_to(dchange_2_ptrs, (1,)), dchange)
 
         # The program's other threads read this, or overwrite what it read.
         tl.debug_barrier()
@@ -1837,9 +5283,9 @@ def gated_delta_rule_backward_stepwise(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def gated_delta_rule_backward_dq_tokens_row(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, readout_5_ptr, readout_6_ptr, dchange_ptr,
-    ds_steps_ptr, s_steps_ptr,
+def gated_delta_rule_backward_dq_tokens_row_2(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, readout_7_ptr, ds_steps_ptr, readout_8_ptr,
+    dchange_2_ptr, s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -1848,10 +5294,10 @@ def gated_delta_rule_backward_dq_tokens_row(
     g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
     dq_stride_0, dq_stride_1, dq_stride_2,
     dk_stride_0, dk_stride_1, dk_stride_2,
-    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
-    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
-    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    readout_7_stride_0, readout_7_stride_1, readout_7_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     g2_tiles, G, D, R, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
@@ -1897,8 +5343,8 @@ def gated_delta_rule_backward_dq_tokens_row(
 
     # let h2 = g2 * R + r
     h2 = g2 * R + r
-    readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h2 * readout_5_stride_1 + d * readout_5_stride_2
-    readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+    readout_7_ptrs = readout_7_ptr + t * readout_7_stride_0 + h2 * readout_7_stride_1 + d * readout_7_stride_2
+    readout_7 = tl.load(readout_7_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
 
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
     q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
@@ -1909,6 +5355,11 @@ def gated_delta_rule_backward_dq_tokens_row(
     beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
     beta_mask = t_mask & g2_mask & r_mask & (t < cu)
     beta = tl.load(beta_ptrs, beta_mask, eviction_policy=EVICT).to(tl.float32)
+    ds_steps_offset = t * ds_steps_stride_0 + h2 * ds_steps_stride_1
+    ds_steps_ptrs = (
+        ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
+    )
+    ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu))
 
     # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
     do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
@@ -1919,42 +5370,32 @@ def gated_delta_rule_backward_dq_tokens_row(
     v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
     v_mask = t_mask & g2_mask & r_mask & e_mask & (t < cu)
     v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-    readout_6_ptrs = (
-        readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + h2 * readout_6_stride_1, ALIGN) + e * readout_6_stride_2
+    readout_8_ptrs = (
+        readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + h2 * readout_8_stride_1, ALIGN) + e * readout_8_stride_2
     )
-    readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
-    dchange_ptrs = (
-        dchange_ptr + kl.multiple_of(t * dchange_stride_0 + h2 * dchange_stride_1, ALIGN) + e * dchange_stride_2
+    readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
+    dchange_2_ptrs = (
+        dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + h2 * dchange_2_stride_1, ALIGN) + e * dchange_2_stride_2
     )
-    dchange = tl.load(dchange_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
+    dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
 
     # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
     g_ptrs = g_ptr + t * g_stride_0 + h2 * g_stride_1
     g = tl.load(g_ptrs, t_mask & g2_mask & r_mask & (t < cu), eviction_policy=EVICT)
+    s_steps_offset = t * s_steps_stride_0 + h2 * s_steps_stride_1
+    s_steps_ptrs = s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
+    s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu))
 
     # let key2 = k[t, g2, d] * t11
     k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
     k_mask = t_mask & g2_mask & d_mask & (t < cu)
     k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
-    segment = kl.segment_of(cu_ptr, cu_stride_0, B, t)
-    ds_steps_index = segment + (t + 1)
-    ds_steps_offset = ds_steps_index * ds_steps_stride_0 + h2 * ds_steps_stride_1
-    ds_steps_ptrs = (
-        ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
-    )
-    ds_steps_mask = t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu) & (ds_steps_index >= 0)
-    ds_steps = tl.load(ds_steps_ptrs, ds_steps_mask & (ds_steps_index < N + (B + 1)))
-    s_steps_index = segment + t
-    s_steps_offset = s_steps_index * s_steps_stride_0 + h2 * s_steps_stride_1
-    s_steps_ptrs = s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
-    s_steps_mask = t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu) & (s_steps_index >= 0)
-    s_steps = tl.load(s_steps_ptrs, s_steps_mask & (s_steps_index < N + (B + 1)))
 
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
     total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
 
     # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
-    t5 = tl.sum(tl.where(r_mask, readout_5, 0.0), 2, keep_dims=True)
+    t5 = tl.sum(tl.where(r_mask, readout_7, 0.0), 2, keep_dims=True)
 
     # let dquery = t5 * scale
     dquery = t5 * scale
@@ -1973,7 +5414,7 @@ def gated_delta_rule_backward_dq_tokens_row(
     t9 = ds_steps + do * scale * query2
 
     # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
-    t12 = t9 * (v - readout_6) - dchange * tl.exp(g) * s_steps
+    t12 = t9 * (v - readout_8) - dchange_2 * tl.exp(g) * s_steps
 
     # let dkey = sum(e, r < R: beta[t, h2] * t12)
     mask_sum = tl.sum(tl.where(r_mask & e_mask, beta * t12, 0.0), 4, keep_dims=True)
@@ -1998,9 +5439,9 @@ def gated_delta_rule_backward_dq_tokens_row(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def gated_delta_rule_backward_dq_tokens_row_2(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, dchange_ptr, readout_6_ptr, ds_steps_ptr,
-    s_steps_ptr,
+def gated_delta_rule_backward_dq_tokens_row_3(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, dchange_2_ptr, s_steps_ptr,
+    readout_8_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -2008,10 +5449,10 @@ def gated_delta_rule_backward_dq_tokens_row_2(
     v_stride_0, v_stride_1, v_stride_2,
     g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0, dg_stride_0, dg_stride_1, dbeta_stride_0,
     dbeta_stride_1,
-    dchange_stride_0, dchange_stride_1, dchange_stride_2,
-    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
     h_tiles, g2_tiles, G, R, D, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr,
@@ -2051,6 +5492,11 @@ def gated_delta_rule_backward_dq_tokens_row_2(
         kl.prefetch(v_ptrs, t_mask & g2_mask & h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    ds_steps_offset = t * ds_steps_stride_0 + (g2 * R + h) * ds_steps_stride_1
+    ds_steps_ptrs = (
+        ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
+    )
+    ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & h_mask & d_mask & e_mask & (t < cu))
 
     # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
     do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + (g2 * R + h) * do_stride_1, ALIGN) + e * do_stride_2
@@ -2060,11 +5506,11 @@ def gated_delta_rule_backward_dq_tokens_row_2(
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
     q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
     q = tl.load(q_ptrs, t_mask & g2_mask & d_mask & (t < cu)).to(tl.float32)
-    dchange_ptrs = (
-        dchange_ptr + kl.multiple_of(t * dchange_stride_0 + (g2 * R + h) * dchange_stride_1, ALIGN)
-        + e * dchange_stride_2
+    dchange_2_ptrs = (
+        dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + (g2 * R + h) * dchange_2_stride_1, ALIGN)
+        + e * dchange_2_stride_2
     )
-    dchange = tl.load(dchange_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
+    dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
 
     # let change = beta[t, h] * t2
     beta_ptrs = beta_ptr + t * beta_stride_0 + (g2 * R + h) * beta_stride_1
@@ -2074,6 +5520,9 @@ def gated_delta_rule_backward_dq_tokens_row_2(
     # let key2 = k[t, g2, d] * t11
     k_ptrs = k_ptr + t * k_stride_0 + g2 * k_stride_1 + d * k_stride_2
     k = tl.load(k_ptrs, t_mask & g2_mask & d_mask & (t < cu)).to(tl.float32)
+    s_steps_offset = t * s_steps_stride_0 + (g2 * R + h) * s_steps_stride_1
+    s_steps_ptrs = s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
+    s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & h_mask & d_mask & e_mask & (t < cu))
 
     # let old = exp(g[t, h]) * s[b, t - 1, h, d, e]
     g_ptrs = g_ptr + t * g_stride_0 + (g2 * R + h) * g_stride_1
@@ -2083,24 +5532,11 @@ def gated_delta_rule_backward_dq_tokens_row_2(
     v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + (g2 * R + h) * v_stride_1, ALIGN) + e * v_stride_2
     v_mask = t_mask & g2_mask & h_mask & e_mask & (t < cu)
     v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-    readout_6_ptrs = (
-        readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + (g2 * R + h) * readout_6_stride_1, ALIGN)
-        + e * readout_6_stride_2
+    readout_8_ptrs = (
+        readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + (g2 * R + h) * readout_8_stride_1, ALIGN)
+        + e * readout_8_stride_2
     )
-    readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
-    segment = kl.segment_of(cu_ptr, cu_stride_0, B, t)
-    ds_steps_index = segment + (t + 1)
-    ds_steps_offset = ds_steps_index * ds_steps_stride_0 + (g2 * R + h) * ds_steps_stride_1
-    ds_steps_ptrs = (
-        ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
-    )
-    ds_steps_mask = t_mask & g2_mask & h_mask & d_mask & e_mask & (t < cu) & (ds_steps_index >= 0)
-    ds_steps = tl.load(ds_steps_ptrs, ds_steps_mask & (ds_steps_index < N + (B + 1)))
-    s_steps_index = segment + t
-    s_steps_offset = s_steps_index * s_steps_stride_0 + (g2 * R + h) * s_steps_stride_1
-    s_steps_ptrs = s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
-    s_steps_mask = t_mask & g2_mask & h_mask & d_mask & e_mask & (t < cu) & (s_steps_index >= 0)
-    s_steps = tl.load(s_steps_ptrs, s_steps_mask & (s_steps_index < N + (B + 1)))
+    readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
 
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
     total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
@@ -2110,7 +5546,7 @@ def gated_delta_rule_backward_dq_tokens_row_2(
     query2 = q * t6 if normalise else q
 
     # let t4 = dchange * beta[t, h]
-    t4 = dchange * beta
+    t4 = dchange_2 * beta
 
     # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
     t10 = tl.rsqrt(total_2 + 1e-06)
@@ -2119,10 +5555,10 @@ def gated_delta_rule_backward_dq_tokens_row_2(
     total = tl.sum(mask_sum, 3, keep_dims=True)
 
     # let t2 = v[t, h, e] - sum(d: key * old)
-    t2 = v - readout_6
+    t2 = v - readout_8
 
     # dbeta[t, h] = sum(e: dchange * t2)
-    total_2 = tl.sum(tl.where(e_mask, dchange * t2, 0.0), 4, keep_dims=True)
+    total_2 = tl.sum(tl.where(e_mask, dchange_2 * t2, 0.0), 4, keep_dims=True)
     if HAS_DG:
         # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
         dg_ptrs = dg_ptr + t * dg_stride_0 + (g2 * R + h) * dg_stride_1
@@ -2134,9 +5570,9 @@ def gated_delta_rule_backward_dq_tokens_row_2(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def gated_delta_rule_backward_dq_tokens(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, readout_5_ptr, readout_6_ptr, dchange_ptr,
-    ds_steps_ptr, s_steps_ptr,
+def gated_delta_rule_backward_dq_tokens_2(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, readout_7_ptr, ds_steps_ptr, readout_8_ptr,
+    dchange_2_ptr, s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -2145,10 +5581,10 @@ def gated_delta_rule_backward_dq_tokens(
     g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
     dq_stride_0, dq_stride_1, dq_stride_2,
     dk_stride_0, dk_stride_1, dk_stride_2,
-    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
-    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
-    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    readout_7_stride_0, readout_7_stride_1, readout_7_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     g2_tiles, G, D, R, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr,
@@ -2194,11 +5630,11 @@ def gated_delta_rule_backward_dq_tokens(
 
             # let h2 = g2 * R + r
             h2 = g2 * R + r
-            readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h2 * readout_5_stride_1 + d * readout_5_stride_2
-            readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+            readout_7_ptrs = readout_7_ptr + t * readout_7_stride_0 + h2 * readout_7_stride_1 + d * readout_7_stride_2
+            readout_7 = tl.load(readout_7_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
 
             # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
-            t5_acc = tl.where(r_mask, t5_acc + readout_5, t5_acc)
+            t5_acc = tl.where(r_mask, t5_acc + readout_7, t5_acc)
         t5 = tl.sum(t5_acc, 2, keep_dims=True)
 
         # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
@@ -2213,18 +5649,12 @@ def gated_delta_rule_backward_dq_tokens(
     total_2 = tl.sum(total_acc_2, 3, keep_dims=True)
     total_3 = tl.sum(total_acc_3, 3, keep_dims=True)
     total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
-    readout_6_offset = t * readout_6_stride_0
-    dchange_offset = t * dchange_stride_0
-    segment = kl.segment_of(cu_ptr, cu_stride_0, B, t)
-    ds_steps_index = segment + (t + 1)
-    ds_steps_offset_2 = ds_steps_index * ds_steps_stride_0
-    ds_steps_index_test = ds_steps_index >= 0
-    ds_steps_index_test_2 = ds_steps_index < N + (B + 1)
-    s_steps_index = segment + t
 
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-    s_steps_offset = s_steps_index * s_steps_stride_0
-    s_steps_index_test = s_steps_index < N + (B + 1)
+    ds_steps_offset_2 = t * ds_steps_stride_0
+    readout_8_offset = t * readout_8_stride_0
+    dchange_2_offset = t * dchange_2_stride_0
+    s_steps_offset = t * s_steps_stride_0
     t6 = tl.rsqrt(total + 1e-06)
     for d_start in range(0, D, BLOCK_D):
         d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
@@ -2253,12 +5683,17 @@ def gated_delta_rule_backward_dq_tokens(
             beta = tl.load(beta_ptrs, t_mask & g2_mask & r_mask & (t < cu)).to(tl.float32)
 
             # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+            ds_steps_offset = ds_steps_offset_2 + h2 * ds_steps_stride_1
             g_ptrs = g_ptr + t * g_stride_0 + h2 * g_stride_1
             g = tl.load(g_ptrs, t_mask & g2_mask & r_mask & (t < cu))
-            ds_steps_offset = ds_steps_offset_2 + h2 * ds_steps_stride_1
             for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
                 e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
                 e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+                ds_steps_ptrs = (
+                    ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
+                    + e * ds_steps_stride_3
+                )
+                ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu))
 
                 # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
                 do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
@@ -2267,33 +5702,27 @@ def gated_delta_rule_backward_dq_tokens(
                 # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
                 v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
                 v = tl.load(v_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu)).to(tl.float32)
-                readout_6_ptrs = (
-                    readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
-                    + e * readout_6_stride_2
+                readout_8_ptrs = (
+                    readout_8_ptr + kl.multiple_of(readout_8_offset + h2 * readout_8_stride_1, ALIGN)
+                    + e * readout_8_stride_2
                 )
-                readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
-                dchange_ptrs = (
-                    dchange_ptr + kl.multiple_of(dchange_offset + h2 * dchange_stride_1, ALIGN) + e * dchange_stride_2
+                readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
+                dchange_2_ptrs = (
+                    dchange_2_ptr + kl.multiple_of(dchange_2_offset + h2 * dchange_2_stride_1, ALIGN)
+                    + e * dchange_2_stride_2
                 )
-                dchange = tl.load(dchange_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
-                ds_steps_ptrs = (
-                    ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
-                    + e * ds_steps_stride_3
-                )
-                ds_steps_mask = t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu) & ds_steps_index_test
-                ds_steps = tl.load(ds_steps_ptrs, ds_steps_mask & ds_steps_index_test_2)
+                dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
                 s_steps_ptrs = (
                     s_steps_ptr + kl.multiple_of(s_steps_offset + h2 * s_steps_stride_1 + d * s_steps_stride_2, ALIGN)
                     + e * s_steps_stride_3
                 )
-                s_steps_mask = t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu) & (s_steps_index >= 0)
-                s_steps = tl.load(s_steps_ptrs, s_steps_mask & s_steps_index_test)
+                s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu))
 
                 # let t9 = ds[b, t + 1, h2, d, e] + do[t, h2, e] * scale * query2
                 t9 = ds_steps + do * scale * query2
 
                 # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
-                t12 = t9 * (v - readout_6) - dchange * tl.exp(g) * s_steps
+                t12 = t9 * (v - readout_8) - dchange_2 * tl.exp(g) * s_steps
 
                 # let dkey = sum(e, r < R: beta[t, h2] * t12)
                 dkey_acc = tl.where(r_mask & e_mask, dkey_acc + beta * t12, dkey_acc)
@@ -2329,8 +5758,8 @@ def gated_delta_rule_backward_dq_tokens(
 
             # let h2 = g2 * R + r
             h2 = g2 * R + r
-            readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h2 * readout_5_stride_1 + d * readout_5_stride_2
-            readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
+            readout_7_ptrs = readout_7_ptr + t * readout_7_stride_0 + h2 * readout_7_stride_1 + d * readout_7_stride_2
+            readout_7 = tl.load(readout_7_ptrs, t_mask & g2_mask & r_mask & d_mask & (t < cu))
 
             # let dkey = sum(e, r < R: beta[t, h2] * t12)
             beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
@@ -2338,12 +5767,17 @@ def gated_delta_rule_backward_dq_tokens(
             beta = tl.load(beta_ptrs, beta_mask, eviction_policy=EVICT).to(tl.float32)
 
             # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
+            ds_steps_offset = ds_steps_offset_2 + h2 * ds_steps_stride_1
             g_ptrs = g_ptr + t * g_stride_0 + h2 * g_stride_1
             g = tl.load(g_ptrs, t_mask & g2_mask & r_mask & (t < cu), eviction_policy=EVICT)
-            ds_steps_offset = ds_steps_offset_2 + h2 * ds_steps_stride_1
             for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
                 e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
                 e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+                ds_steps_ptrs = (
+                    ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
+                    + e * ds_steps_stride_3
+                )
+                ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu))
 
                 # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
                 do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h2 * do_stride_1, ALIGN) + e * do_stride_2
@@ -2354,39 +5788,33 @@ def gated_delta_rule_backward_dq_tokens(
                 v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
                 v_mask = t_mask & g2_mask & r_mask & e_mask & (t < cu)
                 v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-                readout_6_ptrs = (
-                    readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
-                    + e * readout_6_stride_2
+                readout_8_ptrs = (
+                    readout_8_ptr + kl.multiple_of(readout_8_offset + h2 * readout_8_stride_1, ALIGN)
+                    + e * readout_8_stride_2
                 )
-                readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
-                dchange_ptrs = (
-                    dchange_ptr + kl.multiple_of(dchange_offset + h2 * dchange_stride_1, ALIGN) + e * dchange_stride_2
+                readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
+                dchange_2_ptrs = (
+                    dchange_2_ptr + kl.multiple_of(dchange_2_offset + h2 * dchange_2_stride_1, ALIGN)
+                    + e * dchange_2_stride_2
                 )
-                dchange = tl.load(dchange_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
-                ds_steps_ptrs = (
-                    ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN)
-                    + e * ds_steps_stride_3
-                )
-                ds_steps_mask = t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu) & ds_steps_index_test
-                ds_steps = tl.load(ds_steps_ptrs, ds_steps_mask & ds_steps_index_test_2)
+                dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & r_mask & e_mask & (t < cu))
                 s_steps_ptrs = (
                     s_steps_ptr + kl.multiple_of(s_steps_offset + h2 * s_steps_stride_1 + d * s_steps_stride_2, ALIGN)
                     + e * s_steps_stride_3
                 )
-                s_steps_mask = t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu) & (s_steps_index >= 0)
-                s_steps = tl.load(s_steps_ptrs, s_steps_mask & s_steps_index_test)
+                s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & r_mask & d_mask & e_mask & (t < cu))
 
                 # let t9 = ds[b, t + 1, h2, d, e] + do[t, h2, e] * scale * query2
                 t9 = ds_steps + do * scale * query2
 
                 # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
-                t12 = t9 * (v - readout_6) - dchange * tl.exp(g) * s_steps
+                t12 = t9 * (v - readout_8) - dchange_2 * tl.exp(g) * s_steps
 
                 # let dkey = sum(e, r < R: beta[t, h2] * t12)
                 dkey_acc = tl.where(r_mask & e_mask, dkey_acc + beta * t12, dkey_acc)
 
             # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
-            t5_acc = tl.where(r_mask, t5_acc + readout_5, t5_acc)
+            t5_acc = tl.where(r_mask, t5_acc + readout_7, t5_acc)
         t5 = tl.sum(t5_acc, 2, keep_dims=True)
         dkey = tl.sum(tl.sum(dkey_acc, 4, keep_dims=True), 2, keep_dims=True)
 
@@ -2411,9 +5839,9 @@ def gated_delta_rule_backward_dq_tokens(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def gated_delta_rule_backward_dq_tokens_2(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, dchange_ptr, ds_steps_ptr, s_steps_ptr,
-    readout_6_ptr,
+def gated_delta_rule_backward_dq_tokens_3(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, dchange_2_ptr, s_steps_ptr,
+    readout_8_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -2421,10 +5849,10 @@ def gated_delta_rule_backward_dq_tokens_2(
     v_stride_0, v_stride_1, v_stride_2,
     g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0, dg_stride_0, dg_stride_1, dbeta_stride_0,
     dbeta_stride_1,
-    dchange_stride_0, dchange_stride_1, dchange_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
     h_tiles, g2_tiles, G, R, D, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_D: tl.constexpr, EVICT: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
@@ -2482,16 +5910,13 @@ def gated_delta_rule_backward_dq_tokens_2(
     total_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_H, BLOCK_D, BLOCK_E), tl.float32)
 
     # let change = beta[t, h] * t2
+    ds_steps_offset = t * ds_steps_stride_0 + (g2 * R + h) * ds_steps_stride_1
     beta_ptrs = beta_ptr + t * beta_stride_0 + (g2 * R + h) * beta_stride_1
     beta_mask = t_mask & g2_mask & h_mask & (t < cu)
     beta = tl.load(beta_ptrs, beta_mask, eviction_policy=EVICT).to(tl.float32)
-    segment = kl.segment_of(cu_ptr, cu_stride_0, B, t)
-    ds_steps_index = segment + (t + 1)
-    ds_steps_offset = ds_steps_index * ds_steps_stride_0 + (g2 * R + h) * ds_steps_stride_1
-    s_steps_index = segment + t
 
     # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-    s_steps_offset = s_steps_index * s_steps_stride_0 + (g2 * R + h) * s_steps_stride_1
+    s_steps_offset = t * s_steps_stride_0 + (g2 * R + h) * s_steps_stride_1
     t6 = tl.rsqrt(total + 1e-06)
 
     # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
@@ -2513,28 +5938,26 @@ def gated_delta_rule_backward_dq_tokens_2(
         for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
             e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
             e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+            ds_steps_ptrs = (
+                ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
+            )
+            ds_steps = tl.load(ds_steps_ptrs, t_mask & g2_mask & h_mask & d_mask & e_mask & (t < cu))
 
             # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
             do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + (g2 * R + h) * do_stride_1, ALIGN) + e * do_stride_2
             do = tl.load(do_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu)).to(tl.float32)
-            dchange_ptrs = (
-                dchange_ptr + kl.multiple_of(t * dchange_stride_0 + (g2 * R + h) * dchange_stride_1, ALIGN)
-                + e * dchange_stride_2
+            dchange_2_ptrs = (
+                dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + (g2 * R + h) * dchange_2_stride_1, ALIGN)
+                + e * dchange_2_stride_2
             )
-            dchange = tl.load(dchange_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
-            ds_steps_ptrs = (
-                ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
-            )
-            ds_steps_mask = t_mask & g2_mask & h_mask & d_mask & e_mask & (t < cu) & (ds_steps_index >= 0)
-            ds_steps = tl.load(ds_steps_ptrs, ds_steps_mask & (ds_steps_index < N + (B + 1)))
+            dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
             s_steps_ptrs = (
                 s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
             )
-            s_steps_mask = t_mask & g2_mask & h_mask & d_mask & e_mask & (t < cu) & (s_steps_index >= 0)
-            s_steps = tl.load(s_steps_ptrs, s_steps_mask & (s_steps_index < N + (B + 1)))
+            s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & h_mask & d_mask & e_mask & (t < cu))
 
             # let t4 = dchange * beta[t, h]
-            t4 = dchange * beta
+            t4 = dchange_2 * beta
             ds_steps_minus_t4 = ds_steps + do * scale * query2 - t4 * (k * t10 if normalise else k)
             total_acc = tl.where(d_mask & e_mask, total_acc + ds_steps_minus_t4 * s_steps, total_acc)
     total = tl.sum(tl.sum(total_acc, 4, keep_dims=True), 3, keep_dims=True)
@@ -2542,25 +5965,25 @@ def gated_delta_rule_backward_dq_tokens_2(
     for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
         e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-        dchange_ptrs = (
-            dchange_ptr + kl.multiple_of(t * dchange_stride_0 + (g2 * R + h) * dchange_stride_1, ALIGN)
-            + e * dchange_stride_2
+        dchange_2_ptrs = (
+            dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + (g2 * R + h) * dchange_2_stride_1, ALIGN)
+            + e * dchange_2_stride_2
         )
-        dchange = tl.load(dchange_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
+        dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
 
         # let t2 = v[t, h, e] - sum(d: key * old)
         v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + (g2 * R + h) * v_stride_1, ALIGN) + e * v_stride_2
         v_mask = t_mask & g2_mask & h_mask & e_mask & (t < cu)
         v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-        readout_6_ptrs = (
-            readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + (g2 * R + h) * readout_6_stride_1, ALIGN)
-            + e * readout_6_stride_2
+        readout_8_ptrs = (
+            readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + (g2 * R + h) * readout_8_stride_1, ALIGN)
+            + e * readout_8_stride_2
         )
-        readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
-        t2 = v - readout_6
+        readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & h_mask & e_mask & (t < cu))
+        t2 = v - readout_8
 
         # dbeta[t, h] = sum(e: dchange * t2)
-        total_acc = tl.where(e_mask, total_acc + dchange * t2, total_acc)
+        total_acc = tl.where(e_mask, total_acc + dchange_2 * t2, total_acc)
     total_2 = tl.sum(total_acc, 4, keep_dims=True)
     if HAS_DG:
         # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
@@ -2574,8 +5997,8 @@ def gated_delta_rule_backward_dq_tokens_2(
 
 @triton.jit(do_not_specialize=["N", "split_t"])
 def gated_delta_rule_backward_dq_split(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, readout_5_ptr, ds_steps_ptr, readout_6_ptr,
-    dchange_ptr, s_steps_ptr,
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, readout_7_ptr, ds_steps_ptr, readout_8_ptr,
+    dchange_2_ptr, s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -2584,12 +6007,12 @@ def gated_delta_rule_backward_dq_split(
     g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0,
     dq_stride_0, dq_stride_1, dq_stride_2,
     dk_stride_0, dk_stride_1, dk_stride_2,
-    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_7_stride_0, readout_7_stride_1, readout_7_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
-    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
-    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    t_part_tiles, g2_tiles, G, D, R, E, N, split_t,
+    t_part_tiles, b_tiles, G, D, R, E, N, split_t,
     INT: tl.constexpr, BLOCK_G2: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr,
     EVICT: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_E: tl.constexpr, normalise: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
@@ -2597,10 +6020,10 @@ def gated_delta_rule_backward_dq_split(
 ):
     """Several programs share each row. Writes dq, dk."""
     pid = tl.program_id(0).to(INT)
-    b = pid // t_part_tiles // g2_tiles
-    pid_g2 = pid // t_part_tiles % g2_tiles
+    pid_g2 = pid // t_part_tiles // b_tiles
     g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None, None]
     g2_mask = g2 < G
+    b = pid // t_part_tiles % b_tiles
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
 
@@ -2629,13 +6052,13 @@ def gated_delta_rule_backward_dq_split(
 
                 # let h2 = g2 * R + r
                 h2 = g2 * R + r
-                readout_5_ptrs = (
-                    readout_5_ptr + t * readout_5_stride_0 + h2 * readout_5_stride_1 + d_2 * readout_5_stride_2
+                readout_7_ptrs = (
+                    readout_7_ptr + t * readout_7_stride_0 + h2 * readout_7_stride_1 + d_2 * readout_7_stride_2
                 )
-                readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask_2)
+                readout_7 = tl.load(readout_7_ptrs, t_mask & g2_mask & r_mask & d_mask_2)
 
                 # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
-                t5_acc_2 = tl.where(r_mask, t5_acc_2 + readout_5, t5_acc_2)
+                t5_acc_2 = tl.where(r_mask, t5_acc_2 + readout_7, t5_acc_2)
             t5_2 = tl.sum(t5_acc_2, 2, keep_dims=True)
             total_acc = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
             total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, 1, BLOCK_D, 1), tl.float32)
@@ -2658,13 +6081,13 @@ def gated_delta_rule_backward_dq_split(
 
                     # let h2 = g2 * R + r
                     h2 = g2 * R + r
-                    readout_5_ptrs = (
-                        readout_5_ptr + t * readout_5_stride_0 + h2 * readout_5_stride_1 + d * readout_5_stride_2
+                    readout_7_ptrs = (
+                        readout_7_ptr + t * readout_7_stride_0 + h2 * readout_7_stride_1 + d * readout_7_stride_2
                     )
-                    readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask)
+                    readout_7 = tl.load(readout_7_ptrs, t_mask & g2_mask & r_mask & d_mask)
 
                     # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
-                    t5_acc = tl.where(r_mask, t5_acc + readout_5, t5_acc)
+                    t5_acc = tl.where(r_mask, t5_acc + readout_7, t5_acc)
                 t5 = tl.sum(t5_acc, 2, keep_dims=True)
 
                 # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
@@ -2681,10 +6104,10 @@ def gated_delta_rule_backward_dq_split(
             dkey_acc_2 = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_R, BLOCK_D, BLOCK_E), tl.float32)
 
             # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-            ds_steps_offset_2 = (b + (t + 1)) * ds_steps_stride_0
-            readout_6_offset = t * readout_6_stride_0
-            dchange_offset = t * dchange_stride_0
-            s_steps_offset = (b + t) * s_steps_stride_0
+            ds_steps_offset_2 = t * ds_steps_stride_0
+            readout_8_offset = t * readout_8_stride_0
+            dchange_2_offset = t * dchange_2_stride_0
+            s_steps_offset = t * s_steps_stride_0
             t6 = tl.rsqrt(total + 1e-06)
 
             # let query2 = q[t, g2, d] * t7
@@ -2720,16 +6143,16 @@ def gated_delta_rule_backward_dq_split(
                     # e]
                     v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
                     v = tl.load(v_ptrs, t_mask & g2_mask & r_mask & e_mask).to(tl.float32)
-                    readout_6_ptrs = (
-                        readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
-                        + e * readout_6_stride_2
+                    readout_8_ptrs = (
+                        readout_8_ptr + kl.multiple_of(readout_8_offset + h2 * readout_8_stride_1, ALIGN)
+                        + e * readout_8_stride_2
                     )
-                    readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & e_mask)
-                    dchange_ptrs = (
-                        dchange_ptr + kl.multiple_of(dchange_offset + h2 * dchange_stride_1, ALIGN)
-                        + e * dchange_stride_2
+                    readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & r_mask & e_mask)
+                    dchange_2_ptrs = (
+                        dchange_2_ptr + kl.multiple_of(dchange_2_offset + h2 * dchange_2_stride_1, ALIGN)
+                        + e * dchange_2_stride_2
                     )
-                    dchange = tl.load(dchange_ptrs, t_mask & g2_mask & r_mask & e_mask)
+                    dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & r_mask & e_mask)
                     s_steps_ptrs = (
                         s_steps_ptr
                         + kl.multiple_of(s_steps_offset + h2 * s_steps_stride_1 + d_2 * s_steps_stride_2, ALIGN)
@@ -2742,7 +6165,7 @@ def gated_delta_rule_backward_dq_split(
 
                     # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d,
                     # e]
-                    t12 = t9 * (v - readout_6) - dchange * tl.exp(g) * s_steps
+                    t12 = t9 * (v - readout_8) - dchange_2 * tl.exp(g) * s_steps
 
                     # let dkey = sum(e, r < R: beta[t, h2] * t12)
                     dkey_acc_2 = tl.where(r_mask & e_mask, dkey_acc_2 + beta * t12, dkey_acc_2)
@@ -2797,16 +6220,16 @@ def gated_delta_rule_backward_dq_split(
                         v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
                         v_mask = t_mask & g2_mask & r_mask & e_mask
                         v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-                        readout_6_ptrs = (
-                            readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN)
-                            + e * readout_6_stride_2
+                        readout_8_ptrs = (
+                            readout_8_ptr + kl.multiple_of(readout_8_offset + h2 * readout_8_stride_1, ALIGN)
+                            + e * readout_8_stride_2
                         )
-                        readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & e_mask)
-                        dchange_ptrs = (
-                            dchange_ptr + kl.multiple_of(dchange_offset + h2 * dchange_stride_1, ALIGN)
-                            + e * dchange_stride_2
+                        readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & r_mask & e_mask)
+                        dchange_2_ptrs = (
+                            dchange_2_ptr + kl.multiple_of(dchange_2_offset + h2 * dchange_2_stride_1, ALIGN)
+                            + e * dchange_2_stride_2
                         )
-                        dchange = tl.load(dchange_ptrs, t_mask & g2_mask & r_mask & e_mask)
+                        dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & r_mask & e_mask)
                         s_steps_ptrs = (
                             s_steps_ptr
                             + kl.multiple_of(s_steps_offset + h2 * s_steps_stride_1 + d * s_steps_stride_2, ALIGN)
@@ -2819,7 +6242,7 @@ def gated_delta_rule_backward_dq_split(
 
                         # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1,
                         # h2, d, e]
-                        t12 = t9 * (v - readout_6) - dchange * tl.exp(g) * s_steps
+                        t12 = t9 * (v - readout_8) - dchange_2 * tl.exp(g) * s_steps
 
                         # let dkey = sum(e, r < R: beta[t, h2] * t12)
                         dkey_acc = tl.where(r_mask & e_mask, dkey_acc + beta * t12, dkey_acc)
@@ -2854,8 +6277,8 @@ def gated_delta_rule_backward_dq_split(
 
 @triton.jit(do_not_specialize=["N", "split_t"])
 def gated_delta_rule_backward_dq_split_2(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, dchange_ptr, s_steps_ptr,
-    readout_6_ptr,
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, dchange_2_ptr, s_steps_ptr,
+    readout_8_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -2864,10 +6287,10 @@ def gated_delta_rule_backward_dq_split_2(
     g_stride_0, g_stride_1, beta_stride_0, beta_stride_1, cu_stride_0, dg_stride_0, dg_stride_1, dbeta_stride_0,
     dbeta_stride_1,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
-    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
-    t_part_tiles, h_tiles, g2_tiles, G, R, D, E, N, split_t,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
+    t_part_tiles, b_tiles, h_tiles, G, R, D, E, N, split_t,
     INT: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
     EVICT: tl.constexpr, BLOCK_D: tl.constexpr, STAGES: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_E: tl.constexpr, normalise: tl.constexpr, HAS_DG: tl.constexpr, EVICT_STORES: tl.constexpr,
@@ -2875,14 +6298,14 @@ def gated_delta_rule_backward_dq_split_2(
 ):
     """Several programs share each row. Writes dg, dbeta."""
     pid = tl.program_id(0).to(INT)
-    pid_g2 = pid // t_part_tiles // h_tiles
-    b = pid_g2 // g2_tiles
-    pid_g2 = pid_g2 % g2_tiles
+    pid_h = pid // t_part_tiles // b_tiles
+    pid_g2 = pid_h // h_tiles
     g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None, None]
     g2_mask = g2 < G
-    pid_h = pid // t_part_tiles % h_tiles
+    pid_h = pid_h % h_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, None, :, None, None]
     h_mask = h < R
+    b = pid // t_part_tiles % b_tiles
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
 
@@ -2921,12 +6344,12 @@ def gated_delta_rule_backward_dq_split_2(
         total_acc = tl.zeros((BLOCK_T, BLOCK_G2, BLOCK_H, BLOCK_D, BLOCK_E), tl.float32)
 
         # let change = beta[t, h] * t2
-        ds_steps_offset = (b + (t + 1)) * ds_steps_stride_0 + (g2 * R + h) * ds_steps_stride_1
+        ds_steps_offset = t * ds_steps_stride_0 + (g2 * R + h) * ds_steps_stride_1
         beta_ptrs = beta_ptr + t * beta_stride_0 + (g2 * R + h) * beta_stride_1
         beta = tl.load(beta_ptrs, t_mask & g2_mask & h_mask, eviction_policy=EVICT).to(tl.float32)
 
         # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
-        s_steps_offset = (b + t) * s_steps_stride_0 + (g2 * R + h) * s_steps_stride_1
+        s_steps_offset = t * s_steps_stride_0 + (g2 * R + h) * s_steps_stride_1
         t6 = tl.rsqrt(total + 1e-06)
 
         # let t10 = rsqrt(sum(d: k[t, g2, d] ** 2) + 1e-06)
@@ -2957,18 +6380,18 @@ def gated_delta_rule_backward_dq_split_2(
                 # let t3 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
                 do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + (g2 * R + h) * do_stride_1, ALIGN) + e * do_stride_2
                 do = tl.load(do_ptrs, t_mask & g2_mask & h_mask & e_mask).to(tl.float32)
-                dchange_ptrs = (
-                    dchange_ptr + kl.multiple_of(t * dchange_stride_0 + (g2 * R + h) * dchange_stride_1, ALIGN)
-                    + e * dchange_stride_2
+                dchange_2_ptrs = (
+                    dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + (g2 * R + h) * dchange_2_stride_1, ALIGN)
+                    + e * dchange_2_stride_2
                 )
-                dchange = tl.load(dchange_ptrs, t_mask & g2_mask & h_mask & e_mask)
+                dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & h_mask & e_mask)
                 s_steps_ptrs = (
                     s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
                 )
                 s_steps = tl.load(s_steps_ptrs, t_mask & g2_mask & h_mask & d_mask & e_mask)
 
                 # let t4 = dchange * beta[t, h]
-                t4 = dchange * beta
+                t4 = dchange_2 * beta
                 ds_steps_minus_t4 = ds_steps + do * scale * query2 - t4 * (k * t10 if normalise else k)
                 total_acc = tl.where(d_mask & e_mask, total_acc + ds_steps_minus_t4 * s_steps, total_acc)
         total = tl.sum(tl.sum(total_acc, 4, keep_dims=True), 3, keep_dims=True)
@@ -2976,25 +6399,25 @@ def gated_delta_rule_backward_dq_split_2(
         for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
             e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, None, :]
             e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-            dchange_ptrs = (
-                dchange_ptr + kl.multiple_of(t * dchange_stride_0 + (g2 * R + h) * dchange_stride_1, ALIGN)
-                + e * dchange_stride_2
+            dchange_2_ptrs = (
+                dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + (g2 * R + h) * dchange_2_stride_1, ALIGN)
+                + e * dchange_2_stride_2
             )
-            dchange = tl.load(dchange_ptrs, t_mask & g2_mask & h_mask & e_mask)
+            dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & h_mask & e_mask)
 
             # let t2 = v[t, h, e] - sum(d: key * old)
             v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + (g2 * R + h) * v_stride_1, ALIGN) + e * v_stride_2
             v_mask = t_mask & g2_mask & h_mask & e_mask
             v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-            readout_6_ptrs = (
-                readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + (g2 * R + h) * readout_6_stride_1, ALIGN)
-                + e * readout_6_stride_2
+            readout_8_ptrs = (
+                readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + (g2 * R + h) * readout_8_stride_1, ALIGN)
+                + e * readout_8_stride_2
             )
-            readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & h_mask & e_mask)
-            t2 = v - readout_6
+            readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & h_mask & e_mask)
+            t2 = v - readout_8
 
             # dbeta[t, h] = sum(e: dchange * t2)
-            total_acc = tl.where(e_mask, total_acc + dchange * t2, total_acc)
+            total_acc = tl.where(e_mask, total_acc + dchange_2 * t2, total_acc)
         total_2 = tl.sum(total_acc, 4, keep_dims=True)
         if HAS_DG:
             # dg[t, h] = sum(d, e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h])
@@ -3007,9 +6430,9 @@ def gated_delta_rule_backward_dq_split_2(
 
 
 @triton.jit(do_not_specialize=["N", "split_t"])
-def gated_delta_rule_backward_dq_row(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_5_ptr,
-    ds_steps_ptr, readout_6_ptr, dchange_ptr, s_steps_ptr,
+def gated_delta_rule_backward_dq_row_2(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_7_ptr,
+    ds_steps_ptr, readout_8_ptr, dchange_2_ptr, s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -3019,12 +6442,12 @@ def gated_delta_rule_backward_dq_row(
     dq_stride_0, dq_stride_1, dq_stride_2,
     dk_stride_0, dk_stride_1, dk_stride_2,
     dg_stride_0, dg_stride_1, dbeta_stride_0, dbeta_stride_1,
-    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_7_stride_0, readout_7_stride_1, readout_7_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
-    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
-    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    t_part_tiles, g2_tiles, G, D, R, E, N, split_t,
+    t_part_tiles, b_tiles, G, D, R, E, N, split_t,
     INT: tl.constexpr, BLOCK_G2: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_R: tl.constexpr,
     EVEN_R: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr,
     USED_E: tl.constexpr, BLOCK_H: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
@@ -3033,10 +6456,10 @@ def gated_delta_rule_backward_dq_row(
 ):
     """Each row is read once and held in registers. Writes dq, dk, dg, dbeta."""
     pid = tl.program_id(0).to(INT)
-    b = pid // t_part_tiles // g2_tiles
-    pid_g2 = pid // t_part_tiles % g2_tiles
+    pid_g2 = pid // t_part_tiles // b_tiles
     g2 = pid_g2 * BLOCK_G2 + tl.arange(0, BLOCK_G2).to(INT)[None, :, None, None, None]
     g2_mask = g2 < G
+    b = pid // t_part_tiles % b_tiles
     t_part = pid % t_part_tiles
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, None, :, None]
     d_mask = (d < D) | EVEN_D
@@ -3057,15 +6480,15 @@ def gated_delta_rule_backward_dq_row(
     h2 = g2 * R + r
     ds_steps_offset_2 = d * ds_steps_stride_2
     ds_steps_offset_3 = e * ds_steps_stride_3
-    readout_6_offset_2 = e * readout_6_stride_2
-    dchange_offset_2 = e * dchange_stride_2
+    readout_8_offset_2 = e * readout_8_stride_2
+    dchange_2_offset_2 = e * dchange_2_stride_2
     s_steps_offset_2 = d * s_steps_stride_2
     s_steps_offset_3 = e * s_steps_stride_3
     for t_start in tl.range(t_first, cu_next, split_t * BLOCK_T, num_stages=STAGES):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None, None]
         t_mask = t < cu_next
-        readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h2 * readout_5_stride_1 + d * readout_5_stride_2
-        readout_5 = tl.load(readout_5_ptrs, t_mask & g2_mask & r_mask & d_mask)
+        readout_7_ptrs = readout_7_ptr + t * readout_7_stride_0 + h2 * readout_7_stride_1 + d * readout_7_stride_2
+        readout_7 = tl.load(readout_7_ptrs, t_mask & g2_mask & r_mask & d_mask)
 
         # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
         q_ptrs = q_ptr + t * q_stride_0 + g2 * q_stride_1 + d * q_stride_2
@@ -3074,7 +6497,7 @@ def gated_delta_rule_backward_dq_row(
         # let dkey = sum(e, r < R: beta[t, h2] * t12)
         beta_ptrs = beta_ptr + t * beta_stride_0 + h2 * beta_stride_1
         beta = tl.load(beta_ptrs, t_mask & g2_mask & r_mask, eviction_policy=EVICT).to(tl.float32)
-        ds_steps_offset = (b + (t + 1)) * ds_steps_stride_0
+        ds_steps_offset = t * ds_steps_stride_0
         ds_steps_ptrs = (
             ds_steps_ptr + kl.multiple_of(ds_steps_offset + h2 * ds_steps_stride_1 + ds_steps_offset_2, ALIGN)
             + ds_steps_offset_3
@@ -3090,19 +6513,21 @@ def gated_delta_rule_backward_dq_row(
         v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h2 * v_stride_1, ALIGN) + e * v_stride_2
         v_mask = t_mask & g2_mask & r_mask & e_mask
         v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-        readout_6_offset = t * readout_6_stride_0
-        readout_6_ptrs = (
-            readout_6_ptr + kl.multiple_of(readout_6_offset + h2 * readout_6_stride_1, ALIGN) + readout_6_offset_2
+        readout_8_offset = t * readout_8_stride_0
+        readout_8_ptrs = (
+            readout_8_ptr + kl.multiple_of(readout_8_offset + h2 * readout_8_stride_1, ALIGN) + readout_8_offset_2
         )
-        readout_6 = tl.load(readout_6_ptrs, t_mask & g2_mask & r_mask & e_mask)
-        dchange_offset = t * dchange_stride_0
-        dchange_ptrs = dchange_ptr + kl.multiple_of(dchange_offset + h2 * dchange_stride_1, ALIGN) + dchange_offset_2
-        dchange = tl.load(dchange_ptrs, t_mask & g2_mask & r_mask & e_mask)
+        readout_8 = tl.load(readout_8_ptrs, t_mask & g2_mask & r_mask & e_mask)
+        dchange_2_offset = t * dchange_2_stride_0
+        dchange_2_ptrs = (
+            dchange_2_ptr + kl.multiple_of(dchange_2_offset + h2 * dchange_2_stride_1, ALIGN) + dchange_2_offset_2
+        )
+        dchange_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & r_mask & e_mask)
 
         # let old2 = exp(g[t, h2]) * s[b, t - 1, h2, d, e]
         g_ptrs = g_ptr + t * g_stride_0 + h2 * g_stride_1
         g = tl.load(g_ptrs, t_mask & g2_mask & r_mask, eviction_policy=EVICT)
-        s_steps_offset = (b + t) * s_steps_stride_0
+        s_steps_offset = t * s_steps_stride_0
         s_steps_ptrs = (
             s_steps_ptr + kl.multiple_of(s_steps_offset + h2 * s_steps_stride_1 + s_steps_offset_2, ALIGN)
             + s_steps_offset_3
@@ -3120,10 +6545,11 @@ def gated_delta_rule_backward_dq_row(
         do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + (g2 * R + h) * do_stride_1, ALIGN) + e * do_stride_2
         do_mask = t_mask & g2_mask & h_mask & e_mask
         do_2 = tl.load(do_ptrs, do_mask, eviction_policy=EVICT).to(tl.float32)
-        dchange_ptrs = (
-            dchange_ptr + kl.multiple_of(dchange_offset + (g2 * R + h) * dchange_stride_1, ALIGN) + dchange_offset_2
+        dchange_2_ptrs = (
+            dchange_2_ptr + kl.multiple_of(dchange_2_offset + (g2 * R + h) * dchange_2_stride_1, ALIGN)
+            + dchange_2_offset_2
         )
-        dchange_2 = tl.load(dchange_ptrs, t_mask & g2_mask & h_mask & e_mask)
+        dchange_2_2 = tl.load(dchange_2_ptrs, t_mask & g2_mask & h_mask & e_mask)
 
         # let change = beta[t, h] * t2
         beta_ptrs = beta_ptr + t * beta_stride_0 + (g2 * R + h) * beta_stride_1
@@ -3140,17 +6566,17 @@ def gated_delta_rule_backward_dq_row(
         v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + (g2 * R + h) * v_stride_1, ALIGN) + e * v_stride_2
         v_mask = t_mask & g2_mask & h_mask & e_mask
         v_2 = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-        readout_6_ptrs = (
-            readout_6_ptr + kl.multiple_of(readout_6_offset + (g2 * R + h) * readout_6_stride_1, ALIGN)
-            + readout_6_offset_2
+        readout_8_ptrs = (
+            readout_8_ptr + kl.multiple_of(readout_8_offset + (g2 * R + h) * readout_8_stride_1, ALIGN)
+            + readout_8_offset_2
         )
-        readout_6_2 = tl.load(readout_6_ptrs, t_mask & g2_mask & h_mask & e_mask)
+        readout_8_2 = tl.load(readout_8_ptrs, t_mask & g2_mask & h_mask & e_mask)
 
         # let t6 = rsqrt(sum(d: q[t, g2, d] ** 2) + 1e-06)
         total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 3)
 
         # let t5 = sum(e, r < R: do[t, h2, e] * s[b, t, h2, d, e])
-        t5 = tl.sum(tl.where(r_mask, readout_5, 0.0), 2, keep_dims=True)
+        t5 = tl.sum(tl.where(r_mask, readout_7, 0.0), 2, keep_dims=True)
 
         # let dquery = t5 * scale
         dquery = t5 * scale
@@ -3169,7 +6595,7 @@ def gated_delta_rule_backward_dq_row(
         t9 = ds_steps + do * scale * query2
 
         # let t12 = t9 * (v[t, h2, e] - sum(d: key2 * old2)) - dchange2 * exp(g[t, h2]) * s[b, t - 1, h2, d, e]
-        t12 = t9 * (v - readout_6) - dchange * tl.exp(g) * s_steps
+        t12 = t9 * (v - readout_8) - dchange_2 * tl.exp(g) * s_steps
 
         # let dkey = sum(e, r < R: beta[t, h2] * t12)
         mask_sum = tl.sum(tl.where(r_mask & e_mask, beta * t12, 0.0), 4, keep_dims=True)
@@ -3183,16 +6609,16 @@ def gated_delta_rule_backward_dq_row(
         t13 = -(0.5 * total * t10 * t10 * t10 * (2.0 * k))
 
         # let t4 = dchange * beta[t, h]
-        t4 = dchange_2 * beta_2
+        t4 = dchange_2_2 * beta_2
         ds_steps_times_s_steps = (ds_steps_2 + do_2 * scale * query2 - t4 * (k * t10 if normalise else k)) * s_steps_2
         mask_sum = tl.sum(tl.where(d_mask & e_mask, ds_steps_times_s_steps, 0.0), 4, keep_dims=True)
         total = tl.sum(mask_sum, 3, keep_dims=True)
 
         # let t2 = v[t, h, e] - sum(d: key * old)
-        t2 = v_2 - readout_6_2
+        t2 = v_2 - readout_8_2
 
         # dbeta[t, h] = sum(e: dchange * t2)
-        total_2 = tl.sum(tl.where(e_mask, dchange_2 * t2, 0.0), 4, keep_dims=True)
+        total_2 = tl.sum(tl.where(e_mask, dchange_2_2 * t2, 0.0), 4, keep_dims=True)
         if HAS_DQ:
             # dq[t, g2, d] = dquery * t7 + (-t8 if normalise else 0.0)
             dq_ptrs = dq_ptr + t * dq_stride_0 + g2 * dq_stride_1 + d * dq_stride_2
@@ -3213,4 +6639,4 @@ def gated_delta_rule_backward_dq_row(
             tl.store(dbeta_ptrs, total_2.to(U), t_mask & g2_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(gated_delta_rule_backward, DESCRIPTION, digest="1043197857ed")
+KERNEL = runtime.Kernel(gated_delta_rule_backward, DESCRIPTION, digest="062e1ffd6fbf")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_delta_rule_backward",
-    digest="1043197857ed",
+    digest="062e1ffd6fbf",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -23,11 +23,11 @@ DESCRIPTION = runtime.Description(
             runtime.Tensor("beta", "U", ("N", "G * R")),
             runtime.Tensor("cu", "i32", ("B + 1",)),
             runtime.Tensor("first", "f32", ("B", "G * R", "D", "E"), optional=True),
-            runtime.Tensor("dq", "T", ("N", "G", "D"), role="output", exists="want_dq", cleared="True"),
-            runtime.Tensor("dk", "T", ("N", "G", "D"), role="output", exists="want_dk", cleared="True"),
+            runtime.Tensor("dq", "T", ("N", "G", "D"), role="output", exists="want_dq", cleared="scan.plan == 2"),
+            runtime.Tensor("dk", "T", ("N", "G", "D"), role="output", exists="want_dk", cleared="scan.plan == 2"),
             runtime.Tensor("dv", "T", ("N", "G * R", "E"), role="output", exists="want_dv"),
-            runtime.Tensor("dg", "f32", ("N", "G * R"), role="output", exists="want_dg", cleared="True"),
-            runtime.Tensor("dbeta", "U", ("N", "G * R"), role="output", exists="want_dbeta", cleared="True"),
+            runtime.Tensor("dg", "f32", ("N", "G * R"), role="output", exists="want_dg", cleared="scan.plan == 2"),
+            runtime.Tensor("dbeta", "U", ("N", "G * R"), role="output", exists="want_dbeta", cleared="scan.plan == 2"),
             runtime.Tensor(
                 "dfirst",
                 "f32",
@@ -58,15 +58,5345 @@ DESCRIPTION = runtime.Description(
                 " else 3 if N >> 5 >= B + 1 - 1 else 2)) - 1)"
             ),
             "N + N",
-            "B + N + 1 + 1",
-            "B + N",
             "abs(B + 1)",
         ),
     ),
     variants=(
         runtime.Variant(
+            name="checkpointed_chunks",
+            digest="a1aec4e3a578",
+            applies=(
+                "max(next_power_of_2(D), 16) <= 256"
+                " and max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) <= 65536"
+                " and max(next_power_of_2(D), 16) <= 512 and max(next_power_of_2(E), 16) <= 512"
+            ),
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "tile.t",
+                    (16, 32, 64, 128),
+                    (
+                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64), gpu.shared_bytes //"
+                        " (2 * (2 * max(next_power_of_2(D), 16) + 3 * max(next_power_of_2(E), 16)) * bytes_of(T))), 16)"
+                    ),
+                ),
+                runtime.Knob(
+                    "variant_1",
+                    ("chunked", "chunked_staged", "chunked_hopper"),
+                    (
+                        "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                        " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                        " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                    ),
+                    alternatives=(
+                        (
+                            "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
+                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0"
+                            " and D % 8 == 0 and aligned.k and stride1.k == 1"
+                            " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                            " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                            " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v"
+                            " and stride1.v == 1 and describable(256, stride3.v, bytes.v)"
+                            " and stride2.v * bytes.v % 16 == 0"
+                            " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+                            " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.t2"
+                            " and stride1.t2 == 1 and describable(256, stride3.t2, bytes.t2)"
+                            " and stride2.t2 * bytes.t2 % 16 == 0"
+                            " and (span.t2 + 256 * stride3.t2) * bytes.t2 < 17179869184"
+                            " and (span.t2 * bytes.t2 >= 262144 or gpu.capability <= 90)"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.e_1",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_1 == 'chunked'"
+                        " else max(fit(E, min(64, gpu.shared_bytes //"
+                        " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_1 == 'chunked_staged' else 64"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))),"
+                            " 16) if config.variant_1 == 'chunked'"
+                            " else max(fit(E, min(64, gpu.shared_bytes //"
+                            " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                            " if config.variant_1 == 'chunked_staged' else 128 if E > 64 else 64"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
+                runtime.Knob("loads_1", ("pointers", "tma"), "'pointers'", group="_1"),
+                runtime.Knob(
+                    "warps_1",
+                    (2, 4, 8, 16),
+                    (
+                        "(8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
+                        " if config.variant_1 == 'chunked'"
+                        " else (8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
+                        " if config.variant_1 == 'chunked_staged' else 4"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "stages_1",
+                    (1, 2, 3, 4),
+                    (
+                        "(2 if 3 * tile.t * (max(next_power_of_2(D), 16) + tile.e_1) * bytes_of(T) <= gpu.shared_bytes"
+                        " - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T) else 1)"
+                        " if config.variant_1 == 'chunked'"
+                        " else (2 if 3 * tile.t * (max(next_power_of_2(D), 16) + tile.e_1 + 128) * bytes_of(T) <="
+                        " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T) else 1)"
+                        " if config.variant_1 == 'chunked_staged'"
+                        " else max(min((gpu.shared_bytes - 2048 - tile.e_1 // 64 *"
+                        " (tile.t * 64 * bytes_of(T_OR_F32) + 64 * max(next_power_of_2(D), 16) * bytes_of(T_OR_F32)))"
+                        " // (tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.e_1 * bytes_of(T) + 4"
+                        " * (max(next_power_of_2(tile.t + 6 * tile.t), 64) // 4) * 4 + tile.t * tile.t * bytes_of(T) +"
+                        " tile.t * tile.t * bytes_of(T)), 3), 1)"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "variant_2",
+                    ("chunked", "chunked_staged", "chunked_hopper"),
+                    (
+                        "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                        " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                        " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                    ),
+                    alternatives=(
+                        (
+                            "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
+                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0"
+                            " and D % 8 == 0 and aligned.k and stride1.k == 1"
+                            " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                            " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                            " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
+                            " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                            " and stride2.q * bytes.q % 16 == 0"
+                            " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                            " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.do"
+                            " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
+                            " and stride2.do * bytes.do % 16 == 0"
+                            " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                            " and (span.do * bytes.do >= 262144 or gpu.capability <= 90)"
+                            " and (not want_dv or aligned.dv and stride1.dv == 1 and E > 0"
+                            " and describable(256, stride3.dv, bytes.dv) and stride2.dv * bytes.dv % 16 == 0"
+                            " and (span.dv + 256 * stride3.dv) * bytes.dv < 17179869184"
+                            " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90)) and aligned.dchange"
+                            " and stride1.dchange == 1 and describable(256, stride3.dchange, bytes.dchange)"
+                            " and stride2.dchange * bytes.dchange % 16 == 0"
+                            " and (span.dchange + 256 * stride3.dchange) * bytes.dchange < 17179869184"
+                            " and (span.dchange * bytes.dchange >= 262144 or gpu.capability <= 90)"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.e_2",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_2 == 'chunked'"
+                        " else max(fit(E, min(64, gpu.shared_bytes //"
+                        " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_2 == 'chunked_staged' else 64"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))),"
+                            " 16) if config.variant_2 == 'chunked'"
+                            " else max(fit(E, min(64, gpu.shared_bytes //"
+                            " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                            " if config.variant_2 == 'chunked_staged' else 128 if E > 64 else 64"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob("overlap_2", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_2"),
+                runtime.Knob("loads_2", ("pointers", "tma"), "'pointers'", group="_2"),
+                runtime.Knob(
+                    "warps_2",
+                    (2, 4, 8, 16),
+                    (
+                        "(8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
+                        " if config.variant_2 == 'chunked'"
+                        " else (8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
+                        " if config.variant_2 == 'chunked_staged' else 4"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "(2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e_2) * bytes_of(T) <="
+                        " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T) else 1)"
+                        " if config.variant_2 == 'chunked'"
+                        " else (2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e_2 + 64) * bytes_of(T) <="
+                        " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T) else 1)"
+                        " if config.variant_2 == 'chunked_staged'"
+                        " else max(min((gpu.shared_bytes - 2048 - tile.e_2 // 64 *"
+                        " (tile.t * 64 * bytes_of(T) + tile.t * 64 * bytes_of(T_OR_F32) + 64 *"
+                        " max(next_power_of_2(D), 16) * bytes_of(T_OR_F32))) //"
+                        " (tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) *"
+                        " bytes_of(T) + tile.t * tile.e_2 * bytes_of(T) + 4 *"
+                        " (max(next_power_of_2(tile.t + 9 * tile.t), 64) // 4) * 4 + tile.t * tile.t * bytes_of(T) +"
+                        " tile.t * tile.t * bytes_of(T) + tile.t * tile.t * bytes_of(T)), 3), 1)"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.d",
+                    (16, 32, 64, 128),
+                    "fit(max(next_power_of_2(D), 16), 16 if max(next_power_of_2(E), 16) * bytes_of(T) > 512 else 32)",
+                ),
+                runtime.Knob("warps", (4, 8), "4"),
+                runtime.Knob("stages", (1, 2, 3), "1"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob("loads", ("pointers", "tma"), "'pointers'"),
+                runtime.Knob(
+                    "variant_3",
+                    ("tokens_row", "tokens", "row", "looped"),
+                    "'tokens_row' if next_power_of_2(R) * next_power_of_2(D) <= 16384 else 'tokens'",
+                    alternatives=(
+                        (
+                            "'tokens_row' if next_power_of_2(R) * next_power_of_2(D) <= 16384 else 'tokens_row'"
+                            " if next_power_of_2(R) * next_power_of_2(D) <= 16384 else 'tokens'"
+                        ),
+                        "'tokens'",
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.d_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_3 == 'tokens_row' else fit(D, 2 * gpu.tile)"
+                        " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row' else fit(D, 2 * gpu.tile)"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'tokens_row' else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
+                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'tokens_row' else fit(D, 16384 if D > 8192 else 2 * gpu.tile)"
+                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'tokens_row' else fit(D, 32768 if D > 8192 else 2 * gpu.tile)"
+                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'tokens_row'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.r_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_3 == 'tokens_row' else fit(R, 2 * gpu.tile // tile.d_3)"
+                        " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                        " else fit(R, 2 * gpu.tile // tile.d_3)"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'tokens_row'"
+                            " else fit(R, min(2 * gpu.tile // tile.d_3, gpu.tile // 2 // tile.d_3))"
+                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " else fit(R, min(2 * gpu.tile // tile.d_3, gpu.tile // 2 // tile.d_3))"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'tokens_row'"
+                            " else fit(R, min(2 * gpu.tile // tile.d_3, gpu.tile // 2 // tile.d_3))"
+                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " else fit(R, 4 * (2 * gpu.tile // tile.d_3))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.g2_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(G, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                        " (next_power_of_2(R) * next_power_of_2(D))) if config.variant_3 == 'tokens_row'"
+                        " else fit(G, min(2 * gpu.tile // (tile.r_3 * tile.d_3), G * N // (2 * gpu.sms)))"
+                        " if config.variant_3 == 'tokens'"
+                        " else fit(G, 2 * gpu.tile // (next_power_of_2(R) * next_power_of_2(D)))"
+                        " if config.variant_3 == 'row' else fit(G, 2 * gpu.tile // (tile.r_3 * tile.d_3))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(G, min(min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (next_power_of_2(R) * next_power_of_2(D)), gpu.tile // 2 //"
+                            " (next_power_of_2(R) * next_power_of_2(D)))) if config.variant_3 == 'tokens_row'"
+                            " else fit(G, min(2 * gpu.tile // (tile.r_3 * tile.d_3), gpu.tile // 2 //"
+                            " (tile.r_3 * tile.d_3), G * N // (2 * gpu.sms))) if config.variant_3 == 'tokens'"
+                            " else fit(G, min(2 * gpu.tile // (next_power_of_2(R) * next_power_of_2(D)), gpu.tile // 2"
+                            " // (next_power_of_2(R) * next_power_of_2(D)))) if config.variant_3 == 'row'"
+                            " else fit(G, min(2 * gpu.tile // (tile.r_3 * tile.d_3), gpu.tile // 2 //"
+                            " (tile.r_3 * tile.d_3)))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.t_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(N, min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                        " (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)))"
+                        " if config.variant_3 == 'tokens_row'"
+                        " else fit(N, min(2 * gpu.tile // (tile.g2_3 * tile.r_3 * tile.d_3), N * cdiv(G, tile.g2_3) //"
+                        " (2 * gpu.sms))) if config.variant_3 == 'tokens'"
+                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile //"
+                        " (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D))) if config.variant_3 == 'row'"
+                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.g2_3 * tile.r_3 * tile.d_3))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(N, min(min(gpu.tile, max(512, N * G * R * D // (2 * gpu.sms))) //"
+                            " (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)), gpu.tile // 2 //"
+                            " (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D))))"
+                            " if config.variant_3 == 'tokens_row'"
+                            " else fit(N, min(2 * gpu.tile // (tile.g2_3 * tile.r_3 * tile.d_3), gpu.tile // 2 //"
+                            " (tile.g2_3 * tile.r_3 * tile.d_3), N * cdiv(G, tile.g2_3) // (2 * gpu.sms)))"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile //"
+                            " (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)), gpu.tile // 2 //"
+                            " (tile.g2_3 * next_power_of_2(R) * next_power_of_2(D))))"
+                            " if config.variant_3 == 'row' else"
+                            " fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.g2_3 * tile.r_3 * tile.d_3), gpu.tile"
+                            " // 2 // (tile.g2_3 * tile.r_3 * tile.d_3)))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "stages_3",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_3 == 'tokens_row' else (3 if launch.elements_tokens_3 <= 4096 else 1)"
+                        " if config.variant_3 == 'tokens' else 1"
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "cache_3",
+                    ("default", "stream", "bypass"),
+                    (
+                        "('stream' if 0.0 + float(min(G * D * N, N * G * D) * bytes_of(T)) +"
+                        " float(min(G * D * N, N * G * D) * bytes_of(T)) <= rate.l2_bytes else 'default')"
+                        " if config.variant_3 == 'tokens_row'"
+                        " else ('bypass' if 2 * gpu.tile < launch.elements_tokens_3 else 'default')"
+                        " if config.variant_3 == 'tokens' else 'default'"
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "split.t_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens'"
+                        " else fit(cdiv(N, tile.t_3), (1 if next_power_of_2(D) * next_power_of_2(R) >= 8192 else 2) *"
+                        " gpu.sms // max(cdiv(G, tile.g2_3) * (B + 1), 1)) if config.variant_3 == 'row'"
+                        " else fit(cdiv(N, tile.t_3), 4 * gpu.sms // max(cdiv(G, tile.g2_3) * (B + 1), 1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens'"
+                            " else fit(cdiv(N, tile.t_3), 4 *"
+                            " ((1 if next_power_of_2(D) * next_power_of_2(R) >= 8192 else 2) * gpu.sms //"
+                            " max(cdiv(G, tile.g2_3) * (B + 1), 1))) if config.variant_3 == 'row'"
+                            " else fit(cdiv(N, tile.t_3), 4 * (4 * gpu.sms // max(cdiv(G, tile.g2_3) * (B + 1), 1)))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "warps_3",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(16, max(launch.elements_tokens_row_3 // 512,"
+                        " min(launch.elements_tokens_row_3 // 128, 4))) if config.variant_3 == 'tokens_row'"
+                        " else (fit(32, launch.elements_tokens_3 // 1024) if gpu.tile < launch.elements_tokens_3"
+                        " else fit(16, max(launch.elements_tokens_3 // 512, min(launch.elements_tokens_3 // 128, 4))))"
+                        " if config.variant_3 == 'tokens'"
+                        " else (fit(32, launch.elements_row_3 // 1024) if gpu.tile < launch.elements_row_3"
+                        " else fit(16, max(launch.elements_row_3 // 512, min(launch.elements_row_3 // 128, 4))))"
+                        " if config.variant_3 == 'row' else fit(32, launch.elements_looped_3 // 1024)"
+                        " if gpu.tile < launch.elements_looped_3"
+                        " else fit(16, max(launch.elements_looped_3 // 512, min(launch.elements_looped_3 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(16, max(launch.elements_tokens_row_3 // 512,"
+                            " min(launch.elements_tokens_row_3 // 128, 4))) if config.variant_3 == 'tokens_row'"
+                            " else fit(32, launch.elements_tokens_3 // 1024) if config.variant_3 == 'tokens'"
+                            " else fit(32, launch.elements_row_3 // 1024) if config.variant_3 == 'row'"
+                            " else fit(32, launch.elements_looped_3 // 1024)"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "overlap_3",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "(('late' if cdiv(N, tile.t_3) * cdiv(G, tile.g2_3) * tile.t_3 * tile.g2_3 *"
+                        " next_power_of_2(R) * cdiv(max(D, 1),"
+                        " cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) > 16384 * gpu.sms"
+                        " and cdiv(N, tile.t_3) * cdiv(G, tile.g2_3) * tile.t_3 * tile.g2_3 * next_power_of_2(R) *"
+                        " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_3 == 'tokens_row'"
+                        " else (('late' if (cdiv(N, tile.t_3) * cdiv(G, tile.g2_3) * tile.t_3 * tile.g2_3 * tile.r_3 *"
+                        " tile.d_3 > 16384 * gpu.sms or cdiv(D, tile.d_3) > 2)"
+                        " and cdiv(N, tile.t_3) * cdiv(G, tile.g2_3) * tile.t_3 * tile.g2_3 * tile.r_3 * tile.d_3 <="
+                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_3 == 'tokens'"
+                        " else (('late' if (cdiv(G, tile.g2_3) * (B + 1) * split.t_3 * tile.t_3 * tile.g2_3 *"
+                        " next_power_of_2(R) * cdiv(max(D, 1),"
+                        " cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) > 16384 * gpu.sms"
+                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_3), split.t_3) > 2)"
+                        " and cdiv(G, tile.g2_3) * (B + 1) * split.t_3 * tile.t_3 * tile.g2_3 * next_power_of_2(R) *"
+                        " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_3 == 'row'"
+                        " else ('late' if (cdiv(G, tile.g2_3) * (B + 1) * split.t_3 * tile.t_3 * tile.g2_3 * tile.r_3"
+                        " * tile.d_3 > 16384 * gpu.sms or cdiv(D, tile.d_3) > 2)"
+                        " and cdiv(G, tile.g2_3) * (B + 1) * split.t_3 * tile.t_3 * tile.g2_3 * tile.r_3 * tile.d_3 <="
+                        " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_3",
+                ),
+            ),
+            estimate=(
+                "(0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_1 + estimate.part3_chunked_1 +"
+                " estimate.part0_chunked_1 + 4 * estimate.part5_chunked_1 + estimate.part6_chunked_1 + bytes_of(U) *"
+                " estimate.part5_chunked_1 + bytes_of(T) * estimate.part7_chunked_1 + bytes_of(T_OR_F32) *"
+                " estimate.part7_chunked_1 + estimate.part8_chunked_1) / rate.memory,"
+                " (0.0 + estimate.part9_chunked_1 + float(estimate.part3_chunked_1) *"
+                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part9_chunked_1 +"
+                " float(4 * estimate.part5_chunked_1 * tiles(E, tile.e_1)) * 8.0 +"
+                " float(estimate.part6_chunked_1 * tiles(E, tile.e_1)) *"
+                " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(bytes_of(U) * estimate.part5_chunked_1 * tiles(E, tile.e_1)) *"
+                " max(32.0 / float(bytes_of(U)), 1.0) + float(bytes_of(T) * estimate.part7_chunked_1) *"
+                " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+                " float(bytes_of(T_OR_F32) * estimate.part7_chunked_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_1), 1.0) + float(estimate.part8_chunked_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0)) / rate.l2,"
+                " float(estimate.part10_chunked_1 * cdiv(estimate.part4_chunked_1, tile.t)) *"
+                " (estimate.part14_chunked_1 + estimate.part16_chunked_1) / rate.clock,"
+                " max(float(estimate.part10_chunked_1) /"
+                " max(min(min(rate.registers / (min(estimate.part13_chunked_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part4_chunked_1, tile.t)) *"
+                " ((600.0 / float(config.stages_1) + 750.0) * fitted.scan_chunks_latency +"
+                " (200.0 + 150.0 * (2.0 + estimate.part12_chunked_1 + 0.0)) * fitted.scan_inline_latency +"
+                " estimate.part16_chunked_1 + estimate.part14_chunked_1 * max(4.0 / float(config.warps_1), 1.0)) +"
+                " 600.0) / rate.clock)) if config.variant_1 == 'chunked'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_1 +"
+                " estimate.part0_chunked_staged_1 + 4 * estimate.part2_chunked_staged_1 +"
+                " estimate.part4_chunked_staged_1 + bytes_of(U) * estimate.part2_chunked_staged_1 +"
+                " estimate.part7_chunked_staged_1) / rate.memory,"
+                " (0.0 + estimate.part8_chunked_staged_1 + estimate.part8_chunked_staged_1 +"
+                " (estimate.part9_chunked_staged_1 if abs(estimate.part9_chunked_staged_1) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part2_chunked_staged_1)) * 8.0 + float(estimate.part4_chunked_staged_1) *"
+                " estimate.part10_chunked_staged_1 + float(bytes_of(U) * estimate.part2_chunked_staged_1) *"
+                " estimate.part11_chunked_staged_1 + float(estimate.part7_chunked_staged_1)) / rate.l2,"
+                " estimate.part12_chunked_staged_1 *"
+                " (estimate.part15_chunked_staged_1 + estimate.part17_chunked_staged_1) / rate.clock,"
+                " max(estimate.part12_chunked_staged_1 /"
+                " max(min(min(rate.registers / (min(estimate.part14_chunked_staged_1, 255.0) *"
+                " float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * ((200.0 + 150.0 * (2.0 + estimate.part13_chunked_staged_1 + 0.0) + 600.0) *"
+                " fitted.scan_factors_latency + estimate.part17_chunked_staged_1 + estimate.part15_chunked_staged_1 *"
+                " 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_1 +"
+                " estimate.part19_chunked_staged_1 + estimate.part0_chunked_staged_1 + 4 *"
+                " estimate.part2_chunked_staged_1 + estimate.part4_chunked_staged_1 + bytes_of(U) *"
+                " estimate.part2_chunked_staged_1 + bytes_of(T) * estimate.part20_chunked_staged_1 +"
+                " bytes_of(T_OR_F32) * estimate.part20_chunked_staged_1 + estimate.part21_chunked_staged_1 +"
+                " estimate.part7_chunked_staged_1) / rate.memory,"
+                " (0.0 + estimate.part22_chunked_staged_1 + float(estimate.part19_chunked_staged_1) *"
+                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part22_chunked_staged_1 +"
+                " float(4 * estimate.part2_chunked_staged_1 * tiles(E, tile.e_1)) * 8.0 +"
+                " float(estimate.part4_chunked_staged_1 * tiles(E, tile.e_1)) * estimate.part10_chunked_staged_1 +"
+                " float(bytes_of(U) * estimate.part2_chunked_staged_1 * tiles(E, tile.e_1)) *"
+                " estimate.part11_chunked_staged_1 + float(bytes_of(T) * estimate.part20_chunked_staged_1) *"
+                " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+                " float(bytes_of(T_OR_F32) * estimate.part20_chunked_staged_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_1), 1.0) + float(estimate.part21_chunked_staged_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part7_chunked_staged_1 * tiles(E, tile.e_1))) / rate.l2,"
+                " float(estimate.part23_chunked_staged_1 * cdiv(estimate.part1_chunked_staged_1, tile.t)) *"
+                " (estimate.part26_chunked_staged_1 + estimate.part27_chunked_staged_1) / rate.clock,"
+                " max(float(estimate.part23_chunked_staged_1) /"
+                " max(min(min(rate.registers / (min(estimate.part25_chunked_staged_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part1_chunked_staged_1, tile.t)) *"
+                " ((600.0 / float(config.stages_1) + 750.0) * fitted.scan_chunks_latency +"
+                " estimate.part27_chunked_staged_1 + estimate.part26_chunked_staged_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))"
+                " if config.variant_1 == 'chunked_staged'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8_chunked_hopper_1, estimate.part13_chunked_hopper_1,"
+                " estimate.part14_chunked_hopper_1 *"
+                " (estimate.part19_chunked_hopper_1 + estimate.part21_chunked_hopper_1) / rate.clock,"
+                " max(estimate.part14_chunked_hopper_1 /"
+                " max(min(min(rate.registers / (min(estimate.part18_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part22_chunked_hopper_1), 32.0), 1.0), 1.0) *"
+                " (1.0 * (estimate.part23_chunked_hopper_1 * fitted.scan_factors_latency +"
+                " estimate.part21_chunked_hopper_1 + estimate.part19_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)"
+                " if B + 1 > 1 and config.loads_1 != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8_chunked_hopper_1, estimate.part13_chunked_hopper_1,"
+                " estimate.part14_chunked_hopper_1 *"
+                " (estimate.part25_chunked_hopper_1 + estimate.part21_chunked_hopper_1) / rate.clock,"
+                " max(estimate.part14_chunked_hopper_1 /"
+                " max(min(min(rate.registers / (min(estimate.part24_chunked_hopper_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0) * (1.0 * (estimate.part23_chunked_hopper_1 * fitted.scan_fetched_factors_latency +"
+                " estimate.part21_chunked_hopper_1 + estimate.part25_chunked_hopper_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_1 == 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_1 +"
+                " estimate.part27_chunked_hopper_1 + estimate.part0_chunked_hopper_1 + 4 *"
+                " estimate.part2_chunked_hopper_1 + estimate.part4_chunked_hopper_1 + bytes_of(U) *"
+                " estimate.part2_chunked_hopper_1 + bytes_of(T) * estimate.part28_chunked_hopper_1 +"
+                " bytes_of(T_OR_F32) * estimate.part28_chunked_hopper_1 + estimate.part29_chunked_hopper_1 +"
+                " estimate.part7_chunked_hopper_1) / rate.memory,"
+                " (0.0 + estimate.part30_chunked_hopper_1 + float(estimate.part27_chunked_hopper_1) *"
+                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part30_chunked_hopper_1 +"
+                " float(4 * estimate.part2_chunked_hopper_1 * tiles(E, tile.e_1)) * 8.0 +"
+                " float(estimate.part4_chunked_hopper_1 * tiles(E, tile.e_1)) * estimate.part11_chunked_hopper_1 +"
+                " float(bytes_of(U) * estimate.part2_chunked_hopper_1 * tiles(E, tile.e_1)) *"
+                " estimate.part12_chunked_hopper_1 + float(bytes_of(T) * estimate.part28_chunked_hopper_1) *"
+                " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+                " float(bytes_of(T_OR_F32) * estimate.part28_chunked_hopper_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_1), 1.0) + float(estimate.part29_chunked_hopper_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part7_chunked_hopper_1 * tiles(E, tile.e_1))) / rate.l2,"
+                " float(estimate.part31_chunked_hopper_1 * cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
+                " (estimate.part34_chunked_hopper_1 + estimate.part35_chunked_hopper_1) / rate.clock,"
+                " max(float(estimate.part31_chunked_hopper_1) /"
+                " max(min(min(rate.registers / (min(estimate.part33_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part22_chunked_hopper_1), 1.0), 1.0), 1.0 +"
+                " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
+                " (750.0 * fitted.scan_hopper_latency + estimate.part35_chunked_hopper_1 +"
+                " estimate.part34_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_2 +"
+                " (estimate.part3_chunked_2 if given.dlast else 0) + estimate.part0_chunked_2 + bytes_of(T) *"
+                " estimate.part5_chunked_2 + estimate.part6_chunked_2 + estimate.part6_chunked_2 + bytes_of(U) *"
+                " estimate.part7_chunked_2 + 4 * estimate.part7_chunked_2 + estimate.part8_chunked_2 +"
+                " bytes_of(T_OR_F32) * estimate.part5_chunked_2 + estimate.part9_chunked_2 +"
+                " estimate.part10_chunked_2) / rate.memory,"
+                " (0.0 + estimate.part11_chunked_2 + float(estimate.part3_chunked_2 if given.dlast else 0) *"
+                " estimate.part12_chunked_2 + estimate.part11_chunked_2 +"
+                " float(bytes_of(T) * estimate.part5_chunked_2) * estimate.part13_chunked_2 +"
+                " estimate.part14_chunked_2 + estimate.part14_chunked_2 +"
+                " float(bytes_of(U) * estimate.part7_chunked_2 * tiles(E, tile.e_2)) *"
+                " max(32.0 / float(bytes_of(U)), 1.0) + float(4 * estimate.part7_chunked_2 * tiles(E, tile.e_2)) * 8.0"
+                " + float(estimate.part8_chunked_2) * estimate.part13_chunked_2 +"
+                " float(bytes_of(T_OR_F32) * estimate.part5_chunked_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_2), 1.0) + float(estimate.part9_chunked_2) *"
+                " estimate.part12_chunked_2 + float(estimate.part10_chunked_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0)) / rate.l2,"
+                " float(estimate.part15_chunked_2 * cdiv(estimate.part4_chunked_2, tile.t)) *"
+                " (estimate.part19_chunked_2 + estimate.part21_chunked_2) / rate.clock,"
+                " max(float(estimate.part15_chunked_2) /"
+                " max(min(min(rate.registers / (min(estimate.part18_chunked_2, 255.0) *"
+                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part4_chunked_2, tile.t)) *"
+                " ((600.0 / float(config.stages_2) + 750.0) * fitted.scan_chunks_latency +"
+                " (200.0 + 150.0 * (2.0 + estimate.part17_chunked_2 + 0.0)) * fitted.scan_inline_latency +"
+                " estimate.part21_chunked_2 + estimate.part19_chunked_2 * max(4.0 / float(config.warps_2), 1.0)) +"
+                " 600.0) / rate.clock)) if config.variant_2 == 'chunked'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_2 +"
+                " estimate.part0_chunked_staged_2 + estimate.part3_chunked_staged_2 + estimate.part3_chunked_staged_2"
+                " + bytes_of(U) * estimate.part4_chunked_staged_2 + 4 * estimate.part4_chunked_staged_2 +"
+                " estimate.part7_chunked_staged_2) / rate.memory,"
+                " (0.0 + estimate.part8_chunked_staged_2 + estimate.part8_chunked_staged_2 +"
+                " float(estimate.part3_chunked_staged_2) * estimate.part9_chunked_staged_2 +"
+                " float(estimate.part3_chunked_staged_2) * estimate.part9_chunked_staged_2 +"
+                " float(bytes_of(U) * estimate.part4_chunked_staged_2) * estimate.part10_chunked_staged_2 +"
+                " (estimate.part11_chunked_staged_2"
+                " if abs(estimate.part11_chunked_staged_2) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part4_chunked_staged_2)) * 8.0 + float(estimate.part7_chunked_staged_2)) /"
+                " rate.l2, estimate.part12_chunked_staged_2 *"
+                " (estimate.part15_chunked_staged_2 + estimate.part17_chunked_staged_2) / rate.clock,"
+                " max(estimate.part12_chunked_staged_2 /"
+                " max(min(min(rate.registers / (min(estimate.part14_chunked_staged_2, 255.0) *"
+                " float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * ((200.0 + 150.0 * (2.0 + estimate.part13_chunked_staged_2 + 0.0) + 600.0) *"
+                " fitted.scan_factors_latency + estimate.part17_chunked_staged_2 + estimate.part15_chunked_staged_2 *"
+                " 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_2 +"
+                " (estimate.part19_chunked_staged_2 if given.dlast else 0) + estimate.part0_chunked_staged_2 +"
+                " bytes_of(T) * estimate.part20_chunked_staged_2 + estimate.part3_chunked_staged_2 +"
+                " estimate.part3_chunked_staged_2 + bytes_of(U) * estimate.part4_chunked_staged_2 + 4 *"
+                " estimate.part4_chunked_staged_2 + estimate.part21_chunked_staged_2 + bytes_of(T_OR_F32) *"
+                " estimate.part20_chunked_staged_2 + estimate.part22_chunked_staged_2 +"
+                " estimate.part23_chunked_staged_2 + estimate.part7_chunked_staged_2) / rate.memory,"
+                " (0.0 + estimate.part24_chunked_staged_2 +"
+                " float(estimate.part19_chunked_staged_2 if given.dlast else 0) * estimate.part25_chunked_staged_2 +"
+                " estimate.part24_chunked_staged_2 + float(bytes_of(T) * estimate.part20_chunked_staged_2) *"
+                " estimate.part26_chunked_staged_2 + estimate.part27_chunked_staged_2 +"
+                " estimate.part27_chunked_staged_2 +"
+                " float(bytes_of(U) * estimate.part4_chunked_staged_2 * tiles(E, tile.e_2)) *"
+                " estimate.part10_chunked_staged_2 + float(4 * estimate.part4_chunked_staged_2 * tiles(E, tile.e_2)) *"
+                " 8.0 + float(estimate.part21_chunked_staged_2) * estimate.part26_chunked_staged_2 +"
+                " float(bytes_of(T_OR_F32) * estimate.part20_chunked_staged_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_2), 1.0) + float(estimate.part22_chunked_staged_2) *"
+                " estimate.part25_chunked_staged_2 + float(estimate.part23_chunked_staged_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part7_chunked_staged_2 * tiles(E, tile.e_2))) / rate.l2,"
+                " float(estimate.part28_chunked_staged_2 * cdiv(estimate.part2_chunked_staged_2, tile.t)) *"
+                " (estimate.part31_chunked_staged_2 + estimate.part32_chunked_staged_2) / rate.clock,"
+                " max(float(estimate.part28_chunked_staged_2) /"
+                " max(min(min(rate.registers / (min(estimate.part30_chunked_staged_2, 255.0) *"
+                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part2_chunked_staged_2, tile.t)) *"
+                " ((600.0 / float(config.stages_2) + 750.0) * fitted.scan_chunks_latency +"
+                " estimate.part32_chunked_staged_2 + estimate.part31_chunked_staged_2 *"
+                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock))"
+                " if config.variant_2 == 'chunked_staged'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8_chunked_hopper_2, estimate.part13_chunked_hopper_2,"
+                " estimate.part14_chunked_hopper_2 *"
+                " (estimate.part19_chunked_hopper_2 + estimate.part21_chunked_hopper_2) / rate.clock,"
+                " max(estimate.part14_chunked_hopper_2 /"
+                " max(min(min(rate.registers / (min(estimate.part18_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part22_chunked_hopper_2), 32.0), 1.0), 1.0) *"
+                " (1.0 * (estimate.part23_chunked_hopper_2 * fitted.scan_factors_latency +"
+                " estimate.part21_chunked_hopper_2 + estimate.part19_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)"
+                " if B + 1 > 1 and config.loads_2 != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8_chunked_hopper_2, estimate.part13_chunked_hopper_2,"
+                " estimate.part14_chunked_hopper_2 *"
+                " (estimate.part25_chunked_hopper_2 + estimate.part21_chunked_hopper_2) / rate.clock,"
+                " max(estimate.part14_chunked_hopper_2 /"
+                " max(min(min(rate.registers / (min(estimate.part24_chunked_hopper_2, 255.0) *"
+                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0) * (1.0 * (estimate.part23_chunked_hopper_2 * fitted.scan_fetched_factors_latency +"
+                " estimate.part21_chunked_hopper_2 + estimate.part25_chunked_hopper_2 *"
+                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_2 == 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_2 +"
+                " (estimate.part27_chunked_hopper_2 if given.dlast else 0) + estimate.part0_chunked_hopper_2 +"
+                " bytes_of(T) * estimate.part28_chunked_hopper_2 + estimate.part3_chunked_hopper_2 +"
+                " estimate.part3_chunked_hopper_2 + bytes_of(U) * estimate.part4_chunked_hopper_2 + 4 *"
+                " estimate.part4_chunked_hopper_2 + estimate.part29_chunked_hopper_2 + bytes_of(T_OR_F32) *"
+                " estimate.part28_chunked_hopper_2 + estimate.part30_chunked_hopper_2 +"
+                " estimate.part31_chunked_hopper_2 + estimate.part7_chunked_hopper_2) / rate.memory,"
+                " (0.0 + estimate.part32_chunked_hopper_2 +"
+                " float(estimate.part27_chunked_hopper_2 if given.dlast else 0) * estimate.part33_chunked_hopper_2 +"
+                " estimate.part32_chunked_hopper_2 + float(bytes_of(T) * estimate.part28_chunked_hopper_2) *"
+                " estimate.part34_chunked_hopper_2 + estimate.part35_chunked_hopper_2 +"
+                " estimate.part35_chunked_hopper_2 +"
+                " float(bytes_of(U) * estimate.part4_chunked_hopper_2 * tiles(E, tile.e_2)) *"
+                " estimate.part11_chunked_hopper_2 + float(4 * estimate.part4_chunked_hopper_2 * tiles(E, tile.e_2)) *"
+                " 8.0 + float(estimate.part29_chunked_hopper_2) * estimate.part34_chunked_hopper_2 +"
+                " float(bytes_of(T_OR_F32) * estimate.part28_chunked_hopper_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_2), 1.0) + float(estimate.part30_chunked_hopper_2) *"
+                " estimate.part33_chunked_hopper_2 + float(estimate.part31_chunked_hopper_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part7_chunked_hopper_2 * tiles(E, tile.e_2))) / rate.l2,"
+                " float(estimate.part36_chunked_hopper_2 * cdiv(estimate.part2_chunked_hopper_2, tile.t)) *"
+                " (estimate.part39_chunked_hopper_2 + estimate.part40_chunked_hopper_2) / rate.clock,"
+                " max(float(estimate.part36_chunked_hopper_2) /"
+                " max(min(min(rate.registers / (min(estimate.part38_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part22_chunked_hopper_2), 1.0), 1.0), 1.0 +"
+                " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part2_chunked_hopper_2, tile.t)) *"
+                " (750.0 * fitted.scan_hopper_latency + estimate.part40_chunked_hopper_2 +"
+                " estimate.part39_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part11, estimate.part18, estimate.part19 * (estimate.part22 + estimate.part23) /"
+                " rate.clock, max(estimate.part19 /"
+                " max(min(min(rate.registers / (min(estimate.part21, 255.0) * float(config.warps * gpu.warp_size)),"
+                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * ((600.0 + float(max(next_power_of_2(D), 16)) / float(tile.d) * 1650.0) *"
+                " fitted.scan_rows_latency + estimate.part23 + estimate.part22 * max(4.0 / float(config.warps), 1.0))"
+                " + 600.0) / rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part11, estimate.part18, estimate.part19 * (estimate.part25 + estimate.part23) /"
+                " rate.clock, max(estimate.part19 /"
+                " max(min(min(rate.registers / (min(estimate.part24, 255.0) * float(8 * gpu.warp_size)), rate.threads"
+                " / float(8 * gpu.warp_size)), 1.0), 1.0), 1.0) *"
+                " (1.0 * ((600.0 + float(max(next_power_of_2(D), 16)) / float(max(next_power_of_2(D), 16)) * 1650.0) *"
+                " fitted.scan_fetched_rows_latency + estimate.part23 + estimate.part25 * 1.0) + 600.0) / rate.clock)"
+                " if B + 1 > 1 and config.loads == 'tma' else 0.0) + (fitted.nest_launch + 600.0) / rate.clock) +"
+                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_row_3 + estimate.part2_tokens_row_3 +"
+                " estimate.part3_tokens_row_3 + estimate.part2_tokens_row_3 + estimate.part3_tokens_row_3 +"
+                " (0.0 + (estimate.part3_tokens_row_3 if want_dq else 0.0) +"
+                " (estimate.part3_tokens_row_3 if want_dk else 0.0))) / rate.memory, estimate.part29_tokens_row_3,"
+                " estimate.part44_tokens_row_3, (estimate.part45_tokens_row_3 *"
+                " (estimate.part46_tokens_row_3 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18_tokens_row_3)) * 1.0 +"
+                " log2(float(estimate.part16_tokens_row_3)) * 1.0 + log2(float(estimate.part16_tokens_row_3)) * 1.0 +"
+                " log2(float(estimate.part18_tokens_row_3)) * 1.0 + log2(float(estimate.part16_tokens_row_3)) * 1.0 +"
+                " log2(float(estimate.part16_tokens_row_3)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part43_tokens_row_3 * max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part28_tokens_row_3) + max(estimate.part45_tokens_row_3 * estimate.part46_tokens_row_3 -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part47_tokens_row_3) +"
+                " fitted.nest_not_overlapped * (estimate.part29_tokens_row_3 + estimate.part44_tokens_row_3 +"
+                " estimate.part47_tokens_row_3) if want_dq or want_dk else 0.0)"
+                " if config.variant_3 == 'tokens_row'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part28_tokens_3 + estimate.part28_tokens_3 +"
+                " estimate.part30_tokens_3 + estimate.part30_tokens_3 + estimate.part31_tokens_3 +"
+                " (0.0 + (estimate.part29_tokens_3 if want_dq else 0.0) +"
+                " (estimate.part29_tokens_3 if want_dk else 0.0))) / rate.memory, estimate.part37_tokens_3,"
+                " estimate.part54_tokens_3, (estimate.part55_tokens_3 *"
+                " (estimate.part59_tokens_3 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part60_tokens_3 + 0.0 + estimate.part60_tokens_3 + 1.0 *"
+                " (0.0 + log2(float(estimate.part6_tokens_3)) * 1.0 + log2(float(estimate.part6_tokens_3)) * 1.0 +"
+                " log2(float(estimate.part6_tokens_3)) * 1.0 + log2(float(estimate.part6_tokens_3)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part53_tokens_3 *"
+                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part36_tokens_3) +"
+                " max(estimate.part55_tokens_3 * estimate.part59_tokens_3 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part61_tokens_3) + fitted.nest_not_overlapped *"
+                " (estimate.part37_tokens_3 + estimate.part54_tokens_3 + estimate.part61_tokens_3) if want_dq"
+                " or want_dk else 0.0) if config.variant_3 == 'tokens'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_row_3 + estimate.part2_row_3 +"
+                " estimate.part1_row_3 + estimate.part2_row_3 +"
+                " (0.0 + (estimate.part2_row_3 if want_dq else 0.0) + (estimate.part2_row_3 if want_dk else 0.0))) /"
+                " rate.memory, estimate.part30_row_3, estimate.part46_row_3,"
+                " (estimate.part47_row_3 * (estimate.part48_row_3 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part4_row_3) *"
+                " (0.0 + log2(float(estimate.part19_row_3)) * 1.0 + log2(float(estimate.part17_row_3)) * 1.0 +"
+                " log2(float(estimate.part17_row_3)) * 1.0 + log2(float(estimate.part19_row_3)) * 1.0 +"
+                " log2(float(estimate.part17_row_3)) * 1.0 + log2(float(estimate.part17_row_3)) * 1.0) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part45_row_3 *"
+                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part29_row_3) +"
+                " max(estimate.part47_row_3 * estimate.part48_row_3 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part49_row_3) + fitted.nest_not_overlapped *"
+                " (estimate.part30_row_3 + estimate.part46_row_3 + estimate.part49_row_3) if want_dq or want_dk"
+                " else 0.0) if config.variant_3 == 'row'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29_looped_3 + estimate.part29_looped_3 +"
+                " estimate.part31_looped_3 + estimate.part31_looped_3 +"
+                " (0.0 + (estimate.part30_looped_3 if want_dq else 0.0) +"
+                " (estimate.part30_looped_3 if want_dk else 0.0))) / rate.memory, estimate.part40_looped_3,"
+                " estimate.part57_looped_3, (estimate.part58_looped_3 *"
+                " (estimate.part61_looped_3 * fitted.nest_memory_latency +"
+                " (0.0 + estimate.part37_looped_3 * estimate.part62_looped_3 + float(estimate.part32_looped_3) *"
+                " (estimate.part62_looped_3 + log2(float(estimate.part6_looped_3)) * 1.0 +"
+                " log2(float(estimate.part6_looped_3)) * 1.0 + log2(float(estimate.part6_looped_3)) * 1.0 +"
+                " log2(float(estimate.part6_looped_3)) * 1.0) + 0.0 + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part56_looped_3 * max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part39_looped_3) + max(estimate.part58_looped_3 * estimate.part61_looped_3 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part63_looped_3) + fitted.nest_not_overlapped *"
+                " (estimate.part40_looped_3 + estimate.part57_looped_3 + estimate.part63_looped_3) if want_dq"
+                " or want_dk else 0.0))"
+            ),
+            terms=(
+                ("T_OR_F32", "'bf16' if T == 'bf16' else 'f32'"),
+                ("aligned.t2", "True"),
+                ("bytes.t2", "bytes_of(T_OR_F32)"),
+                ("stride3.t2", "G * R * E if N > 1 else 0"),
+                ("stride2.t2", "E if G * R > 1 else 0"),
+                ("stride1.t2", "1 if E > 1 else 0"),
+                ("span.t2", "N * G * R * E"),
+                ("aligned.s_checkpoints_2", "True"),
+                ("bytes.s_checkpoints_2", "bytes_of(T_OR_F32)"),
+                ("stride4.s_checkpoints_2", "G * R * E * D if N // tile.t + (B + 1 - 1) > 1 else 0"),
+                ("stride3.s_checkpoints_2", "E * D if G * R > 1 else 0"),
+                ("stride2.s_checkpoints_2", "D if E > 1 else 0"),
+                ("stride1.s_checkpoints_2", "1 if D > 1 else 0"),
+                ("span.s_checkpoints_2", "(N // tile.t + (B + 1 - 1)) * G * R * E * D"),
+                ("aligned.dchange", "True"),
+                ("bytes.dchange", "bytes_of(T_OR_F32)"),
+                ("stride3.dchange", "G * R * E if N > 1 else 0"),
+                ("stride2.dchange", "E if G * R > 1 else 0"),
+                ("stride1.dchange", "1 if E > 1 else 0"),
+                ("span.dchange", "N * G * R * E"),
+                ("aligned.ds_checkpoints", "True"),
+                ("bytes.ds_checkpoints", "bytes_of(T_OR_F32)"),
+                ("stride4.ds_checkpoints", "G * R * E * D if N // tile.t + (B + 1 - 1) > 1 else 0"),
+                ("stride3.ds_checkpoints", "E * D if G * R > 1 else 0"),
+                ("stride2.ds_checkpoints", "D if E > 1 else 0"),
+                ("stride1.ds_checkpoints", "1 if D > 1 else 0"),
+                ("span.ds_checkpoints", "(N // tile.t + (B + 1 - 1)) * G * R * E * D"),
+                ("aligned.readout_5", "True"),
+                ("bytes.readout_5", "bytes_of(T_OR_F32)"),
+                ("stride3.readout_5", "G * R * D if N > 1 else 0"),
+                ("stride2.readout_5", "D if G * R > 1 else 0"),
+                ("stride1.readout_5", "1 if D > 1 else 0"),
+                ("span.readout_5", "N * G * R * D"),
+                ("aligned.readout_6", "True"),
+                ("bytes.readout_6", "bytes_of(T_OR_F32)"),
+                ("stride3.readout_6", "G * R * D if N > 1 else 0"),
+                ("stride2.readout_6", "D if G * R > 1 else 0"),
+                ("stride1.readout_6", "1 if D > 1 else 0"),
+                ("span.readout_6", "N * G * R * D"),
+                ("estimate.part0_chunked_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_1", "B * G * R * E"),
+                ("estimate.part2_chunked_1", "B * G * R * D"),
+                (
+                    "estimate.part3_chunked_1",
+                    "4 * min(estimate.part1_chunked_1 * D, estimate.part2_chunked_1 * E) if given.first else 0",
+                ),
+                ("estimate.part4_chunked_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part5_chunked_1", "min(B * G * R * estimate.part4_chunked_1, N * G * R)"),
+                (
+                    "estimate.part6_chunked_1",
+                    "bytes_of(T) * min(estimate.part2_chunked_1 * estimate.part4_chunked_1, N * G * D)",
+                ),
+                ("estimate.part7_chunked_1", "min(estimate.part1_chunked_1 * estimate.part4_chunked_1, N * G * R * E)"),
+                (
+                    "estimate.part8_chunked_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part1_chunked_1 * D *"
+                        " cdiv(estimate.part4_chunked_1, tile.t), (N // tile.t + (B + 1 - 1)) * G * R * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part9_chunked_1",
+                    "float(estimate.part0_chunked_1 * tiles(G * R, 1) * tiles(E, tile.e_1)) * 8.0",
+                ),
+                ("estimate.part10_chunked_1", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_1), gpu.sms)"),
+                ("estimate.part11_chunked_1", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part12_chunked_1", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part13_chunked_1",
+                    (
+                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t * tile.e_1 + 3 * tile.t *"
+                        " tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
+                        " float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part14_chunked_1",
+                    (
+                        "(float(tile.t * tile.e_1 * 30 + estimate.part11_chunked_1 * tile.e_1 + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue +"
+                        " (float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part12_chunked_1) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 3)) * fitted.scan_inline_issue + 4.0 *"
+                        " max(estimate.part13_chunked_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
+                        " rate.lanes"
+                    ),
+                ),
+                ("estimate.part15_chunked_1", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part16_chunked_1",
+                    (
+                        "(float(estimate.part15_chunked_1 * tile.e_1 * (estimate.part11_chunked_1 + 2 * tile.t)) +"
+                        " (float(estimate.part15_chunked_1 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part12_chunked_1 * float(tile.t)) + 0.0))"
+                        " / rate.mma"
+                    ),
+                ),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_chunks_latency", "2.0"),
+                ("fitted.scan_inline_latency", "3.0"),
+                ("fitted.scan_chunks_issue", "1.2"),
+                ("fitted.scan_inline_issue", "2.0"),
+                ("estimate.part0_chunked_staged_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_staged_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_staged_1", "min(B * G * R * estimate.part1_chunked_staged_1, N * G * R)"),
+                ("estimate.part3_chunked_staged_1", "B * G * R * D"),
+                (
+                    "estimate.part4_chunked_staged_1",
+                    "bytes_of(T) * min(estimate.part3_chunked_staged_1 * estimate.part1_chunked_staged_1, N * G * D)",
+                ),
+                ("estimate.part5_chunked_staged_1", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part6_chunked_staged_1",
+                    "bytes_of(T) * estimate.part5_chunked_staged_1 * G * R * tile.t * tile.t",
+                ),
+                (
+                    "estimate.part7_chunked_staged_1",
+                    (
+                        "4 * estimate.part5_chunked_staged_1 * G * R * max(next_power_of_2(tile.t + 6 * tile.t), 64) +"
+                        " estimate.part6_chunked_staged_1 + estimate.part6_chunked_staged_1"
+                    ),
+                ),
+                ("estimate.part8_chunked_staged_1", "float(estimate.part0_chunked_staged_1 * tiles(G * R, 1)) * 8.0"),
+                (
+                    "estimate.part9_chunked_staged_1",
+                    (
+                        "4.0 * min(float(B) * float(G * R) * float(estimate.part1_chunked_staged_1), float(N) *"
+                        " float(G * R))"
+                    ),
+                ),
+                (
+                    "estimate.part10_chunked_staged_1",
+                    "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)",
+                ),
+                ("estimate.part11_chunked_staged_1", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                (
+                    "estimate.part12_chunked_staged_1",
+                    "float(cdiv(tiles(estimate.part5_chunked_staged_1, 1) * tiles(G * R, 1), gpu.sms))",
+                ),
+                ("estimate.part13_chunked_staged_1", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part14_chunked_staged_1",
+                    (
+                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
+                        " float(4 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part15_chunked_staged_1",
+                    (
+                        "((float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part13_chunked_staged_1) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 3)) * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part14_chunked_staged_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part16_chunked_staged_1", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part17_chunked_staged_1",
+                    (
+                        "(float(estimate.part16_chunked_staged_1 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part13_chunked_staged_1 * float(tile.t))"
+                        " + 0.0) / rate.mma"
+                    ),
+                ),
+                ("estimate.part18_chunked_staged_1", "B * G * R * E"),
+                (
+                    "estimate.part19_chunked_staged_1",
+                    (
+                        "4 * min(estimate.part18_chunked_staged_1 * D, estimate.part3_chunked_staged_1 * E)"
+                        " if given.first else 0"
+                    ),
+                ),
+                (
+                    "estimate.part20_chunked_staged_1",
+                    "min(estimate.part18_chunked_staged_1 * estimate.part1_chunked_staged_1, N * G * R * E)",
+                ),
+                (
+                    "estimate.part21_chunked_staged_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part18_chunked_staged_1 * D *"
+                        " cdiv(estimate.part1_chunked_staged_1, tile.t), estimate.part5_chunked_staged_1 * G * R * E *"
+                        " D)"
+                    ),
+                ),
+                (
+                    "estimate.part22_chunked_staged_1",
+                    "float(estimate.part0_chunked_staged_1 * tiles(G * R, 1) * tiles(E, tile.e_1)) * 8.0",
+                ),
+                (
+                    "estimate.part23_chunked_staged_1",
+                    "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_1), gpu.sms)",
+                ),
+                ("estimate.part24_chunked_staged_1", "3 * max(next_power_of_2(D), 16)"),
+                (
+                    "estimate.part25_chunked_staged_1",
+                    (
+                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t * tile.e_1) /"
+                        " float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part26_chunked_staged_1",
+                    (
+                        "(float(tile.t * tile.e_1 * 30 + estimate.part24_chunked_staged_1 * tile.e_1 + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue + 4.0 *"
+                        " max(estimate.part25_chunked_staged_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part27_chunked_staged_1",
+                    (
+                        "float(estimate.part16_chunked_staged_1 * tile.e_1 *"
+                        " (estimate.part24_chunked_staged_1 + 2 * tile.t)) / rate.mma"
+                    ),
+                ),
+                ("fitted.scan_factors_latency", "2.0"),
+                ("fitted.scan_factors_issue", "2.0"),
+                ("estimate.part0_chunked_hopper_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_hopper_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_hopper_1", "min(B * G * R * estimate.part1_chunked_hopper_1, N * G * R)"),
+                ("estimate.part3_chunked_hopper_1", "B * G * R * D"),
+                (
+                    "estimate.part4_chunked_hopper_1",
+                    "bytes_of(T) * min(estimate.part3_chunked_hopper_1 * estimate.part1_chunked_hopper_1, N * G * D)",
+                ),
+                ("estimate.part5_chunked_hopper_1", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part6_chunked_hopper_1",
+                    "bytes_of(T) * estimate.part5_chunked_hopper_1 * G * R * tile.t * tile.t",
+                ),
+                (
+                    "estimate.part7_chunked_hopper_1",
+                    (
+                        "4 * estimate.part5_chunked_hopper_1 * G * R * max(next_power_of_2(tile.t + 6 * tile.t), 64) +"
+                        " estimate.part6_chunked_hopper_1 + estimate.part6_chunked_hopper_1"
+                    ),
+                ),
+                (
+                    "estimate.part8_chunked_hopper_1",
+                    (
+                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_1 + estimate.part0_chunked_hopper_1 +"
+                        " 4 * estimate.part2_chunked_hopper_1 + estimate.part4_chunked_hopper_1 + bytes_of(U) *"
+                        " estimate.part2_chunked_hopper_1 + estimate.part7_chunked_hopper_1) / rate.memory"
+                    ),
+                ),
+                ("estimate.part9_chunked_hopper_1", "float(estimate.part0_chunked_hopper_1 * tiles(G * R, 1)) * 8.0"),
+                (
+                    "estimate.part10_chunked_hopper_1",
+                    (
+                        "4.0 * min(float(B) * float(G * R) * float(estimate.part1_chunked_hopper_1), float(N) *"
+                        " float(G * R))"
+                    ),
+                ),
+                (
+                    "estimate.part11_chunked_hopper_1",
+                    "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)",
+                ),
+                ("estimate.part12_chunked_hopper_1", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                (
+                    "estimate.part13_chunked_hopper_1",
+                    (
+                        "(0.0 + estimate.part9_chunked_hopper_1 + estimate.part9_chunked_hopper_1 +"
+                        " (estimate.part10_chunked_hopper_1"
+                        " if abs(estimate.part10_chunked_hopper_1) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part2_chunked_hopper_1)) * 8.0 +"
+                        " float(estimate.part4_chunked_hopper_1) * estimate.part11_chunked_hopper_1 +"
+                        " float(bytes_of(U) * estimate.part2_chunked_hopper_1) * estimate.part12_chunked_hopper_1 +"
+                        " float(estimate.part7_chunked_hopper_1)) / rate.l2"
+                    ),
+                ),
+                (
+                    "estimate.part14_chunked_hopper_1",
+                    "float(cdiv(tiles(estimate.part5_chunked_hopper_1, 1) * tiles(G * R, 1), gpu.sms))",
+                ),
+                ("estimate.part15_chunked_hopper_1", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part16_chunked_hopper_1",
+                    (
+                        "float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part15_chunked_hopper_1) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 3)"
+                    ),
+                ),
+                (
+                    "estimate.part17_chunked_hopper_1",
+                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
+                ),
+                (
+                    "estimate.part18_chunked_hopper_1",
+                    "32.0 + estimate.part17_chunked_hopper_1 / float(4 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part19_chunked_hopper_1",
+                    (
+                        "(estimate.part16_chunked_hopper_1 * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part18_chunked_hopper_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part20_chunked_hopper_1", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part21_chunked_hopper_1",
+                    (
+                        "(float(estimate.part20_chunked_hopper_1 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part15_chunked_hopper_1 * float(tile.t))"
+                        " + 0.0) / rate.mma"
+                    ),
+                ),
+                ("estimate.part22_chunked_hopper_1", "rate.threads / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part23_chunked_hopper_1",
+                    "200.0 + 150.0 * (2.0 + estimate.part15_chunked_hopper_1 + 0.0) + 600.0",
+                ),
+                (
+                    "estimate.part24_chunked_hopper_1",
+                    "32.0 + estimate.part17_chunked_hopper_1 / float(config.warps_1 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part25_chunked_hopper_1",
+                    (
+                        "(estimate.part16_chunked_hopper_1 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part24_chunked_hopper_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                ("estimate.part26_chunked_hopper_1", "B * G * R * E"),
+                (
+                    "estimate.part27_chunked_hopper_1",
+                    (
+                        "4 * min(estimate.part26_chunked_hopper_1 * D, estimate.part3_chunked_hopper_1 * E)"
+                        " if given.first else 0"
+                    ),
+                ),
+                (
+                    "estimate.part28_chunked_hopper_1",
+                    "min(estimate.part26_chunked_hopper_1 * estimate.part1_chunked_hopper_1, N * G * R * E)",
+                ),
+                (
+                    "estimate.part29_chunked_hopper_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part26_chunked_hopper_1 * D *"
+                        " cdiv(estimate.part1_chunked_hopper_1, tile.t), estimate.part5_chunked_hopper_1 * G * R * E *"
+                        " D)"
+                    ),
+                ),
+                (
+                    "estimate.part30_chunked_hopper_1",
+                    "float(estimate.part0_chunked_hopper_1 * tiles(G * R, 1) * tiles(E, tile.e_1)) * 8.0",
+                ),
+                (
+                    "estimate.part31_chunked_hopper_1",
+                    "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_1), gpu.sms)",
+                ),
+                ("estimate.part32_chunked_hopper_1", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part33_chunked_hopper_1", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part34_chunked_hopper_1",
+                    (
+                        "(float(tile.t * tile.e_1 * 8 + estimate.part32_chunked_hopper_1 * tile.e_1) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part33_chunked_hopper_1 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part35_chunked_hopper_1",
+                    (
+                        "float(estimate.part20_chunked_hopper_1 * tile.e_1 *"
+                        " (estimate.part32_chunked_hopper_1 + 2 * tile.t)) / rate.mma"
+                    ),
+                ),
+                ("fitted.scan_fetched_factors_latency", "1.5"),
+                ("fitted.scan_hopper_latency", "1.1"),
+                ("fitted.scan_fetched_factors_issue", "1.5"),
+                ("fitted.scan_hopper_issue", "0.8"),
+                ("estimate.part0_chunked_2", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_2", "B * G * R * E"),
+                ("estimate.part2_chunked_2", "B * G * R * D"),
+                ("estimate.part3_chunked_2", "4 * min(estimate.part1_chunked_2 * D, estimate.part2_chunked_2 * E)"),
+                ("estimate.part4_chunked_2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part5_chunked_2", "min(estimate.part1_chunked_2 * estimate.part4_chunked_2, N * G * R * E)"),
+                (
+                    "estimate.part6_chunked_2",
+                    "bytes_of(T) * min(estimate.part2_chunked_2 * estimate.part4_chunked_2, N * G * D)",
+                ),
+                ("estimate.part7_chunked_2", "min(B * G * R * estimate.part4_chunked_2, N * G * R)"),
+                ("estimate.part8_chunked_2", "bytes_of(T) * estimate.part5_chunked_2 if want_dv else 0"),
+                ("estimate.part9_chunked_2", "estimate.part3_chunked_2 if given.first and want_dfirst else 0"),
+                (
+                    "estimate.part10_chunked_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part1_chunked_2 * D *"
+                        " cdiv(estimate.part4_chunked_2, tile.t), (N // tile.t + (B + 1 - 1)) * G * R * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part11_chunked_2",
+                    "float(estimate.part0_chunked_2 * tiles(G * R, 1) * tiles(E, tile.e_2)) * 8.0",
+                ),
+                ("estimate.part12_chunked_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
+                ("estimate.part13_chunked_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
+                (
+                    "estimate.part14_chunked_2",
+                    (
+                        "float(estimate.part6_chunked_2 * tiles(E, tile.e_2)) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
+                    ),
+                ),
+                ("estimate.part15_chunked_2", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_2), gpu.sms)"),
+                ("estimate.part16_chunked_2", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part17_chunked_2", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part18_chunked_2",
+                    (
+                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t * tile.e_2 + 3 * tile.t *"
+                        " tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
+                        " float(config.warps_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part19_chunked_2",
+                    (
+                        "(float(tile.t * tile.e_2 * 30 + estimate.part16_chunked_2 * tile.e_2 + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue +"
+                        " (float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part17_chunked_2) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 9)) * fitted.scan_inline_issue + 4.0 *"
+                        " max(estimate.part18_chunked_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size)) /"
+                        " rate.lanes"
+                    ),
+                ),
+                ("estimate.part20_chunked_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part21_chunked_2",
+                    (
+                        "(float(estimate.part20_chunked_2 * tile.e_2 * (estimate.part16_chunked_2 + 2 * tile.t)) +"
+                        " (float(estimate.part20_chunked_2 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part17_chunked_2 * float(tile.t)) + 0.0))"
+                        " / rate.mma"
+                    ),
+                ),
+                ("estimate.part0_chunked_staged_2", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_staged_2", "B * G * R * D"),
+                ("estimate.part2_chunked_staged_2", "max(cdiv(N, max(B, 1)), 0)"),
+                (
+                    "estimate.part3_chunked_staged_2",
+                    "bytes_of(T) * min(estimate.part1_chunked_staged_2 * estimate.part2_chunked_staged_2, N * G * D)",
+                ),
+                ("estimate.part4_chunked_staged_2", "min(B * G * R * estimate.part2_chunked_staged_2, N * G * R)"),
+                ("estimate.part5_chunked_staged_2", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part6_chunked_staged_2",
+                    "bytes_of(T) * estimate.part5_chunked_staged_2 * G * R * tile.t * tile.t",
+                ),
+                (
+                    "estimate.part7_chunked_staged_2",
+                    (
+                        "4 * estimate.part5_chunked_staged_2 * G * R * max(next_power_of_2(tile.t + 9 * tile.t), 64) +"
+                        " estimate.part6_chunked_staged_2 + estimate.part6_chunked_staged_2 +"
+                        " estimate.part6_chunked_staged_2"
+                    ),
+                ),
+                ("estimate.part8_chunked_staged_2", "float(estimate.part0_chunked_staged_2 * tiles(G * R, 1)) * 8.0"),
+                (
+                    "estimate.part9_chunked_staged_2",
+                    "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)",
+                ),
+                ("estimate.part10_chunked_staged_2", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                (
+                    "estimate.part11_chunked_staged_2",
+                    (
+                        "4.0 * min(float(B) * float(G * R) * float(estimate.part2_chunked_staged_2), float(N) *"
+                        " float(G * R))"
+                    ),
+                ),
+                (
+                    "estimate.part12_chunked_staged_2",
+                    "float(cdiv(tiles(estimate.part5_chunked_staged_2, 1) * tiles(G * R, 1), gpu.sms))",
+                ),
+                ("estimate.part13_chunked_staged_2", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part14_chunked_staged_2",
+                    (
+                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
+                        " float(4 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part15_chunked_staged_2",
+                    (
+                        "((float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part13_chunked_staged_2) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 9)) * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part14_chunked_staged_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part16_chunked_staged_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part17_chunked_staged_2",
+                    (
+                        "(float(estimate.part16_chunked_staged_2 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part13_chunked_staged_2 * float(tile.t))"
+                        " + 0.0) / rate.mma"
+                    ),
+                ),
+                ("estimate.part18_chunked_staged_2", "B * G * R * E"),
+                (
+                    "estimate.part19_chunked_staged_2",
+                    "4 * min(estimate.part18_chunked_staged_2 * D, estimate.part1_chunked_staged_2 * E)",
+                ),
+                (
+                    "estimate.part20_chunked_staged_2",
+                    "min(estimate.part18_chunked_staged_2 * estimate.part2_chunked_staged_2, N * G * R * E)",
+                ),
+                (
+                    "estimate.part21_chunked_staged_2",
+                    "bytes_of(T) * estimate.part20_chunked_staged_2 if want_dv else 0",
+                ),
+                (
+                    "estimate.part22_chunked_staged_2",
+                    "estimate.part19_chunked_staged_2 if given.first and want_dfirst else 0",
+                ),
+                (
+                    "estimate.part23_chunked_staged_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part18_chunked_staged_2 * D *"
+                        " cdiv(estimate.part2_chunked_staged_2, tile.t), estimate.part5_chunked_staged_2 * G * R * E *"
+                        " D)"
+                    ),
+                ),
+                (
+                    "estimate.part24_chunked_staged_2",
+                    "float(estimate.part0_chunked_staged_2 * tiles(G * R, 1) * tiles(E, tile.e_2)) * 8.0",
+                ),
+                ("estimate.part25_chunked_staged_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
+                ("estimate.part26_chunked_staged_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
+                (
+                    "estimate.part27_chunked_staged_2",
+                    "float(estimate.part3_chunked_staged_2 * tiles(E, tile.e_2)) * estimate.part9_chunked_staged_2",
+                ),
+                (
+                    "estimate.part28_chunked_staged_2",
+                    "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_2), gpu.sms)",
+                ),
+                ("estimate.part29_chunked_staged_2", "3 * max(next_power_of_2(D), 16)"),
+                (
+                    "estimate.part30_chunked_staged_2",
+                    (
+                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t * tile.e_2) /"
+                        " float(config.warps_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part31_chunked_staged_2",
+                    (
+                        "(float(tile.t * tile.e_2 * 30 + estimate.part29_chunked_staged_2 * tile.e_2 + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue + 4.0 *"
+                        " max(estimate.part30_chunked_staged_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part32_chunked_staged_2",
+                    (
+                        "float(estimate.part16_chunked_staged_2 * tile.e_2 *"
+                        " (estimate.part29_chunked_staged_2 + 2 * tile.t)) / rate.mma"
+                    ),
+                ),
+                ("estimate.part0_chunked_hopper_2", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_hopper_2", "B * G * R * D"),
+                ("estimate.part2_chunked_hopper_2", "max(cdiv(N, max(B, 1)), 0)"),
+                (
+                    "estimate.part3_chunked_hopper_2",
+                    "bytes_of(T) * min(estimate.part1_chunked_hopper_2 * estimate.part2_chunked_hopper_2, N * G * D)",
+                ),
+                ("estimate.part4_chunked_hopper_2", "min(B * G * R * estimate.part2_chunked_hopper_2, N * G * R)"),
+                ("estimate.part5_chunked_hopper_2", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part6_chunked_hopper_2",
+                    "bytes_of(T) * estimate.part5_chunked_hopper_2 * G * R * tile.t * tile.t",
+                ),
+                (
+                    "estimate.part7_chunked_hopper_2",
+                    (
+                        "4 * estimate.part5_chunked_hopper_2 * G * R * max(next_power_of_2(tile.t + 9 * tile.t), 64) +"
+                        " estimate.part6_chunked_hopper_2 + estimate.part6_chunked_hopper_2 +"
+                        " estimate.part6_chunked_hopper_2"
+                    ),
+                ),
+                (
+                    "estimate.part8_chunked_hopper_2",
+                    (
+                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_2 + estimate.part0_chunked_hopper_2 +"
+                        " estimate.part3_chunked_hopper_2 + estimate.part3_chunked_hopper_2 + bytes_of(U) *"
+                        " estimate.part4_chunked_hopper_2 + 4 * estimate.part4_chunked_hopper_2 +"
+                        " estimate.part7_chunked_hopper_2) / rate.memory"
+                    ),
+                ),
+                ("estimate.part9_chunked_hopper_2", "float(estimate.part0_chunked_hopper_2 * tiles(G * R, 1)) * 8.0"),
+                (
+                    "estimate.part10_chunked_hopper_2",
+                    "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)",
+                ),
+                ("estimate.part11_chunked_hopper_2", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                (
+                    "estimate.part12_chunked_hopper_2",
+                    (
+                        "4.0 * min(float(B) * float(G * R) * float(estimate.part2_chunked_hopper_2), float(N) *"
+                        " float(G * R))"
+                    ),
+                ),
+                (
+                    "estimate.part13_chunked_hopper_2",
+                    (
+                        "(0.0 + estimate.part9_chunked_hopper_2 + estimate.part9_chunked_hopper_2 +"
+                        " float(estimate.part3_chunked_hopper_2) * estimate.part10_chunked_hopper_2 +"
+                        " float(estimate.part3_chunked_hopper_2) * estimate.part10_chunked_hopper_2 +"
+                        " float(bytes_of(U) * estimate.part4_chunked_hopper_2) * estimate.part11_chunked_hopper_2 +"
+                        " (estimate.part12_chunked_hopper_2"
+                        " if abs(estimate.part12_chunked_hopper_2) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part4_chunked_hopper_2)) * 8.0 +"
+                        " float(estimate.part7_chunked_hopper_2)) / rate.l2"
+                    ),
+                ),
+                (
+                    "estimate.part14_chunked_hopper_2",
+                    "float(cdiv(tiles(estimate.part5_chunked_hopper_2, 1) * tiles(G * R, 1), gpu.sms))",
+                ),
+                ("estimate.part15_chunked_hopper_2", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part16_chunked_hopper_2",
+                    (
+                        "float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part15_chunked_hopper_2) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 9)"
+                    ),
+                ),
+                (
+                    "estimate.part17_chunked_hopper_2",
+                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
+                ),
+                (
+                    "estimate.part18_chunked_hopper_2",
+                    "32.0 + estimate.part17_chunked_hopper_2 / float(4 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part19_chunked_hopper_2",
+                    (
+                        "(estimate.part16_chunked_hopper_2 * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part18_chunked_hopper_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part20_chunked_hopper_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part21_chunked_hopper_2",
+                    (
+                        "(float(estimate.part20_chunked_hopper_2 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part15_chunked_hopper_2 * float(tile.t))"
+                        " + 0.0) / rate.mma"
+                    ),
+                ),
+                ("estimate.part22_chunked_hopper_2", "rate.threads / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part23_chunked_hopper_2",
+                    "200.0 + 150.0 * (2.0 + estimate.part15_chunked_hopper_2 + 0.0) + 600.0",
+                ),
+                (
+                    "estimate.part24_chunked_hopper_2",
+                    "32.0 + estimate.part17_chunked_hopper_2 / float(config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part25_chunked_hopper_2",
+                    (
+                        "(estimate.part16_chunked_hopper_2 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part24_chunked_hopper_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                ("estimate.part26_chunked_hopper_2", "B * G * R * E"),
+                (
+                    "estimate.part27_chunked_hopper_2",
+                    "4 * min(estimate.part26_chunked_hopper_2 * D, estimate.part1_chunked_hopper_2 * E)",
+                ),
+                (
+                    "estimate.part28_chunked_hopper_2",
+                    "min(estimate.part26_chunked_hopper_2 * estimate.part2_chunked_hopper_2, N * G * R * E)",
+                ),
+                (
+                    "estimate.part29_chunked_hopper_2",
+                    "bytes_of(T) * estimate.part28_chunked_hopper_2 if want_dv else 0",
+                ),
+                (
+                    "estimate.part30_chunked_hopper_2",
+                    "estimate.part27_chunked_hopper_2 if given.first and want_dfirst else 0",
+                ),
+                (
+                    "estimate.part31_chunked_hopper_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part26_chunked_hopper_2 * D *"
+                        " cdiv(estimate.part2_chunked_hopper_2, tile.t), estimate.part5_chunked_hopper_2 * G * R * E *"
+                        " D)"
+                    ),
+                ),
+                (
+                    "estimate.part32_chunked_hopper_2",
+                    "float(estimate.part0_chunked_hopper_2 * tiles(G * R, 1) * tiles(E, tile.e_2)) * 8.0",
+                ),
+                ("estimate.part33_chunked_hopper_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
+                ("estimate.part34_chunked_hopper_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
+                (
+                    "estimate.part35_chunked_hopper_2",
+                    "float(estimate.part3_chunked_hopper_2 * tiles(E, tile.e_2)) * estimate.part10_chunked_hopper_2",
+                ),
+                (
+                    "estimate.part36_chunked_hopper_2",
+                    "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_2), gpu.sms)",
+                ),
+                ("estimate.part37_chunked_hopper_2", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part38_chunked_hopper_2", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part39_chunked_hopper_2",
+                    (
+                        "(float(tile.t * tile.e_2 * 12 + estimate.part37_chunked_hopper_2 * tile.e_2) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part38_chunked_hopper_2 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part40_chunked_hopper_2",
+                    (
+                        "float(estimate.part20_chunked_hopper_2 * tile.e_2 *"
+                        " (estimate.part37_chunked_hopper_2 + 2 * tile.t)) / rate.mma"
+                    ),
+                ),
+                ("estimate.part0", "4 * min(B, B + 1)"),
+                ("estimate.part1", "B * G * R * D"),
+                ("estimate.part2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part3", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part4",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part1 * E * cdiv(estimate.part2, tile.t), estimate.part3 *"
+                        " G * R * E * D)"
+                    ),
+                ),
+                ("estimate.part5", "min(B * G * R * estimate.part2, N * G * R)"),
+                ("estimate.part6", "bytes_of(T) * min(estimate.part1 * estimate.part2, N * G * D)"),
+                ("estimate.part7", "min(B * G * R * E * estimate.part2, N * G * R * E)"),
+                ("estimate.part8", "4 * estimate.part5 if want_dg else 0"),
+                ("estimate.part9", "bytes_of(U) * estimate.part5 if want_dbeta else 0"),
+                ("estimate.part10", "bytes_of(T_OR_F32) * min(estimate.part1 * estimate.part2, N * G * R * D)"),
+                (
+                    "estimate.part11",
+                    (
+                        "fitted.scan_dram * float(estimate.part0 + estimate.part0 + estimate.part4 + estimate.part4 +"
+                        " 4 * estimate.part5 + estimate.part6 + bytes_of(U) * estimate.part5 + bytes_of(T_OR_F32) *"
+                        " estimate.part7 + bytes_of(T) * estimate.part7 + estimate.part6 + bytes_of(T_OR_F32) *"
+                        " estimate.part7 + estimate.part8 + estimate.part9 + estimate.part10 + estimate.part10) /"
+                        " rate.memory"
+                    ),
+                ),
+                ("estimate.part12", "float(estimate.part0 * tiles(G * R, 1)) * 8.0"),
+                ("estimate.part13", "max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0)"),
+                (
+                    "estimate.part14",
+                    "4.0 * min(float(B) * float(G * R) * float(estimate.part2), float(N) * float(G * R))",
+                ),
+                (
+                    "estimate.part15",
+                    "float(estimate.part6) * max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)",
+                ),
+                ("estimate.part16", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                (
+                    "estimate.part17",
+                    (
+                        "float(bytes_of(T_OR_F32) * estimate.part7) *"
+                        " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(E), 16)), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "(0.0 + estimate.part12 + estimate.part12 + float(estimate.part4) * estimate.part13 +"
+                        " float(estimate.part4) * estimate.part13 +"
+                        " (estimate.part14 if abs(estimate.part14) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part5)) * 8.0 + estimate.part15 +"
+                        " float(bytes_of(U) * estimate.part5) * estimate.part16 + estimate.part17 +"
+                        " float(bytes_of(T) * estimate.part7) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(E), 16)), 1.0) + estimate.part15 +"
+                        " estimate.part17 + ((estimate.part14 if want_dg else 0.0)"
+                        " if abs(estimate.part14 if want_dg else 0.0) >= 4.611686018427388e+18"
+                        " else float(estimate.part8)) * 8.0 + float(estimate.part9) * estimate.part16 +"
+                        " float(estimate.part10) * estimate.part13 + float(estimate.part10) * estimate.part13) /"
+                        " rate.l2"
+                    ),
+                ),
+                ("estimate.part19", "float(cdiv(tiles(estimate.part3, 1) * tiles(G * R, 1), gpu.sms))"),
+                ("estimate.part20", "float(tile.t * max(next_power_of_2(D), 16) * 36 + 12 * tile.t * tile.t * 4)"),
+                (
+                    "estimate.part21",
+                    (
+                        "32.0 + float(tile.t) * (float(tile.t) * 4.0 + float(tile.d * 3)) /"
+                        " float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "(estimate.part20 * fitted.scan_rows_issue + 4.0 * max(estimate.part21 - 255.0, 0.0) *"
+                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t *"
+                        " (3 * max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) + 4 * tile.t *"
+                        " (max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)))) / rate.mma"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "32.0 + float(tile.t) * (float(tile.t) * 4.0 + float(max(next_power_of_2(D), 16) * 3)) /"
+                        " float(8 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "(estimate.part20 * fitted.scan_fetched_rows_issue + 4.0 * max(estimate.part24 - 255.0, 0.0) *"
+                        " float(8 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("fitted.scan_rows_latency", "6.0"),
+                ("fitted.scan_fetched_rows_latency", "2.0"),
+                ("fitted.scan_rows_issue", "6.0"),
+                ("fitted.scan_fetched_rows_issue", "1.5"),
+                ("launch.elements_tokens_row_3", "tile.t_3 * tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)"),
+                ("estimate.part0_tokens_row_3", "float(min(1, B + 1) * 4)"),
+                ("estimate.part1_tokens_row_3", "float(min(G * D * N * R, N * G * R * D) * bytes_of(T_OR_F32))"),
+                (
+                    "estimate.part2_tokens_row_3",
+                    (
+                        "estimate.part1_tokens_row_3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0) /"
+                        " max(estimate.part1_tokens_row_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part3_tokens_row_3", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part4_tokens_row_3", "tiles(N, tile.t_3) * tiles(G, tile.g2_3)"),
+                ("estimate.part5_tokens_row_3", "1.0 * float(max(D, 1))"),
+                ("estimate.part6_tokens_row_3", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_3))"),
+                ("estimate.part7_tokens_row_3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_3))"),
+                (
+                    "estimate.part8_tokens_row_3",
+                    (
+                        "estimate.part5_tokens_row_3 * float(max(R, 1)) * estimate.part6_tokens_row_3 *"
+                        " estimate.part7_tokens_row_3 * float(bytes_of(T_OR_F32))"
+                    ),
+                ),
+                (
+                    "estimate.part9_tokens_row_3",
+                    "float(max(R, 1)) * (estimate.part6_tokens_row_3 if float(max(R, 1)) >= float(R) else 1.0)",
+                ),
+                (
+                    "estimate.part10_tokens_row_3",
+                    (
+                        "estimate.part5_tokens_row_3 * estimate.part6_tokens_row_3 * estimate.part7_tokens_row_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part11_tokens_row_3",
+                    (
+                        "gcd(16, D, stride3.readout_5, stride2.readout_5, stride3.q, stride2.q, stride3.readout_6,"
+                        " stride2.readout_6, stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part12_tokens_row_3",
+                    (
+                        "max(0 if stride1.readout_5 == 1 and stride1.q == 1 and stride1.readout_6 == 1"
+                        " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part11_tokens_row_3 if estimate.part11_tokens_row_3 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part12_tokens_row_3"
+                        " if gcd(16, stride2.readout_5, stride1.readout_5, N) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5, N), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_5 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part12_tokens_row_3"
+                        " if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_5 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part12_tokens_row_3"
+                        " if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_5 == 1 else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part14_tokens_row_3",
+                    (
+                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)"
+                    ),
+                ),
+                (
+                    "estimate.part15_tokens_row_3",
+                    (
+                        "max(min(estimate.part13_tokens_row_3, tile.t_3 * tile.g2_3 * next_power_of_2(R) *"
+                        " next_power_of_2(D) // (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part16_tokens_row_3",
+                    "min(config.warps_3 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part15_tokens_row_3))",
+                ),
+                (
+                    "estimate.part17_tokens_row_3",
+                    (
+                        "cdiv(cdiv(max(D, 1), estimate.part14_tokens_row_3) * estimate.part14_tokens_row_3,"
+                        " estimate.part16_tokens_row_3)"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_row_3",
+                    (
+                        "min(next_power_of_2(R), cdiv(config.warps_3 * gpu.warp_size * estimate.part15_tokens_row_3,"
+                        " next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_row_3",
+                    (
+                        "cdiv(tile.g2_3, min(tile.g2_3, cdiv(config.warps_3 * gpu.warp_size *"
+                        " estimate.part15_tokens_row_3, next_power_of_2(R) * next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part20_tokens_row_3",
+                    (
+                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size *"
+                        " estimate.part15_tokens_row_3, tile.g2_3 * next_power_of_2(R) * next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_row_3",
+                    (
+                        "estimate.part17_tokens_row_3 * cdiv(next_power_of_2(R), estimate.part18_tokens_row_3) *"
+                        " estimate.part19_tokens_row_3 * estimate.part20_tokens_row_3"
+                    ),
+                ),
+                (
+                    "estimate.part22_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part12_tokens_row_3 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_3), min(min(estimate.part12_tokens_row_3"
+                        " if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part12_tokens_row_3"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part23_tokens_row_3",
+                    "float(estimate.part17_tokens_row_3 * estimate.part19_tokens_row_3 * estimate.part20_tokens_row_3)",
+                ),
+                (
+                    "estimate.part24_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part12_tokens_row_3"
+                        " if gcd(16, stride2.readout_6, stride1.readout_6, N) < 16"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_6 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part12_tokens_row_3"
+                        " if gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_6 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part12_tokens_row_3"
+                        " if gcd(16, stride3.readout_6, stride2.readout_6, D) < 16"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_6 == 1 else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part25_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part12_tokens_row_3 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_3), min(min(estimate.part12_tokens_row_3"
+                        " if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part12_tokens_row_3"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part26_tokens_row_3",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part13_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part21_tokens_row_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part22_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part23_tokens_row_3 +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part24_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part21_tokens_row_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part25_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part23_tokens_row_3 + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part21_tokens_row_3,"
+                        " estimate.part17_tokens_row_3 * estimate.part19_tokens_row_3 *"
+                        " estimate.part20_tokens_row_3))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part27_tokens_row_3",
+                    (
+                        "min(min(estimate.part26_tokens_row_3, 255.0), rate.registers /"
+                        " float(config.warps_3 * gpu.warp_size))"
+                    ),
+                ),
+                (
+                    "estimate.part28_tokens_row_3",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part0_tokens_row_3 <= float(gpu.shared_bytes // 2) else 1.0)"
+                        " / 1.0 + estimate.part8_tokens_row_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part7_tokens_row_3"
+                        " if stride3.readout_5 == 1 else 1.0), estimate.part9_tokens_row_3 *"
+                        " (estimate.part7_tokens_row_3 if estimate.part9_tokens_row_3 >= float(stride3.readout_5)"
+                        " else 1.0) if stride2.readout_5 == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part10_tokens_row_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part7_tokens_row_3 if stride3.q == 1 else 1.0),"
+                        " estimate.part6_tokens_row_3 * (estimate.part7_tokens_row_3"
+                        " if estimate.part6_tokens_row_3 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+                        " float(max(D, 1)) * (estimate.part6_tokens_row_3 if float(max(D, 1)) >= float(stride2.q)"
+                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part8_tokens_row_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part7_tokens_row_3 if stride3.readout_6 == 1 else 1.0),"
+                        " estimate.part9_tokens_row_3 * (estimate.part7_tokens_row_3"
+                        " if estimate.part9_tokens_row_3 >= float(stride3.readout_6) else 1.0)"
+                        " if stride2.readout_6 == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_6) else 1.0)"
+                        " if stride1.readout_6 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part10_tokens_row_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part7_tokens_row_3 if stride3.k == 1 else 1.0),"
+                        " estimate.part6_tokens_row_3 * (estimate.part7_tokens_row_3"
+                        " if estimate.part6_tokens_row_3 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
+                        " float(max(D, 1)) * (estimate.part6_tokens_row_3 if float(max(D, 1)) >= float(stride2.k)"
+                        " else 1.0) if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part10_tokens_row_3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7_tokens_row_3"
+                        " if stride3.dq == 1 else 1.0), estimate.part6_tokens_row_3 *"
+                        " (estimate.part7_tokens_row_3 if estimate.part6_tokens_row_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_tokens_row_3 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part10_tokens_row_3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part7_tokens_row_3"
+                        " if stride3.dk == 1 else 1.0), estimate.part6_tokens_row_3 *"
+                        " (estimate.part7_tokens_row_3 if estimate.part6_tokens_row_3 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_tokens_row_3 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part26_tokens_row_3 - estimate.part27_tokens_row_3) *"
+                        " float(config.warps_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part29_tokens_row_3",
+                    "float(cdiv(estimate.part4_tokens_row_3, gpu.sms)) * estimate.part28_tokens_row_3 / rate.clock",
+                ),
+                (
+                    "estimate.part30_tokens_row_3",
+                    "cdiv(next_power_of_2(D) * tile.g2_3 * tile.t_3, config.warps_3 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part31_tokens_row_3",
+                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
+                ),
+                (
+                    "estimate.part32_tokens_row_3",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
+                ),
+                (
+                    "estimate.part33_tokens_row_3",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                ),
+                (
+                    "estimate.part34_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part12_tokens_row_3 if estimate.part31_tokens_row_3 < 16"
+                        " else estimate.part31_tokens_row_3, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_3), min(min(estimate.part12_tokens_row_3"
+                        " if estimate.part32_tokens_row_3 < 16"
+                        " else estimate.part32_tokens_row_3, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part12_tokens_row_3"
+                        " if estimate.part33_tokens_row_3 < 16"
+                        " else estimate.part33_tokens_row_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part35_tokens_row_3",
+                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
+                ),
+                (
+                    "estimate.part36_tokens_row_3",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
+                ),
+                (
+                    "estimate.part37_tokens_row_3",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part38_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part12_tokens_row_3 if estimate.part35_tokens_row_3 < 16"
+                        " else estimate.part35_tokens_row_3, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_3), min(min(estimate.part12_tokens_row_3"
+                        " if estimate.part36_tokens_row_3 < 16"
+                        " else estimate.part36_tokens_row_3, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part12_tokens_row_3"
+                        " if estimate.part37_tokens_row_3 < 16"
+                        " else estimate.part37_tokens_row_3, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part39_tokens_row_3",
+                    "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part15_tokens_row_3, next_power_of_2(D)))",
+                ),
+                (
+                    "estimate.part40_tokens_row_3",
+                    (
+                        "estimate.part23_tokens_row_3 * (fitted.nest_shuffle *"
+                        " log2(float(estimate.part39_tokens_row_3)) +"
+                        " (fitted.nest_across_warps if estimate.part18_tokens_row_3 > estimate.part39_tokens_row_3"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part41_tokens_row_3",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part15_tokens_row_3))",
+                ),
+                (
+                    "estimate.part42_tokens_row_3",
+                    (
+                        "float(estimate.part19_tokens_row_3 * estimate.part20_tokens_row_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part41_tokens_row_3)) +"
+                        " (fitted.nest_across_warps if estimate.part16_tokens_row_3 > estimate.part41_tokens_row_3"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part43_tokens_row_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part19_tokens_row_3 + estimate.part20_tokens_row_3 + 1 +"
+                        " estimate.part17_tokens_row_3 * estimate.part19_tokens_row_3 * estimate.part20_tokens_row_3 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 17 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part21_tokens_row_3 * 6 +"
+                        " cdiv(next_power_of_2(R), estimate.part18_tokens_row_3) * estimate.part19_tokens_row_3 +"
+                        " estimate.part19_tokens_row_3 * estimate.part20_tokens_row_3 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part21_tokens_row_3, estimate.part13_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part17_tokens_row_3 * estimate.part19_tokens_row_3"
+                        " * estimate.part20_tokens_row_3, estimate.part22_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part22_tokens_row_3, estimate.part30_tokens_row_3) =="
+                        " estimate.part15_tokens_row_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part23_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part21_tokens_row_3,"
+                        " estimate.part24_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part24_tokens_row_3,"
+                        " cdiv(next_power_of_2(D) * next_power_of_2(R) * tile.g2_3 * tile.t_3, config.warps_3 *"
+                        " gpu.warp_size)) == estimate.part15_tokens_row_3"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21_tokens_row_3)))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part17_tokens_row_3 *"
+                        " estimate.part19_tokens_row_3 * estimate.part20_tokens_row_3, estimate.part25_tokens_row_3))"
+                        " + (0.0 if min(estimate.part25_tokens_row_3, estimate.part30_tokens_row_3) =="
+                        " estimate.part15_tokens_row_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part23_tokens_row_3)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17_tokens_row_3 *"
+                        " estimate.part19_tokens_row_3 * estimate.part20_tokens_row_3, estimate.part34_tokens_row_3))"
+                        " + (0.0 if min(estimate.part34_tokens_row_3, estimate.part30_tokens_row_3) =="
+                        " estimate.part15_tokens_row_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part23_tokens_row_3)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17_tokens_row_3 *"
+                        " estimate.part19_tokens_row_3 * estimate.part20_tokens_row_3, estimate.part38_tokens_row_3))"
+                        " + (0.0 if min(estimate.part38_tokens_row_3, estimate.part30_tokens_row_3) =="
+                        " estimate.part15_tokens_row_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part23_tokens_row_3)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part40_tokens_row_3 + estimate.part42_tokens_row_3 +"
+                        " estimate.part42_tokens_row_3 + estimate.part40_tokens_row_3 + estimate.part42_tokens_row_3 +"
+                        " estimate.part42_tokens_row_3) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part44_tokens_row_3",
+                    (
+                        "float(cdiv(estimate.part4_tokens_row_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part43_tokens_row_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part45_tokens_row_3",
+                    (
+                        "max(float(cdiv(estimate.part4_tokens_row_3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part27_tokens_row_3, rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part8_tokens_row_3 + estimate.part10_tokens_row_3 +"
+                        " estimate.part8_tokens_row_3 + estimate.part10_tokens_row_3), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part46_tokens_row_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part47_tokens_row_3",
+                    "float(estimate.part4_tokens_row_3) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_tokens_3", "tile.t_3 * tile.g2_3 * tile.r_3 * tile.d_3"),
+                ("estimate.part0_tokens_3", "float(min(G * D * N * R, N * G * R * D) * bytes_of(T_OR_F32))"),
+                (
+                    "estimate.part1_tokens_3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_tokens_3",
+                    (
+                        "gcd(16, D, stride3.readout_5, stride2.readout_5, stride3.q, stride2.q, stride3.readout_6,"
+                        " stride2.readout_6, stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_tokens_3",
+                    (
+                        "max(0 if stride1.readout_5 == 1 and stride1.q == 1 and stride1.readout_6 == 1"
+                        " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part2_tokens_3 if estimate.part2_tokens_3 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part4_tokens_3",
+                    (
+                        "max(min(min(estimate.part3_tokens_3"
+                        " if gcd(16, stride2.readout_5, stride1.readout_5, N) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5, N), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_5 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_tokens_3"
+                        " if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_5 == 1 else 1, tile.r_3),"
+                        " min(min(estimate.part3_tokens_3"
+                        " if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_5 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part5_tokens_3",
+                    (
+                        "max(min(estimate.part4_tokens_3, tile.t_3 * tile.g2_3 * tile.r_3 * tile.d_3 //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part6_tokens_3",
+                    "min(config.warps_3 * gpu.warp_size, cdiv(tile.d_3, estimate.part5_tokens_3))",
+                ),
+                (
+                    "estimate.part7_tokens_3",
+                    "min(tile.r_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part5_tokens_3, tile.d_3))",
+                ),
+                (
+                    "estimate.part8_tokens_3",
+                    (
+                        "cdiv(tile.g2_3, min(tile.g2_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part5_tokens_3,"
+                        " tile.r_3 * tile.d_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part9_tokens_3",
+                    (
+                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part5_tokens_3,"
+                        " tile.g2_3 * tile.r_3 * tile.d_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part10_tokens_3",
+                    (
+                        "cdiv(tile.d_3, estimate.part6_tokens_3) * cdiv(tile.r_3, estimate.part7_tokens_3) *"
+                        " estimate.part8_tokens_3 * estimate.part9_tokens_3"
+                    ),
+                ),
+                (
+                    "estimate.part11_tokens_3",
+                    (
+                        "max(min(min(estimate.part3_tokens_3"
+                        " if gcd(16, stride2.readout_6, stride1.readout_6, N) < 16"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_6 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_tokens_3"
+                        " if gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_6 == 1 else 1, tile.r_3),"
+                        " min(min(estimate.part3_tokens_3"
+                        " if gcd(16, stride3.readout_6, stride2.readout_6, D) < 16"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_6 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part12_tokens_3",
+                    (
+                        "max(min(min(estimate.part3_tokens_3 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_tokens_3"
+                        " if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part3_tokens_3"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_3",
+                    "cdiv(tile.d_3, estimate.part6_tokens_3) * estimate.part8_tokens_3 * estimate.part9_tokens_3",
+                ),
+                (
+                    "estimate.part14_tokens_3",
+                    (
+                        "max(min(min(estimate.part3_tokens_3 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_tokens_3"
+                        " if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part3_tokens_3"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part15_tokens_3",
+                    (
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part12_tokens_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13_tokens_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part14_tokens_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part13_tokens_3)"
+                    ),
+                ),
+                (
+                    "estimate.part16_tokens_3",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(0.0 + (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part4_tokens_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part10_tokens_3) +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part11_tokens_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part10_tokens_3) +"
+                        " float(estimate.part10_tokens_3 + estimate.part10_tokens_3) + fitted.nest_registers *"
+                        " float(estimate.part10_tokens_3), estimate.part15_tokens_3 +"
+                        " float(estimate.part13_tokens_3 + estimate.part13_tokens_3 + estimate.part13_tokens_3 +"
+                        " estimate.part13_tokens_3) + fitted.nest_registers * float(estimate.part13_tokens_3)),"
+                        " estimate.part15_tokens_3 + 0.0 + fitted.nest_registers * float(estimate.part13_tokens_3))"
+                    ),
+                ),
+                (
+                    "estimate.part17_tokens_3",
+                    "min(min(estimate.part16_tokens_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+                ),
+                ("estimate.part18_tokens_3", "config.stages_3 if estimate.part5_tokens_3 > 1 else 1"),
+                ("estimate.part19_tokens_3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_3))"),
+                ("estimate.part20_tokens_3", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_3))"),
+                ("estimate.part21_tokens_3", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_3))"),
+                ("estimate.part22_tokens_3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_3))"),
+                (
+                    "estimate.part23_tokens_3",
+                    (
+                        "1.0 * estimate.part19_tokens_3 * estimate.part20_tokens_3 * estimate.part21_tokens_3 *"
+                        " estimate.part22_tokens_3 * float(bytes_of(T_OR_F32))"
+                    ),
+                ),
+                (
+                    "estimate.part24_tokens_3",
+                    (
+                        "1.0 * estimate.part19_tokens_3 * estimate.part21_tokens_3 * estimate.part22_tokens_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part25_tokens_3",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part17_tokens_3, rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part18_tokens_3 - 1) *"
+                        " (0.0 + estimate.part23_tokens_3 + estimate.part23_tokens_3), 0.0 *"
+                        " (0.0 + estimate.part24_tokens_3 + estimate.part24_tokens_3)), 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part26_tokens_3", "tiles(N, tile.t_3) * tiles(G, tile.g2_3)"),
+                (
+                    "estimate.part27_tokens_3",
+                    "min(estimate.part25_tokens_3 / float(cdiv(estimate.part26_tokens_3, gpu.sms)), 1.0)",
+                ),
+                (
+                    "estimate.part28_tokens_3",
+                    (
+                        "estimate.part0_tokens_3 * max(1.0 - estimate.part1_tokens_3 /"
+                        " max(estimate.part0_tokens_3, 1.0), 0.0) + 1.0 * estimate.part0_tokens_3 *"
+                        " max(1.0 - estimate.part1_tokens_3 /"
+                        " max(estimate.part0_tokens_3 * estimate.part27_tokens_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part29_tokens_3", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                (
+                    "estimate.part30_tokens_3",
+                    (
+                        "estimate.part29_tokens_3 + 1.0 * estimate.part29_tokens_3 *"
+                        " max(1.0 - estimate.part1_tokens_3 /"
+                        " max(estimate.part29_tokens_3 * estimate.part27_tokens_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part31_tokens_3", "float(min(1, B + 1) * 4)"),
+                ("estimate.part32_tokens_3", "cdiv(D, tile.d_3) * cdiv(R, tile.r_3)"),
+                (
+                    "estimate.part33_tokens_3",
+                    (
+                        "estimate.part20_tokens_3 * (estimate.part21_tokens_3"
+                        " if estimate.part20_tokens_3 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part34_tokens_3",
+                    (
+                        "float(estimate.part32_tokens_3) *"
+                        " (0.0 + estimate.part23_tokens_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part22_tokens_3"
+                        " if stride3.readout_5 == 1 else 1.0), estimate.part33_tokens_3 *"
+                        " (estimate.part22_tokens_3 if estimate.part33_tokens_3 >= float(stride3.readout_5) else 1.0)"
+                        " if stride2.readout_5 == 1 else 1.0), estimate.part19_tokens_3 *"
+                        " (estimate.part20_tokens_3 if estimate.part19_tokens_3 >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part23_tokens_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part22_tokens_3 if stride3.readout_6 == 1 else 1.0),"
+                        " estimate.part33_tokens_3 * (estimate.part22_tokens_3"
+                        " if estimate.part33_tokens_3 >= float(stride3.readout_6) else 1.0)"
+                        " if stride2.readout_6 == 1 else 1.0), estimate.part19_tokens_3 *"
+                        " (estimate.part20_tokens_3 if estimate.part19_tokens_3 >= float(stride2.readout_6) else 1.0)"
+                        " if stride1.readout_6 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part35_tokens_3",
+                    (
+                        "0.0 + estimate.part24_tokens_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part22_tokens_3"
+                        " if stride3.q == 1 else 1.0), estimate.part21_tokens_3 *"
+                        " (estimate.part22_tokens_3 if estimate.part21_tokens_3 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part19_tokens_3 *"
+                        " (estimate.part21_tokens_3 if estimate.part19_tokens_3 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part24_tokens_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part22_tokens_3"
+                        " if stride3.k == 1 else 1.0), estimate.part21_tokens_3 *"
+                        " (estimate.part22_tokens_3 if estimate.part21_tokens_3 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part19_tokens_3 *"
+                        " (estimate.part21_tokens_3 if estimate.part19_tokens_3 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part36_tokens_3",
+                    (
+                        "(0.0 + estimate.part34_tokens_3 + float(cdiv(D, tile.d_3)) * estimate.part35_tokens_3 +"
+                        " estimate.part34_tokens_3 + float(cdiv(D, tile.d_3)) *"
+                        " (estimate.part35_tokens_3 + (estimate.part24_tokens_3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part22_tokens_3"
+                        " if stride3.dq == 1 else 1.0), estimate.part21_tokens_3 *"
+                        " (estimate.part22_tokens_3 if estimate.part21_tokens_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part19_tokens_3 *"
+                        " (estimate.part21_tokens_3 if estimate.part19_tokens_3 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part24_tokens_3 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part22_tokens_3 if stride3.dk == 1 else 1.0),"
+                        " estimate.part21_tokens_3 * (estimate.part22_tokens_3"
+                        " if estimate.part21_tokens_3 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part19_tokens_3 * (estimate.part21_tokens_3"
+                        " if estimate.part19_tokens_3 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 *"
+                        " (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part31_tokens_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0) + fitted.nest_spill_bytes *"
+                        " ((estimate.part16_tokens_3 - estimate.part17_tokens_3) *"
+                        " float(config.warps_3 * gpu.warp_size) *"
+                        " float(max(estimate.part32_tokens_3, cdiv(D, tile.d_3), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part37_tokens_3",
+                    "float(cdiv(estimate.part26_tokens_3, gpu.sms)) * estimate.part36_tokens_3 / rate.clock",
+                ),
+                (
+                    "estimate.part38_tokens_3",
+                    (
+                        "float(estimate.part32_tokens_3) *"
+                        " (fitted.nest_issue * float(estimate.part10_tokens_3 * 6 +"
+                        " cdiv(tile.r_3, estimate.part7_tokens_3) * estimate.part8_tokens_3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_tokens_3, estimate.part4_tokens_3)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part10_tokens_3, estimate.part11_tokens_3))"
+                        " + (0.0 if min(estimate.part11_tokens_3,"
+                        " cdiv(tile.d_3 * tile.r_3 * tile.g2_3 * tile.t_3, config.warps_3 * gpu.warp_size)) =="
+                        " estimate.part5_tokens_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part10_tokens_3))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part18_tokens_3 > 1"
+                        " else 0.0)))"
+                    ),
+                ),
+                ("estimate.part39_tokens_3", "cdiv(tile.d_3 * tile.g2_3 * tile.t_3, config.warps_3 * gpu.warp_size)"),
+                (
+                    "estimate.part40_tokens_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_tokens_3)",
+                ),
+                (
+                    "estimate.part41_tokens_3",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part13_tokens_3, estimate.part12_tokens_3)) +"
+                        " (0.0 if min(estimate.part12_tokens_3, estimate.part39_tokens_3) == estimate.part5_tokens_3"
+                        " else estimate.part40_tokens_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_tokens_3, estimate.part14_tokens_3)) +"
+                        " (0.0 if min(estimate.part14_tokens_3, estimate.part39_tokens_3) == estimate.part5_tokens_3"
+                        " else estimate.part40_tokens_3)) / 1.0"
+                    ),
+                ),
+                ("estimate.part42_tokens_3", "min(tile.r_3, cdiv(gpu.warp_size * estimate.part5_tokens_3, tile.d_3))"),
+                (
+                    "estimate.part43_tokens_3",
+                    (
+                        "float(estimate.part13_tokens_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part42_tokens_3)) +"
+                        " (fitted.nest_across_warps if estimate.part7_tokens_3 > estimate.part42_tokens_3 else 0.0)) *"
+                        " 1.0"
+                    ),
+                ),
+                ("estimate.part44_tokens_3", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
+                ("estimate.part45_tokens_3", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part46_tokens_3", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part47_tokens_3",
+                    (
+                        "max(min(min(estimate.part3_tokens_3 if estimate.part44_tokens_3 < 16"
+                        " else estimate.part44_tokens_3, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_tokens_3 if estimate.part45_tokens_3 < 16"
+                        " else estimate.part45_tokens_3, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g2_3),"
+                        " min(min(estimate.part3_tokens_3 if estimate.part46_tokens_3 < 16"
+                        " else estimate.part46_tokens_3, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                ("estimate.part48_tokens_3", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)"),
+                ("estimate.part49_tokens_3", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part50_tokens_3", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part51_tokens_3",
+                    (
+                        "max(min(min(estimate.part3_tokens_3 if estimate.part48_tokens_3 < 16"
+                        " else estimate.part48_tokens_3, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_tokens_3 if estimate.part49_tokens_3 < 16"
+                        " else estimate.part49_tokens_3, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g2_3),"
+                        " min(min(estimate.part3_tokens_3 if estimate.part50_tokens_3 < 16"
+                        " else estimate.part50_tokens_3, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part52_tokens_3",
+                    (
+                        "float(estimate.part8_tokens_3 * estimate.part9_tokens_3) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_3, estimate.part5_tokens_3)))) +"
+                        " (fitted.nest_across_warps if estimate.part6_tokens_3 >"
+                        " min(gpu.warp_size, cdiv(tile.d_3, estimate.part5_tokens_3)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part53_tokens_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part38_tokens_3 + float(cdiv(D, tile.d_3)) *"
+                        " (fitted.nest_issue * float(estimate.part13_tokens_3 * 14) + estimate.part41_tokens_3 +"
+                        " (0.0 + estimate.part43_tokens_3 + estimate.part43_tokens_3) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + estimate.part38_tokens_3 + float(cdiv(D, tile.d_3)) *"
+                        " (fitted.nest_issue * float(estimate.part13_tokens_3 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0))) +"
+                        " (estimate.part41_tokens_3 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part13_tokens_3, estimate.part47_tokens_3)) +"
+                        " (0.0 if min(estimate.part47_tokens_3, estimate.part39_tokens_3) == estimate.part5_tokens_3"
+                        " else estimate.part40_tokens_3)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part13_tokens_3, estimate.part51_tokens_3)) +"
+                        " (0.0 if min(estimate.part51_tokens_3, estimate.part39_tokens_3) == estimate.part5_tokens_3"
+                        " else estimate.part40_tokens_3)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part43_tokens_3 + estimate.part43_tokens_3) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part9_tokens_3 + estimate.part8_tokens_3 +"
+                        " estimate.part8_tokens_3 * estimate.part9_tokens_3 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0) +"
+                        " (0.0 + estimate.part52_tokens_3 + estimate.part52_tokens_3 + estimate.part52_tokens_3 +"
+                        " estimate.part52_tokens_3) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part54_tokens_3",
+                    (
+                        "float(cdiv(estimate.part26_tokens_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part53_tokens_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part55_tokens_3",
+                    "max(float(cdiv(estimate.part26_tokens_3, gpu.sms)) / estimate.part25_tokens_3, 1.0)",
+                ),
+                (
+                    "estimate.part56_tokens_3",
+                    (
+                        "float(estimate.part32_tokens_3) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part18_tokens_3 - 1))))"
+                    ),
+                ),
+                ("estimate.part57_tokens_3", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                ("estimate.part58_tokens_3", "float(cdiv(D, tile.d_3)) * estimate.part57_tokens_3"),
+                (
+                    "estimate.part59_tokens_3",
+                    (
+                        "0.0 + estimate.part56_tokens_3 + estimate.part58_tokens_3 + estimate.part56_tokens_3 +"
+                        " estimate.part58_tokens_3 + 1.0 * estimate.part57_tokens_3"
+                    ),
+                ),
+                (
+                    "estimate.part60_tokens_3",
+                    (
+                        "float(cdiv(D, tile.d_3)) * (0.0 + log2(float(estimate.part7_tokens_3)) * 1.0 +"
+                        " log2(float(estimate.part7_tokens_3)) * 1.0)"
+                    ),
+                ),
+                ("estimate.part61_tokens_3", "float(estimate.part26_tokens_3) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("launch.elements_row_3", "tile.t_3 * tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)"),
+                ("estimate.part0_row_3", "float(min(G * D * N * R, N * G * R * D) * bytes_of(T_OR_F32))"),
+                (
+                    "estimate.part1_row_3",
+                    (
+                        "estimate.part0_row_3 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0) /"
+                        " max(estimate.part0_row_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part2_row_3", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part3_row_3", "tiles(G, tile.g2_3) * tiles(B + 1, 1) * tiles(split.t_3, 1)"),
+                ("estimate.part4_row_3", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_3), split.t_3)"),
+                ("estimate.part5_row_3", "1.0 * float(max(D, 1))"),
+                ("estimate.part6_row_3", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_3))"),
+                ("estimate.part7_row_3", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part8_row_3", "float(estimate.part7_row_3) / float(cdiv(estimate.part7_row_3, tile.t_3))"),
+                (
+                    "estimate.part9_row_3",
+                    (
+                        "estimate.part5_row_3 * float(max(R, 1)) * estimate.part6_row_3 * estimate.part8_row_3 *"
+                        " float(bytes_of(T_OR_F32))"
+                    ),
+                ),
+                (
+                    "estimate.part10_row_3",
+                    "float(max(R, 1)) * (estimate.part6_row_3 if float(max(R, 1)) >= float(R) else 1.0)",
+                ),
+                (
+                    "estimate.part11_row_3",
+                    "estimate.part5_row_3 * estimate.part6_row_3 * estimate.part8_row_3 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part12_row_3",
+                    (
+                        "gcd(16, D, stride3.readout_5, stride2.readout_5, stride3.q, stride2.q, stride3.readout_6,"
+                        " stride2.readout_6, stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part13_row_3",
+                    (
+                        "max(0 if stride1.readout_5 == 1 and stride1.q == 1 and stride1.readout_6 == 1"
+                        " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1 else estimate.part12_row_3"
+                        " if estimate.part12_row_3 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14_row_3",
+                    (
+                        "max(min(min(estimate.part13_row_3 if gcd(16, stride2.readout_5, stride1.readout_5) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_5 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part13_row_3 if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_5 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part13_row_3 if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_5 == 1 else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part15_row_3",
+                    (
+                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)"
+                    ),
+                ),
+                (
+                    "estimate.part16_row_3",
+                    (
+                        "max(min(estimate.part14_row_3, tile.t_3 * tile.g2_3 * next_power_of_2(R) * next_power_of_2(D)"
+                        " // (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part17_row_3",
+                    "min(config.warps_3 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part16_row_3))",
+                ),
+                (
+                    "estimate.part18_row_3",
+                    "cdiv(cdiv(max(D, 1), estimate.part15_row_3) * estimate.part15_row_3, estimate.part17_row_3)",
+                ),
+                (
+                    "estimate.part19_row_3",
+                    (
+                        "min(next_power_of_2(R), cdiv(config.warps_3 * gpu.warp_size * estimate.part16_row_3,"
+                        " next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part20_row_3",
+                    (
+                        "cdiv(tile.g2_3, min(tile.g2_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part16_row_3,"
+                        " next_power_of_2(R) * next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part21_row_3",
+                    (
+                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part16_row_3,"
+                        " tile.g2_3 * next_power_of_2(R) * next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part22_row_3",
+                    (
+                        "estimate.part18_row_3 * cdiv(next_power_of_2(R), estimate.part19_row_3) *"
+                        " estimate.part20_row_3 * estimate.part21_row_3"
+                    ),
+                ),
+                (
+                    "estimate.part23_row_3",
+                    (
+                        "max(min(min(estimate.part13_row_3 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_3), min(min(estimate.part13_row_3"
+                        " if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part13_row_3"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part24_row_3",
+                    "float(estimate.part18_row_3 * estimate.part20_row_3 * estimate.part21_row_3)",
+                ),
+                (
+                    "estimate.part25_row_3",
+                    (
+                        "max(min(min(estimate.part13_row_3 if gcd(16, stride2.readout_6, stride1.readout_6) < 16"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_6 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part13_row_3 if gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_6 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part13_row_3 if gcd(16, stride3.readout_6, stride2.readout_6, D) < 16"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_6 == 1 else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part26_row_3",
+                    (
+                        "max(min(min(estimate.part13_row_3 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_3), min(min(estimate.part13_row_3"
+                        " if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part13_row_3"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part27_row_3",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " (0.0 + (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part14_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part22_row_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part23_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part24_row_3 + (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part25_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part22_row_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part26_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part24_row_3 + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part22_row_3, estimate.part18_row_3 * estimate.part20_row_3 *"
+                        " estimate.part21_row_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part28_row_3",
+                    "min(min(estimate.part27_row_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part29_row_3",
+                    (
+                        "(0.0 + float(estimate.part4_row_3) *"
+                        " (0.0 + estimate.part9_row_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.readout_5 == 1 else 1.0),"
+                        " estimate.part10_row_3 * (estimate.part8_row_3"
+                        " if estimate.part10_row_3 >= float(stride3.readout_5) else 1.0)"
+                        " if stride2.readout_5 == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part11_row_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.q == 1 else 1.0), estimate.part6_row_3 *"
+                        " (estimate.part8_row_3 if estimate.part6_row_3 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_row_3 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part9_row_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_row_3"
+                        " if stride3.readout_6 == 1 else 1.0), estimate.part10_row_3 *"
+                        " (estimate.part8_row_3 if estimate.part10_row_3 >= float(stride3.readout_6) else 1.0)"
+                        " if stride2.readout_6 == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_6) else 1.0)"
+                        " if stride1.readout_6 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part11_row_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.k == 1 else 1.0), estimate.part6_row_3 *"
+                        " (estimate.part8_row_3 if estimate.part6_row_3 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_row_3 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part11_row_3 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.dq == 1 else 1.0), estimate.part6_row_3 *"
+                        " (estimate.part8_row_3 if estimate.part6_row_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_row_3 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part11_row_3 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part8_row_3 if stride3.dk == 1 else 1.0), estimate.part6_row_3 *"
+                        " (estimate.part8_row_3 if estimate.part6_row_3 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part6_row_3 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part27_row_3 - estimate.part28_row_3) *"
+                        " float(config.warps_3 * gpu.warp_size) * float(max(estimate.part4_row_3, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part30_row_3",
+                    "float(cdiv(estimate.part3_row_3, gpu.sms)) * estimate.part29_row_3 / rate.clock",
+                ),
+                (
+                    "estimate.part31_row_3",
+                    "cdiv(next_power_of_2(D) * tile.g2_3 * tile.t_3, config.warps_3 * gpu.warp_size)",
+                ),
+                ("estimate.part32_row_3", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part33_row_3", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part34_row_3", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part35_row_3",
+                    (
+                        "max(min(min(estimate.part13_row_3 if estimate.part32_row_3 < 16"
+                        " else estimate.part32_row_3, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part13_row_3 if estimate.part33_row_3 < 16"
+                        " else estimate.part33_row_3, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g2_3),"
+                        " min(min(estimate.part13_row_3 if estimate.part34_row_3 < 16"
+                        " else estimate.part34_row_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                ("estimate.part36_row_3", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part37_row_3", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part38_row_3", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part39_row_3",
+                    (
+                        "max(min(min(estimate.part13_row_3 if estimate.part36_row_3 < 16"
+                        " else estimate.part36_row_3, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part13_row_3 if estimate.part37_row_3 < 16"
+                        " else estimate.part37_row_3, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g2_3),"
+                        " min(min(estimate.part13_row_3 if estimate.part38_row_3 < 16"
+                        " else estimate.part38_row_3, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part40_row_3",
+                    "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part16_row_3, next_power_of_2(D)))",
+                ),
+                (
+                    "estimate.part41_row_3",
+                    (
+                        "estimate.part24_row_3 * (fitted.nest_shuffle * log2(float(estimate.part40_row_3)) +"
+                        " (fitted.nest_across_warps if estimate.part19_row_3 > estimate.part40_row_3 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part42_row_3", "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part16_row_3))"),
+                (
+                    "estimate.part43_row_3",
+                    (
+                        "float(estimate.part20_row_3 * estimate.part21_row_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part42_row_3)) +"
+                        " (fitted.nest_across_warps if estimate.part17_row_3 > estimate.part42_row_3 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part44_row_3", "config.stages_3 if estimate.part16_row_3 > 1 else 1"),
+                (
+                    "estimate.part45_row_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part4_row_3) *"
+                        " (fitted.nest_issue * float(estimate.part18_row_3 * estimate.part20_row_3 *"
+                        " estimate.part21_row_3 * ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 17 +"
+                        " (3 if want_dk else 0) + (4 if want_dk and normalise else 0)) + estimate.part22_row_3 * 6 +"
+                        " estimate.part20_row_3 * estimate.part21_row_3 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22_row_3, estimate.part14_row_3)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part18_row_3 * estimate.part20_row_3 *"
+                        " estimate.part21_row_3, estimate.part23_row_3)) +"
+                        " (0.0 if min(estimate.part23_row_3, estimate.part31_row_3) == estimate.part16_row_3"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22_row_3, estimate.part25_row_3)) +"
+                        " (0.0 if min(estimate.part25_row_3,"
+                        " cdiv(next_power_of_2(D) * next_power_of_2(R) * tile.g2_3 * tile.t_3, config.warps_3 *"
+                        " gpu.warp_size)) == estimate.part16_row_3"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part22_row_3))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18_row_3 * estimate.part20_row_3 *"
+                        " estimate.part21_row_3, estimate.part26_row_3)) +"
+                        " (0.0 if min(estimate.part26_row_3, estimate.part31_row_3) == estimate.part16_row_3"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24_row_3)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18_row_3 * estimate.part20_row_3 *"
+                        " estimate.part21_row_3, estimate.part35_row_3)) +"
+                        " (0.0 if min(estimate.part35_row_3, estimate.part31_row_3) == estimate.part16_row_3"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part24_row_3)) / 1.0"
+                        " if want_dq else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part18_row_3 * estimate.part20_row_3 * estimate.part21_row_3,"
+                        " estimate.part39_row_3)) + (0.0 if min(estimate.part39_row_3, estimate.part31_row_3) =="
+                        " estimate.part16_row_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part24_row_3)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part41_row_3 + estimate.part43_row_3 + estimate.part43_row_3 +"
+                        " estimate.part41_row_3 + estimate.part43_row_3 + estimate.part43_row_3) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part44_row_3 > 1 else 0.0)))"
+                        " + 1.0 * (fitted.nest_issue * float(1 + estimate.part20_row_3 +"
+                        " cdiv(next_power_of_2(R), estimate.part19_row_3) * estimate.part20_row_3) + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part46_row_3",
+                    (
+                        "float(cdiv(estimate.part3_row_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part45_row_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part47_row_3",
+                    (
+                        "max(float(cdiv(estimate.part3_row_3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part28_row_3, rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part44_row_3 - 1) *"
+                        " (0.0 + estimate.part9_row_3 + estimate.part11_row_3 + estimate.part9_row_3 +"
+                        " estimate.part11_row_3), 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part48_row_3",
+                    (
+                        "0.0 + float(estimate.part4_row_3) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part44_row_3 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part49_row_3", "float(estimate.part3_row_3) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements_looped_3", "tile.t_3 * tile.g2_3 * tile.r_3 * tile.d_3"),
+                ("estimate.part0_looped_3", "float(min(G * D * N * R, N * G * R * D) * bytes_of(T_OR_F32))"),
+                (
+                    "estimate.part1_looped_3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_looped_3",
+                    (
+                        "gcd(16, D, stride3.readout_5, stride2.readout_5, stride3.q, stride2.q, stride3.readout_6,"
+                        " stride2.readout_6, stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq"
+                        " if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_looped_3",
+                    (
+                        "max(0 if stride1.readout_5 == 1 and stride1.q == 1 and stride1.readout_6 == 1"
+                        " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part2_looped_3 if estimate.part2_looped_3 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part4_looped_3",
+                    (
+                        "max(min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride2.readout_5, stride1.readout_5) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_5 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_5 == 1 else 1, tile.r_3),"
+                        " min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_5 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part5_looped_3",
+                    (
+                        "max(min(estimate.part4_looped_3, tile.t_3 * tile.g2_3 * tile.r_3 * tile.d_3 //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part6_looped_3",
+                    "min(config.warps_3 * gpu.warp_size, cdiv(tile.d_3, estimate.part5_looped_3))",
+                ),
+                (
+                    "estimate.part7_looped_3",
+                    "min(tile.r_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part5_looped_3, tile.d_3))",
+                ),
+                (
+                    "estimate.part8_looped_3",
+                    (
+                        "cdiv(tile.g2_3, min(tile.g2_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part5_looped_3,"
+                        " tile.r_3 * tile.d_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part9_looped_3",
+                    (
+                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part5_looped_3,"
+                        " tile.g2_3 * tile.r_3 * tile.d_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part10_looped_3",
+                    (
+                        "cdiv(tile.d_3, estimate.part6_looped_3) * cdiv(tile.r_3, estimate.part7_looped_3) *"
+                        " estimate.part8_looped_3 * estimate.part9_looped_3"
+                    ),
+                ),
+                (
+                    "estimate.part11_looped_3",
+                    (
+                        "max(min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride2.readout_6, stride1.readout_6) < 16"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_6 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_6 == 1 else 1, tile.r_3),"
+                        " min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride3.readout_6, stride2.readout_6, D) < 16"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_6 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part12_looped_3",
+                    (
+                        "max(min(min(estimate.part3_looped_3 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride3.q, stride1.q, G) < 16"
+                        " else gcd(16, stride3.q, stride1.q, G), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part13_looped_3",
+                    "cdiv(tile.d_3, estimate.part6_looped_3) * estimate.part8_looped_3 * estimate.part9_looped_3",
+                ),
+                (
+                    "estimate.part14_looped_3",
+                    (
+                        "max(min(min(estimate.part3_looped_3 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride3.k, stride1.k, G) < 16"
+                        " else gcd(16, stride3.k, stride1.k, G), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.g2_3), min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_3",
+                    (
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part12_looped_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part13_looped_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part14_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part13_looped_3)"
+                    ),
+                ),
+                (
+                    "estimate.part16_looped_3",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(0.0 + (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part4_looped_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part10_looped_3) +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part11_looped_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part10_looped_3) +"
+                        " float(estimate.part10_looped_3 + estimate.part10_looped_3) + fitted.nest_registers *"
+                        " float(estimate.part10_looped_3), estimate.part15_looped_3 +"
+                        " float(estimate.part13_looped_3 + estimate.part13_looped_3 + estimate.part13_looped_3 +"
+                        " estimate.part13_looped_3) + fitted.nest_registers * float(estimate.part13_looped_3)),"
+                        " estimate.part15_looped_3 + 0.0 + fitted.nest_registers * float(estimate.part13_looped_3)),"
+                        " 0.0 + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part17_looped_3",
+                    "min(min(estimate.part16_looped_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+                ),
+                ("estimate.part18_looped_3", "config.stages_3 if estimate.part5_looped_3 > 1 else 1"),
+                ("estimate.part19_looped_3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_3))"),
+                ("estimate.part20_looped_3", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_3))"),
+                ("estimate.part21_looped_3", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_3))"),
+                ("estimate.part22_looped_3", "max(cdiv(N, max(B, 1)), 1)"),
+                (
+                    "estimate.part23_looped_3",
+                    "float(estimate.part22_looped_3) / float(cdiv(estimate.part22_looped_3, tile.t_3))",
+                ),
+                (
+                    "estimate.part24_looped_3",
+                    (
+                        "1.0 * estimate.part19_looped_3 * estimate.part20_looped_3 * estimate.part21_looped_3 *"
+                        " estimate.part23_looped_3 * float(bytes_of(T_OR_F32))"
+                    ),
+                ),
+                (
+                    "estimate.part25_looped_3",
+                    (
+                        "1.0 * estimate.part19_looped_3 * estimate.part21_looped_3 * estimate.part23_looped_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part26_looped_3",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part17_looped_3, rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part18_looped_3 - 1) *"
+                        " (0.0 + estimate.part24_looped_3 + estimate.part24_looped_3), 0.0 *"
+                        " (0.0 + estimate.part25_looped_3 + estimate.part25_looped_3)), 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part27_looped_3", "tiles(G, tile.g2_3) * tiles(B + 1, 1) * tiles(split.t_3, 1)"),
+                (
+                    "estimate.part28_looped_3",
+                    "min(estimate.part26_looped_3 / float(cdiv(estimate.part27_looped_3, gpu.sms)), 1.0)",
+                ),
+                (
+                    "estimate.part29_looped_3",
+                    (
+                        "estimate.part0_looped_3 * max(1.0 - estimate.part1_looped_3 /"
+                        " max(estimate.part0_looped_3, 1.0), 0.0) + 1.0 * estimate.part0_looped_3 *"
+                        " max(1.0 - estimate.part1_looped_3 /"
+                        " max(estimate.part0_looped_3 * estimate.part28_looped_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part30_looped_3", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                (
+                    "estimate.part31_looped_3",
+                    (
+                        "estimate.part30_looped_3 + 1.0 * estimate.part30_looped_3 *"
+                        " max(1.0 - estimate.part1_looped_3 /"
+                        " max(estimate.part30_looped_3 * estimate.part28_looped_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part32_looped_3", "cdiv(D, tile.d_3) * cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_3), split.t_3)"),
+                ("estimate.part33_looped_3", "float(estimate.part32_looped_3 * cdiv(R, tile.r_3))"),
+                (
+                    "estimate.part34_looped_3",
+                    (
+                        "estimate.part20_looped_3 * (estimate.part21_looped_3"
+                        " if estimate.part20_looped_3 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part35_looped_3",
+                    (
+                        "0.0 + estimate.part24_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part23_looped_3"
+                        " if stride3.readout_5 == 1 else 1.0), estimate.part34_looped_3 *"
+                        " (estimate.part23_looped_3 if estimate.part34_looped_3 >= float(stride3.readout_5) else 1.0)"
+                        " if stride2.readout_5 == 1 else 1.0), estimate.part19_looped_3 *"
+                        " (estimate.part20_looped_3 if estimate.part19_looped_3 >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part24_looped_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part23_looped_3 if stride3.readout_6 == 1 else 1.0),"
+                        " estimate.part34_looped_3 * (estimate.part23_looped_3"
+                        " if estimate.part34_looped_3 >= float(stride3.readout_6) else 1.0)"
+                        " if stride2.readout_6 == 1 else 1.0), estimate.part19_looped_3 *"
+                        " (estimate.part20_looped_3 if estimate.part19_looped_3 >= float(stride2.readout_6) else 1.0)"
+                        " if stride1.readout_6 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part36_looped_3", "estimate.part32_looped_3 * cdiv(D, tile.d_3) * cdiv(R, tile.r_3)"),
+                ("estimate.part37_looped_3", "float(estimate.part32_looped_3 * cdiv(D, tile.d_3))"),
+                (
+                    "estimate.part38_looped_3",
+                    (
+                        "0.0 + estimate.part25_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part23_looped_3"
+                        " if stride3.q == 1 else 1.0), estimate.part21_looped_3 *"
+                        " (estimate.part23_looped_3 if estimate.part21_looped_3 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part19_looped_3 *"
+                        " (estimate.part21_looped_3 if estimate.part19_looped_3 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part25_looped_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part23_looped_3"
+                        " if stride3.k == 1 else 1.0), estimate.part21_looped_3 *"
+                        " (estimate.part23_looped_3 if estimate.part21_looped_3 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part19_looped_3 *"
+                        " (estimate.part21_looped_3 if estimate.part19_looped_3 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part39_looped_3",
+                    (
+                        "(0.0 + estimate.part33_looped_3 * estimate.part35_looped_3 + float(estimate.part36_looped_3)"
+                        " * estimate.part35_looped_3 + estimate.part37_looped_3 * estimate.part38_looped_3 +"
+                        " float(estimate.part32_looped_3) *"
+                        " (estimate.part38_looped_3 + (estimate.part25_looped_3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part23_looped_3"
+                        " if stride3.dq == 1 else 1.0), estimate.part21_looped_3 *"
+                        " (estimate.part23_looped_3 if estimate.part21_looped_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part19_looped_3 *"
+                        " (estimate.part21_looped_3 if estimate.part19_looped_3 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part25_looped_3 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part23_looped_3 if stride3.dk == 1 else 1.0),"
+                        " estimate.part21_looped_3 * (estimate.part23_looped_3"
+                        " if estimate.part21_looped_3 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part19_looped_3 * (estimate.part21_looped_3"
+                        " if estimate.part19_looped_3 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 + fitted.nest_spill_bytes *"
+                        " ((estimate.part16_looped_3 - estimate.part17_looped_3) *"
+                        " float(config.warps_3 * gpu.warp_size) *"
+                        " float(max(estimate.part32_looped_3 * cdiv(R, tile.r_3), estimate.part36_looped_3,"
+                        " estimate.part32_looped_3 * cdiv(D, tile.d_3), estimate.part32_looped_3, cdiv(D, tile.d_3),"
+                        " 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part40_looped_3",
+                    "float(cdiv(estimate.part27_looped_3, gpu.sms)) * estimate.part39_looped_3 / rate.clock",
+                ),
+                (
+                    "estimate.part41_looped_3",
+                    (
+                        "fitted.nest_issue * float(estimate.part10_looped_3 * 6 +"
+                        " cdiv(tile.r_3, estimate.part7_looped_3) * estimate.part8_looped_3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_looped_3, estimate.part4_looped_3)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part10_looped_3, estimate.part11_looped_3))"
+                        " + (0.0 if min(estimate.part11_looped_3,"
+                        " cdiv(tile.d_3 * tile.r_3 * tile.g2_3 * tile.t_3, config.warps_3 * gpu.warp_size)) =="
+                        " estimate.part5_looped_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part10_looped_3))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part18_looped_3 > 1"
+                        " else 0.0))"
+                    ),
+                ),
+                ("estimate.part42_looped_3", "cdiv(tile.d_3 * tile.g2_3 * tile.t_3, config.warps_3 * gpu.warp_size)"),
+                (
+                    "estimate.part43_looped_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part13_looped_3)",
+                ),
+                (
+                    "estimate.part44_looped_3",
+                    (
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part13_looped_3, estimate.part12_looped_3)) +"
+                        " (0.0 if min(estimate.part12_looped_3, estimate.part42_looped_3) == estimate.part5_looped_3"
+                        " else estimate.part43_looped_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part13_looped_3, estimate.part14_looped_3)) +"
+                        " (0.0 if min(estimate.part14_looped_3, estimate.part42_looped_3) == estimate.part5_looped_3"
+                        " else estimate.part43_looped_3)) / 1.0"
+                    ),
+                ),
+                ("estimate.part45_looped_3", "min(tile.r_3, cdiv(gpu.warp_size * estimate.part5_looped_3, tile.d_3))"),
+                (
+                    "estimate.part46_looped_3",
+                    (
+                        "float(estimate.part13_looped_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part45_looped_3)) +"
+                        " (fitted.nest_across_warps if estimate.part7_looped_3 > estimate.part45_looped_3 else 0.0)) *"
+                        " 1.0"
+                    ),
+                ),
+                ("estimate.part47_looped_3", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part48_looped_3", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part49_looped_3", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part50_looped_3",
+                    (
+                        "max(min(min(estimate.part3_looped_3 if estimate.part47_looped_3 < 16"
+                        " else estimate.part47_looped_3, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_looped_3 if estimate.part48_looped_3 < 16"
+                        " else estimate.part48_looped_3, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g2_3),"
+                        " min(min(estimate.part3_looped_3 if estimate.part49_looped_3 < 16"
+                        " else estimate.part49_looped_3, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                ("estimate.part51_looped_3", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part52_looped_3", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part53_looped_3", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part54_looped_3",
+                    (
+                        "max(min(min(estimate.part3_looped_3 if estimate.part51_looped_3 < 16"
+                        " else estimate.part51_looped_3, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_looped_3 if estimate.part52_looped_3 < 16"
+                        " else estimate.part52_looped_3, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g2_3),"
+                        " min(min(estimate.part3_looped_3 if estimate.part53_looped_3 < 16"
+                        " else estimate.part53_looped_3, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part55_looped_3",
+                    (
+                        "float(estimate.part8_looped_3 * estimate.part9_looped_3) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_3, estimate.part5_looped_3)))) +"
+                        " (fitted.nest_across_warps if estimate.part6_looped_3 >"
+                        " min(gpu.warp_size, cdiv(tile.d_3, estimate.part5_looped_3)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part56_looped_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part33_looped_3 * estimate.part41_looped_3 +"
+                        " float(estimate.part36_looped_3) * estimate.part41_looped_3 + estimate.part37_looped_3 *"
+                        " (fitted.nest_issue * float(estimate.part13_looped_3 * 14) + estimate.part44_looped_3 +"
+                        " (0.0 + estimate.part46_looped_3 + estimate.part46_looped_3) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part32_looped_3) *"
+                        " (fitted.nest_issue * float(estimate.part13_looped_3 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part8_looped_3 * estimate.part9_looped_3 *"
+                        " ((11 if want_dq and normalise else 0) + 5 + (11 if want_dk and normalise else 0))) +"
+                        " (estimate.part44_looped_3 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part13_looped_3, estimate.part50_looped_3)) +"
+                        " (0.0 if min(estimate.part50_looped_3, estimate.part42_looped_3) == estimate.part5_looped_3"
+                        " else estimate.part43_looped_3)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part13_looped_3, estimate.part54_looped_3)) +"
+                        " (0.0 if min(estimate.part54_looped_3, estimate.part42_looped_3) == estimate.part5_looped_3"
+                        " else estimate.part43_looped_3)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part46_looped_3 + estimate.part46_looped_3 + estimate.part55_looped_3 +"
+                        " estimate.part55_looped_3 + estimate.part55_looped_3 + estimate.part55_looped_3) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_3)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part8_looped_3) + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part57_looped_3",
+                    (
+                        "float(cdiv(estimate.part27_looped_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part56_looped_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part58_looped_3",
+                    (
+                        "max(float(cdiv(estimate.part27_looped_3, gpu.sms)) / estimate.part26_looped_3,"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                (
+                    "estimate.part59_looped_3",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part18_looped_3 - 1)))",
+                ),
+                ("estimate.part60_looped_3", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part61_looped_3",
+                    (
+                        "0.0 + estimate.part33_looped_3 * estimate.part59_looped_3 + float(estimate.part36_looped_3) *"
+                        " estimate.part59_looped_3 + estimate.part37_looped_3 * (2.0 / estimate.part60_looped_3) +"
+                        " float(estimate.part32_looped_3) * (2.0 / estimate.part60_looped_3) +"
+                        " float(cdiv(D, tile.d_3)) * (0.0 / estimate.part60_looped_3) + 1.0 *"
+                        " (0.0 / estimate.part60_looped_3)"
+                    ),
+                ),
+                (
+                    "estimate.part62_looped_3",
+                    "0.0 + log2(float(estimate.part7_looped_3)) * 1.0 + log2(float(estimate.part7_looped_3)) * 1.0",
+                ),
+                ("estimate.part63_looped_3", "float(estimate.part27_looped_3) * fitted.nest_dispatch / rate.clock"),
+                ("scan.plan", "0"),
+                ("invariance.batch", "N + B"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "G"),
+            ),
+            legal=(
+                "config.variant_3 != 'tokens_row' or max(launch.elements_tokens_row_3, 1) <= 65536",
+                "config.variant_3 != 'tokens_row' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'tokens_row' or gpu.pdl or config.overlap_3 == 'none'",
+                "config.variant_3 != 'tokens' or max(launch.elements_tokens_3, 1) <= 65536",
+                "config.variant_3 != 'tokens' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'tokens' or gpu.pdl or config.overlap_3 == 'none'",
+                "config.variant_3 != 'row' or max(launch.elements_row_3, 1) <= 65536",
+                "config.variant_3 != 'row' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'row' or gpu.pdl or config.overlap_3 == 'none'",
+                "config.variant_3 != 'looped' or max(launch.elements_looped_3, 1) <= 65536",
+                "config.variant_3 != 'looped' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'looped' or gpu.pdl or config.overlap_3 == 'none'",
+                "tile.d <= max(next_power_of_2(D), 16)",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+                (
+                    "config.loads != 'tma' or gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                    " and max(next_power_of_2(D), 16) >= 64 and max(next_power_of_2(E), 16) >= 64 and D % 8 == 0"
+                    " and N > 0 and G * R > 0 and E > 0 and G > 0 and D > 0 and aligned.t2 and stride1.t2 == 1"
+                    " and describable(256, stride3.t2, bytes.t2) and stride2.t2 * bytes.t2 % 16 == 0"
+                    " and (span.t2 + 256 * stride3.t2) * bytes.t2 < 17179869184"
+                    " and (span.t2 * bytes.t2 >= 262144 or gpu.capability <= 90) and aligned.do"
+                    " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
+                    " and stride2.do * bytes.do % 16 == 0"
+                    " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                    " and (span.do * bytes.do >= 262144 or gpu.capability <= 90) and aligned.dchange"
+                    " and stride1.dchange == 1 and describable(256, stride3.dchange, bytes.dchange)"
+                    " and stride2.dchange * bytes.dchange % 16 == 0"
+                    " and (span.dchange + 256 * stride3.dchange) * bytes.dchange < 17179869184"
+                    " and (span.dchange * bytes.dchange >= 262144 or gpu.capability <= 90) and aligned.k"
+                    " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+                    " and (gpu.shared_bytes - 32768 - (tile.t * max(next_power_of_2(E), 16) * bytes_of(T_OR_F32) +"
+                    " tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t * max(next_power_of_2(E), 16) *"
+                    " bytes_of(T_OR_F32))) // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T) + max(next_power_of_2(E), 16) *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T_OR_F32) + max(next_power_of_2(E), 16) *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T_OR_F32), 1) >= 1"
+                ),
+                "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) <= 256",
+                "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) * max(tile.e_2, tile.t) <= 65536",
+                "config.variant_2 != 'chunked' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'chunked' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'chunked_staged' or max(next_power_of_2(D), 16) <= 256",
+                "config.variant_2 != 'chunked_staged' or max(next_power_of_2(D), 16) * max(tile.e_2, tile.t) <= 65536",
+                "config.variant_2 != 'chunked_staged' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'chunked_staged' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256"
+                    " and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
+                    " and max(cdiv(N, max(B, 1)), 0) > 0 and D % 8 == 0 and aligned.k and stride1.k == 1"
+                    " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                    " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.do and stride1.do == 1"
+                    " and describable(256, stride3.do, bytes.do) and stride2.do * bytes.do % 16 == 0"
+                    " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                    " and (span.do * bytes.do >= 262144 or gpu.capability <= 90)"
+                    " and (not want_dv or aligned.dv and stride1.dv == 1 and E > 0"
+                    " and describable(256, stride3.dv, bytes.dv) and stride2.dv * bytes.dv % 16 == 0"
+                    " and (span.dv + 256 * stride3.dv) * bytes.dv < 17179869184"
+                    " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90)) and aligned.dchange"
+                    " and stride1.dchange == 1 and describable(256, stride3.dchange, bytes.dchange)"
+                    " and stride2.dchange * bytes.dchange % 16 == 0"
+                    " and (span.dchange + 256 * stride3.dchange) * bytes.dchange < 17179869184"
+                    " and (span.dchange * bytes.dchange >= 262144 or gpu.capability <= 90)"
+                ),
+                (
+                    "config.variant_2 != 'chunked_hopper'"
+                    " or config.stages_2 * (tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.e_2 * bytes_of(T) + 4 *"
+                    " (max(next_power_of_2(tile.t + 9 * tile.t), 64) // 4) * 4 + tile.t * tile.t * bytes_of(T) +"
+                    " tile.t * tile.t * bytes_of(T) + tile.t * tile.t * bytes_of(T)) <= gpu.shared_bytes - 2048 -"
+                    " tile.e_2 // 64 * (tile.t * 64 * bytes_of(T) + tile.t * 64 * bytes_of(T_OR_F32) + 64 *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T_OR_F32))"
+                ),
+                "config.variant_2 != 'chunked_hopper' or max(next_power_of_2(tile.t + 9 * tile.t), 64) <= 1024",
+                "config.variant_2 != 'chunked_hopper' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'chunked_hopper' or config.loads_2 != 'tma' or gpu.capability == 90"
+                    " and (T == 'bf16' or T == 'f16') and tile.t == 64 and max(next_power_of_2(D), 16) >= 64"
+                    " and N > 0 and G > 0 and D > 0 and aligned.k and stride1.k == 1"
+                    " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                    " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+                    " and gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T), 1) >= 1"
+                ),
+                "config.variant_2 != 'chunked_hopper' or tile.e_2 == 64 or tile.e_2 == 128",
+                "config.variant_2 != 'chunked_hopper' or config.warps_2 == 4 or config.warps_2 == 8",
+                "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) <= 256",
+                "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * max(tile.e_1, tile.t) <= 65536",
+                "config.variant_1 != 'chunked' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'chunked' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'chunked_staged' or max(next_power_of_2(D), 16) <= 256",
+                "config.variant_1 != 'chunked_staged' or max(next_power_of_2(D), 16) * max(tile.e_1, tile.t) <= 65536",
+                "config.variant_1 != 'chunked_staged' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'chunked_staged' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256"
+                    " and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
+                    " and max(cdiv(N, max(B, 1)), 0) > 0 and D % 8 == 0 and aligned.k and stride1.k == 1"
+                    " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                    " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.v and stride1.v == 1"
+                    " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+                    " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+                    " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.t2 and stride1.t2 == 1"
+                    " and describable(256, stride3.t2, bytes.t2) and stride2.t2 * bytes.t2 % 16 == 0"
+                    " and (span.t2 + 256 * stride3.t2) * bytes.t2 < 17179869184"
+                    " and (span.t2 * bytes.t2 >= 262144 or gpu.capability <= 90)"
+                ),
+                (
+                    "config.variant_1 != 'chunked_hopper'"
+                    " or config.stages_1 * (tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.e_1 *"
+                    " bytes_of(T) + 4 * (max(next_power_of_2(tile.t + 6 * tile.t), 64) // 4) * 4 + tile.t * tile.t *"
+                    " bytes_of(T) + tile.t * tile.t * bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.e_1 // 64 *"
+                    " (tile.t * 64 * bytes_of(T_OR_F32) + 64 * max(next_power_of_2(D), 16) * bytes_of(T_OR_F32))"
+                ),
+                "config.variant_1 != 'chunked_hopper' or max(next_power_of_2(tile.t + 6 * tile.t), 64) <= 1024",
+                "config.variant_1 != 'chunked_hopper' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'chunked_hopper' or config.loads_1 != 'tma' or gpu.capability == 90"
+                    " and (T == 'bf16' or T == 'f16') and tile.t == 64 and max(next_power_of_2(D), 16) >= 64"
+                    " and N > 0 and G > 0 and D > 0 and aligned.k and stride1.k == 1"
+                    " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                    " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90)"
+                    " and gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T), 1) >= 1"
+                ),
+                "config.variant_1 != 'chunked_hopper' or tile.e_1 == 64 or tile.e_1 == 128",
+                "config.variant_1 != 'chunked_hopper' or config.warps_1 == 4 or config.warps_1 == 8",
+            ),
+            sensible=(
+                "config.variant_3 != 'tokens_row' or tile.g2_3 <= next_power_of_2(G)",
+                "config.variant_3 != 'tokens_row' or tile.t_3 <= next_power_of_2(N)",
+                (
+                    "config.variant_3 != 'tokens_row' or min(64, next_power_of_2(G) * next_power_of_2(N)) <="
+                    " launch.elements_tokens_row_3"
+                ),
+                (
+                    "config.variant_3 != 'tokens_row' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_tokens_row_3"
+                ),
+                (
+                    "config.variant_3 != 'tokens_row' or launch.elements_tokens_row_3 <= 128 * config.warps_3 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_3 != 'tokens_row' or tile.d_3 == 1",
+                "config.variant_3 != 'tokens_row' or tile.r_3 == 1",
+                "config.variant_3 != 'tokens_row' or config.stages_3 == 1",
+                "config.variant_3 != 'tokens_row' or split.t_3 == 1",
+                "config.variant_3 != 'tokens' or tile.d_3 <= next_power_of_2(D)",
+                "config.variant_3 != 'tokens' or tile.r_3 <= next_power_of_2(R)",
+                "config.variant_3 != 'tokens' or tile.g2_3 <= next_power_of_2(G)",
+                "config.variant_3 != 'tokens' or tile.t_3 <= next_power_of_2(N)",
+                (
+                    "config.variant_3 != 'tokens' or min(64, next_power_of_2(D) * next_power_of_2(R) *"
+                    " next_power_of_2(G) * next_power_of_2(N)) <= launch.elements_tokens_3"
+                ),
+                (
+                    "config.variant_3 != 'tokens' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_tokens_3"
+                ),
+                "config.variant_3 != 'tokens' or launch.elements_tokens_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "config.variant_3 != 'tokens' or split.t_3 == 1",
+                "config.variant_3 != 'row' or tile.g2_3 <= next_power_of_2(G)",
+                "config.variant_3 != 'row' or tile.t_3 <= next_power_of_2(N)",
+                (
+                    "config.variant_3 != 'row' or min(64, next_power_of_2(G) * next_power_of_2(N)) <="
+                    " launch.elements_row_3"
+                ),
+                "config.variant_3 != 'row' or split.t_3 <= next_power_of_2(cdiv(N, tile.t_3))",
+                (
+                    "config.variant_3 != 'row' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_row_3"
+                ),
+                "config.variant_3 != 'row' or launch.elements_row_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "config.variant_3 != 'row' or tile.d_3 == 1",
+                "config.variant_3 != 'row' or tile.r_3 == 1",
+                "config.variant_3 != 'looped' or tile.d_3 <= next_power_of_2(D)",
+                "config.variant_3 != 'looped' or tile.r_3 <= next_power_of_2(R)",
+                "config.variant_3 != 'looped' or tile.g2_3 <= next_power_of_2(G)",
+                "config.variant_3 != 'looped' or tile.t_3 <= next_power_of_2(N)",
+                (
+                    "config.variant_3 != 'looped' or min(64, next_power_of_2(D) * next_power_of_2(R) *"
+                    " next_power_of_2(G) * next_power_of_2(N)) <= launch.elements_looped_3"
+                ),
+                "config.variant_3 != 'looped' or split.t_3 <= next_power_of_2(cdiv(N, tile.t_3))",
+                (
+                    "config.variant_3 != 'looped' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_looped_3"
+                ),
+                "config.variant_3 != 'looped' or launch.elements_looped_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "tile.t <= max(2 * fit(max(cdiv(N, max(B, 1)), 0), 128), 16)",
+                (
+                    "tile.t * (2 * max(next_power_of_2(D), 16) + 3 * max(next_power_of_2(E), 16)) * bytes_of(T) <="
+                    " gpu.shared_bytes"
+                ),
+                "config.variant_2 != 'chunked' or tile.e_2 <= max(next_power_of_2(E), 16)",
+                "config.variant_2 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                (
+                    "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_2 + tile.t *"
+                    " (tile.t + tile.e_2) <= 160 * config.warps_2 * gpu.warp_size"
+                ),
+                (
+                    "config.variant_2 != 'chunked' or (config.stages_2 - 1) * tile.t *"
+                    " (max(next_power_of_2(D), 16) * 2 + tile.e_2) * bytes_of(T) <= gpu.shared_bytes -"
+                    " max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
+                ),
+                "config.variant_2 != 'chunked' or config.loads_2 == 'pointers'",
+                "config.variant_2 != 'chunked_staged' or tile.e_2 <= max(next_power_of_2(E), 16)",
+                (
+                    "config.variant_2 != 'chunked_staged'"
+                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)"
+                ),
+                (
+                    "config.variant_2 != 'chunked_staged'"
+                    " or max(next_power_of_2(D), 16) * tile.e_2 + tile.t * (tile.t + tile.e_2) <= 160 * config.warps_2"
+                    " * gpu.warp_size"
+                ),
+                (
+                    "config.variant_2 != 'chunked_staged'"
+                    " or (config.stages_2 - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e_2 + 64) *"
+                    " bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
+                ),
+                "config.variant_2 != 'chunked_staged' or config.loads_2 == 'pointers'",
+                "config.variant_2 != 'chunked_hopper' or tile.e_2 <= (128 if E > 64 else 64)",
+                "config.variant_2 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+                "config.variant_1 != 'chunked' or tile.e_1 <= max(next_power_of_2(E), 16)",
+                "config.variant_1 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                (
+                    "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_1 + tile.t *"
+                    " (tile.t + tile.e_1) <= 160 * config.warps_1 * gpu.warp_size"
+                ),
+                (
+                    "config.variant_1 != 'chunked' or (config.stages_1 - 1) * tile.t *"
+                    " (max(next_power_of_2(D), 16) + tile.e_1) * bytes_of(T) <= gpu.shared_bytes -"
+                    " max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
+                ),
+                "config.variant_1 != 'chunked' or config.loads_1 == 'pointers'",
+                "config.variant_1 != 'chunked_staged' or tile.e_1 <= max(next_power_of_2(E), 16)",
+                (
+                    "config.variant_1 != 'chunked_staged'"
+                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)"
+                ),
+                (
+                    "config.variant_1 != 'chunked_staged'"
+                    " or max(next_power_of_2(D), 16) * tile.e_1 + tile.t * (tile.t + tile.e_1) <= 160 * config.warps_1"
+                    " * gpu.warp_size"
+                ),
+                (
+                    "config.variant_1 != 'chunked_staged'"
+                    " or (config.stages_1 - 1) * tile.t * (max(next_power_of_2(D), 16) + tile.e_1 + 128) * bytes_of(T)"
+                    " <= gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
+                ),
+                "config.variant_1 != 'chunked_staged' or config.loads_1 == 'pointers'",
+                "config.variant_1 != 'chunked_hopper' or tile.e_1 <= (128 if E > 64 else 64)",
+                "config.variant_1 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+            ),
+            scratch=(
+                runtime.Tensor("t2", "T_OR_F32", ("N", "G * R", "E"), role="scratch"),
+                runtime.Tensor(
+                    "s_checkpoints_2",
+                    "T_OR_F32",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "E", "D"),
+                    role="scratch",
+                ),
+                runtime.Tensor("dchange", "T_OR_F32", ("N", "G * R", "E"), role="scratch"),
+                runtime.Tensor(
+                    "ds_checkpoints",
+                    "T_OR_F32",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "E", "D"),
+                    role="scratch",
+                ),
+                runtime.Tensor("readout_5", "T_OR_F32", ("N", "G * R", "D"), role="scratch"),
+                runtime.Tensor("readout_6", "T_OR_F32", ("N", "G * R", "D"), role="scratch"),
+                runtime.Tensor(
+                    "chunk_vectors_chunked_staged_1",
+                    "f32",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "max(next_power_of_2(tile.t + 6 * tile.t), 64)", "1"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_chunked_staged_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_inverse_chunked_staged_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_vectors_chunked_hopper_1",
+                    "f32",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "max(next_power_of_2(tile.t + 6 * tile.t), 64)", "1"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_chunked_hopper_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_inverse_chunked_hopper_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "is_redone_chunked_hopper_1",
+                    "i32",
+                    ("B", "G * R", "cdiv(E, 64)"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_vectors_2_chunked_staged_2",
+                    "f32",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "max(next_power_of_2(tile.t + 9 * tile.t), 64)", "1"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_2_chunked_staged_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_3_chunked_staged_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_inverse_2_chunked_staged_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_vectors_2_chunked_hopper_2",
+                    "f32",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "max(next_power_of_2(tile.t + 9 * tile.t), 64)", "1"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_2_chunked_hopper_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_3_chunked_hopper_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_inverse_2_chunked_hopper_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "is_redone_2_chunked_hopper_2",
+                    "i32",
+                    ("B", "G * R", "cdiv(E, 64)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor("is_redone_3", "i32", ("N // tile.t + (B + 1 - 1)", "G * R"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "gated_delta_rule_backward_s_chunked",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_1) if config.variant_1 == 'chunked' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("k", "v", "g", "beta", "cu", "first", "s_checkpoints_2", "t2"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e_1)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.e_1",
+                        "divides(tile.e_1, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t",
+                        "config.stages_1",
+                        "dtype(T_OR_F32)",
+                        "normalise",
+                        "R",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "dtype(T)",
+                        "gpu.reuses_registers",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_s_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1)"
+                        " if config.variant_1 == 'chunked_staged' and B + 1 > 1 else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "k", "g", "beta", "cu", "chunk_vectors_chunked_staged_1", "chunk_scores_chunked_staged_1",
+                        "chunk_inverse_chunked_staged_1",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "tile.t",
+                        "0",
+                        "tile.t",
+                        "normalise",
+                        "R",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "tile.t + 5 * tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_s_chunked_staged",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_1)"
+                        " if config.variant_1 == 'chunked_staged' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "k", "v", "g", "beta", "cu", "first", "s_checkpoints_2", "chunk_inverse_chunked_staged_1",
+                        "chunk_vectors_chunked_staged_1", "chunk_scores_chunked_staged_1", "t2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e_1)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.e_1",
+                        "divides(tile.e_1, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t",
+                        "config.stages_1",
+                        "dtype(T_OR_F32)",
+                        "tile.t",
+                        "tile.t + tile.t",
+                        "dtype(T)",
+                        "R",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "tile.t + 2 * tile.t",
+                        "0",
+                        "tile.t + 5 * tile.t",
+                        "gpu.reuses_registers",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_s_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1)"
+                        " if config.variant_1 == 'chunked_hopper' and B + 1 > 1 and config.loads_1 != 'tma' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "k", "g", "beta", "cu", "chunk_vectors_chunked_hopper_1", "chunk_scores_chunked_hopper_1",
+                        "chunk_inverse_chunked_hopper_1",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "tile.t",
+                        "0",
+                        "tile.t",
+                        "normalise",
+                        "R",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "tile.t + 5 * tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_s_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1)"
+                        " if config.variant_1 == 'chunked_hopper' and B + 1 > 1 and config.loads_1 == 'tma' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "k", "g", "beta", "cu", "chunk_vectors_chunked_hopper_1", "chunk_scores_chunked_hopper_1",
+                        "chunk_inverse_chunked_hopper_1",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "min(max(next_power_of_2(D), 16), 64) * 4 // config.warps_1",
+                        "config.warps_1",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T), 1),"
+                            " max(next_power_of_2(D), 16) // max(next_power_of_2(D), 16))"
+                        ),
+                        "tile.t",
+                        "max(next_power_of_2(D), 16)",
+                        "R",
+                        "max(next_power_of_2(D), 16)",
+                        "0",
+                        "tile.t",
+                        "normalise",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "tile.t + 5 * tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_s_chunked_hopper_chunks",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_1)"
+                        " if config.variant_1 == 'chunked_hopper' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "k", "v", "cu", "first", "is_redone_chunked_hopper_1", "t2", "chunk_vectors_chunked_hopper_1",
+                        "chunk_scores_chunked_hopper_1", "chunk_inverse_chunked_hopper_1", "s_checkpoints_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e_1)", "tiles(G * R, 1)", "tile.t", "G", "E", "D", "N", "dtype(T)",
+                        "config.stages_1", "tile.t", "max(next_power_of_2(D), 16)", "tile.e_1",
+                        "max(next_power_of_2(tile.t + 6 * tile.t), 64)", "tile.t", "tile.e_1 // 64", "dtype(T_OR_F32)",
+                        "64", "64", "config.overlap_1", "dtype(call.int)", "tile.t", "R", "tile.e_1", "4",
+                        "max(next_power_of_2(D), 16)", "given.first", "tile.t", "0", "tile.t + tile.t",
+                        "tile.t + 3 * tile.t", "tile.t + 4 * tile.t", "tile.t + 5 * tile.t", "tile.t + 2 * tile.t",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "v",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
+                            block=("1", "1", "tile.t", "tile.e_1"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_vectors_chunked_hopper_1",
+                            when="True",
+                            shape=(
+                                "(N // tile.t + (B + 1 - 1)) * G * R * 4",
+                                "max(next_power_of_2(tile.t + 6 * tile.t), 64) // 4",
+                            ),
+                            strides=("max(next_power_of_2(tile.t + 6 * tile.t), 64) // 4", "1"),
+                            block=("4", "max(next_power_of_2(tile.t + 6 * tile.t), 64) // 4"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_scores_chunked_hopper_1",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_inverse_chunked_hopper_1",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t2",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.t2", "16 // bytes.t2", "stride3.t2", "stride1.t2"),
+                            block=("1", "1", "tile.t", "64"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "s_checkpoints_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R", "E", "D"),
+                            strides=("E * D", "D", "1"),
+                            block=("1", "64", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_s_chunked_hopper_redo",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(E, 64) if config.variant_1 == 'chunked_hopper' else 0"
+                    ),
+                    is_rare=True,
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "k", "v", "g", "beta", "cu", "first", "is_redone_chunked_hopper_1", "s_checkpoints_2", "t2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(E, 64)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "64",
+                        "divides(64, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t",
+                        "dtype(T_OR_F32)",
+                        "R",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_ds_chunked",
+                    programs=(
+                        "(tiles(B, 1) + 1) * tiles(G * R, 1) * tiles(E, tile.e_2)"
+                        " if config.variant_2 == 'chunked' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("do", "dlast", "q", "k", "g", "beta", "cu", "dv", "dfirst", "ds_checkpoints", "dchange"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, tile.e_2)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.e_2",
+                        "divides(tile.e_2, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "want_dv",
+                        "dtype(T)",
+                        "given.dlast",
+                        "config.stages_2",
+                        "dtype(T_OR_F32)",
+                        "normalise",
+                        "R",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "gpu.reuses_registers",
+                        "given.first and want_dfirst",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_ds_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1)"
+                        " if config.variant_2 == 'chunked_staged' and B + 1 > 1 else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "q", "k", "g", "beta", "cu", "chunk_vectors_2_chunked_staged_2",
+                        "chunk_scores_2_chunked_staged_2", "chunk_scores_3_chunked_staged_2",
+                        "chunk_inverse_2_chunked_staged_2",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "0",
+                        "tile.t",
+                        "normalise",
+                        "R",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "tile.t + 5 * tile.t",
+                        "tile.t + 6 * tile.t",
+                        "tile.t + 7 * tile.t",
+                        "tile.t + 8 * tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_ds_chunked_staged",
+                    programs=(
+                        "(tiles(B, 1) + 1) * tiles(G * R, 1) * tiles(E, tile.e_2)"
+                        " if config.variant_2 == 'chunked_staged' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "do", "dlast", "q", "k", "g", "beta", "cu", "dv", "dfirst", "ds_checkpoints",
+                        "chunk_inverse_2_chunked_staged_2", "chunk_vectors_2_chunked_staged_2",
+                        "chunk_scores_2_chunked_staged_2", "chunk_scores_3_chunked_staged_2", "dchange",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, tile.e_2)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.e_2",
+                        "divides(tile.e_2, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "want_dv",
+                        "dtype(T)",
+                        "given.dlast",
+                        "config.stages_2",
+                        "dtype(T_OR_F32)",
+                        "tile.t",
+                        "tile.t + 2 * tile.t",
+                        "tile.t + tile.t",
+                        "R",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "tile.t + 7 * tile.t",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "tile.t + 5 * tile.t",
+                        "tile.t + 6 * tile.t",
+                        "0",
+                        "tile.t + 8 * tile.t",
+                        "gpu.reuses_registers",
+                        "normalise",
+                        "given.first and want_dfirst",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_ds_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1)"
+                        " if config.variant_2 == 'chunked_hopper' and B + 1 > 1 and config.loads_2 != 'tma' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "q", "k", "g", "beta", "cu", "chunk_vectors_2_chunked_hopper_2",
+                        "chunk_scores_2_chunked_hopper_2", "chunk_scores_3_chunked_hopper_2",
+                        "chunk_inverse_2_chunked_hopper_2",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "0",
+                        "tile.t",
+                        "normalise",
+                        "R",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "tile.t + 5 * tile.t",
+                        "tile.t + 6 * tile.t",
+                        "tile.t + 7 * tile.t",
+                        "tile.t + 8 * tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_ds_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1)"
+                        " if config.variant_2 == 'chunked_hopper' and B + 1 > 1 and config.loads_2 == 'tma' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "q", "k", "g", "beta", "cu", "chunk_vectors_2_chunked_hopper_2",
+                        "chunk_scores_2_chunked_hopper_2", "chunk_scores_3_chunked_hopper_2",
+                        "chunk_inverse_2_chunked_hopper_2",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "min(max(next_power_of_2(D), 16), 64) * 4 // config.warps_2",
+                        "config.warps_2",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T) +"
+                            " tile.t * max(next_power_of_2(D), 16) * bytes_of(T), 1), max(next_power_of_2(D), 16) //"
+                            " max(next_power_of_2(D), 16))"
+                        ),
+                        "tile.t",
+                        "max(next_power_of_2(D), 16)",
+                        "R",
+                        "max(next_power_of_2(D), 16)",
+                        "0",
+                        "tile.t",
+                        "normalise",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "tile.t + 5 * tile.t",
+                        "tile.t + 6 * tile.t",
+                        "tile.t + 7 * tile.t",
+                        "tile.t + 8 * tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_ds_chunked_hopper_chunks",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e_2)"
+                        " if config.variant_2 == 'chunked_hopper' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "do", "dlast", "q", "k", "cu", "dv", "dfirst", "is_redone_2_chunked_hopper_2", "dchange",
+                        "chunk_vectors_2_chunked_hopper_2", "chunk_scores_2_chunked_hopper_2",
+                        "chunk_scores_3_chunked_hopper_2", "chunk_inverse_2_chunked_hopper_2", "ds_checkpoints",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, tile.e_2)", "tiles(G * R, 1)", "tile.t", "G", "E", "D", "N", "dtype(T)",
+                        "config.stages_2", "tile.t", "max(next_power_of_2(D), 16)", "tile.e_2",
+                        "max(next_power_of_2(tile.t + 9 * tile.t), 64)", "tile.t", "tile.e_2 // 64", "64",
+                        "dtype(T_OR_F32)", "64", "config.overlap_2", "dtype(call.int)", "tile.t", "R", "tile.e_2", "4",
+                        "max(next_power_of_2(D), 16)", "given.dlast", "tile.t", "tile.t + tile.t", "0",
+                        "tile.t + 7 * tile.t", "tile.t + 2 * tile.t", "tile.t + 8 * tile.t", "want_dv",
+                        "tile.t + 3 * tile.t", "tile.t + 4 * tile.t", "tile.t + 5 * tile.t", "tile.t + 6 * tile.t",
+                        "given.first and want_dfirst",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "do",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.do", "16 // bytes.do", "stride3.do", "stride1.do"),
+                            block=("1", "1", "tile.t", "tile.e_2"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_vectors_2_chunked_hopper_2",
+                            when="True",
+                            shape=(
+                                "(N // tile.t + (B + 1 - 1)) * G * R * 4",
+                                "max(next_power_of_2(tile.t + 9 * tile.t), 64) // 4",
+                            ),
+                            strides=("max(next_power_of_2(tile.t + 9 * tile.t), 64) // 4", "1"),
+                            block=("4", "max(next_power_of_2(tile.t + 9 * tile.t), 64) // 4"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_scores_2_chunked_hopper_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_scores_3_chunked_hopper_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_inverse_2_chunked_hopper_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dv",
+                            when="want_dv",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.dv", "16 // bytes.dv", "stride3.dv", "stride1.dv"),
+                            block=("1", "1", "tile.t", "64"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dchange",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=(
+                                "17179869168 // bytes.dchange", "16 // bytes.dchange", "stride3.dchange",
+                                "stride1.dchange",
+                            ),
+                            block=("1", "1", "tile.t", "64"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "ds_checkpoints",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R", "E", "D"),
+                            strides=("E * D", "D", "1"),
+                            block=("1", "64", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_ds_chunked_hopper_redo",
+                    programs=(
+                        "(tiles(B, 1) + 1) * tiles(G * R, 1) * tiles(E, 64)"
+                        " if config.variant_2 == 'chunked_hopper' else 0"
+                    ),
+                    is_rare=True,
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "do", "dlast", "q", "k", "g", "beta", "cu", "dv", "dfirst", "is_redone_2_chunked_hopper_2",
+                        "ds_checkpoints", "dchange",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, 64)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "64",
+                        "divides(64, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "want_dv",
+                        "dtype(T)",
+                        "given.dlast",
+                        "dtype(T_OR_F32)",
+                        "R",
+                        "normalise",
+                        "given.first and want_dfirst",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_checkpointed_chunks_chunks",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 > 1"
+                        " and config.loads != 'tma' else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "do", "q", "k", "g", "beta", "cu", "dg", "dbeta", "dchange", "t2", "s_checkpoints_2",
+                        "ds_checkpoints", "readout_5", "readout_6", "is_redone_3",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "D",
+                        "E",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap",
+                        "tile.t",
+                        "R",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "normalise",
+                        "tile.d",
+                        "config.stages",
+                        "dtype(T_OR_F32)",
+                        "want_dg",
+                        "want_dbeta",
+                        "dtype(U)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_checkpointed_chunks_chunks_2",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 > 1"
+                        " and config.loads == 'tma' else 0"
+                    ),
+                    warps="8",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "do", "q", "k", "g", "beta", "cu", "dg", "dbeta", "t2", "dchange", "readout_5", "readout_6",
+                        "is_redone_3", "s_checkpoints_2", "ds_checkpoints",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "D",
+                        "E",
+                        "tile.t",
+                        "G",
+                        "B",
+                        "N",
+                        "min(max(next_power_of_2(D), 16), 64) * 4 // 8",
+                        "8",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap",
+                        "tile.t",
+                        "dtype(T_OR_F32)",
+                        "tile.t",
+                        "max(next_power_of_2(E), 16)",
+                        "dtype(T)",
+                        (
+                            "min((gpu.shared_bytes - 32768 -"
+                            " (tile.t * max(next_power_of_2(E), 16) * bytes_of(T_OR_F32) + tile.t *"
+                            " max(next_power_of_2(E), 16) * bytes_of(T) + tile.t * max(next_power_of_2(E), 16) *"
+                            " bytes_of(T_OR_F32))) // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t"
+                            " * max(next_power_of_2(D), 16) * bytes_of(T) + max(next_power_of_2(E), 16) *"
+                            " max(next_power_of_2(D), 16) * bytes_of(T_OR_F32) + max(next_power_of_2(E), 16) *"
+                            " max(next_power_of_2(D), 16) * bytes_of(T_OR_F32), 1), max(next_power_of_2(D), 16) //"
+                            " max(next_power_of_2(D), 16))"
+                        ),
+                        "max(next_power_of_2(D), 16)",
+                        "max(next_power_of_2(E), 16)",
+                        "max(next_power_of_2(D), 16)",
+                        "R",
+                        "normalise",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "want_dg",
+                        "want_dbeta",
+                        "dtype(U)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "t2",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.t2", "16 // bytes.t2", "stride3.t2", "stride1.t2"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "do",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.do", "16 // bytes.do", "stride3.do", "stride1.do"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dchange",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=(
+                                "17179869168 // bytes.dchange", "16 // bytes.dchange", "stride3.dchange",
+                                "stride1.dchange",
+                            ),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "s_checkpoints_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R", "E", "D"),
+                            strides=("E * D", "D", "1"),
+                            block=("1", "max(next_power_of_2(E), 16)", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "ds_checkpoints",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R", "E", "D"),
+                            strides=("E * D", "D", "1"),
+                            block=("1", "max(next_power_of_2(E), 16)", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_checkpointed_chunks_redo",
+                    programs="(tiles(B, 1) + 1) * tiles(G * R, 1)",
+                    checkers=(
+                        "tiles(B + 1, 2 * fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) //"
+                        " 2048, 1)) * gpu.warp_size)"
+                    ),
+                    is_rare=True,
+                    warps="fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) // 2048, 1))",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "do", "q", "k", "g", "beta", "cu", "dg", "dbeta", "is_redone_3", "s_checkpoints_2",
+                        "ds_checkpoints", "t2", "dchange", "readout_5", "readout_6",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "D",
+                        "E",
+                        "tile.t",
+                        (
+                            "tiles(B + 1, 2 * fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) //"
+                            " 2048, 1)) * gpu.warp_size)"
+                        ),
+                        "B + 1",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        (
+                            "2 * fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) // 2048, 1)) *"
+                            " gpu.warp_size"
+                        ),
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "want_dg",
+                        "want_dbeta",
+                        "dtype(U)",
+                        "tile.t",
+                        "R",
+                        "normalise",
+                        "dtype(T_OR_F32)",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dq_tokens_row",
+                    programs=(
+                        "tiles(N, tile.t_3) * tiles(G, tile.g2_3) if config.variant_3 == 'tokens_row'"
+                        " and (want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "readout_5", "readout_6"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(G, tile.g2_3)",
+                        "G",
+                        "D",
+                        "R",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_3",
+                        "tile.g2_3",
+                        "next_power_of_2(D)",
+                        (
+                            "0 if stride1.readout_5 == 1 and stride1.q == 1 and stride1.readout_6 == 1"
+                            " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                            " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.readout_5, stride2.readout_5, stride3.q, stride2.q,"
+                            " stride3.readout_6, stride2.readout_6, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.readout_5, stride2.readout_5, stride3.q,"
+                            " stride2.q, stride3.readout_6, stride2.readout_6, stride3.k, stride2.k, stride3.dq"
+                            " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk"
+                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        "next_power_of_2(R)",
+                        "divides(next_power_of_2(R), R)",
+                        "config.overlap_3",
+                        "cdiv(next_power_of_2(D), 16)",
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "want_dq",
+                        "normalise",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "want_dk",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dq_tokens",
+                    programs=(
+                        "tiles(N, tile.t_3) * tiles(G, tile.g2_3) if config.variant_3 == 'tokens'"
+                        " and (want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "readout_5", "readout_6"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(G, tile.g2_3)",
+                        "G",
+                        "D",
+                        "R",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_3",
+                        "tile.g2_3",
+                        "config.overlap_3",
+                        (
+                            "0 if stride1.readout_5 == 1 and stride1.q == 1 and stride1.readout_6 == 1"
+                            " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                            " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.readout_5, stride2.readout_5, stride3.q, stride2.q,"
+                            " stride3.readout_6, stride2.readout_6, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.readout_5, stride2.readout_5, stride3.q,"
+                            " stride2.q, stride3.readout_6, stride2.readout_6, stride3.k, stride2.k, stride3.dq"
+                            " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk"
+                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "cdiv(tile.d_3, 16)",
+                        "tile.d_3",
+                        "divides(tile.d_3, D)",
+                        "tile.r_3",
+                        "config.stages_3",
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "want_dq",
+                        "normalise",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "want_dk",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dq_row",
+                    programs=(
+                        "tiles(G, tile.g2_3) * tiles(B + 1, 1) * tiles(split.t_3, 1) if config.variant_3 == 'row'"
+                        " and (want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "readout_5", "readout_6"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(split.t_3, 1)",
+                        "tiles(B + 1, 1)",
+                        "G",
+                        "D",
+                        "R",
+                        "B",
+                        "N",
+                        "split.t_3",
+                        "dtype(call.int)",
+                        "tile.g2_3",
+                        "next_power_of_2(D)",
+                        (
+                            "0 if stride1.readout_5 == 1 and stride1.q == 1 and stride1.readout_6 == 1"
+                            " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                            " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.readout_5, stride2.readout_5, stride3.q, stride2.q,"
+                            " stride3.readout_6, stride2.readout_6, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.readout_5, stride2.readout_5, stride3.q,"
+                            " stride2.q, stride3.readout_6, stride2.readout_6, stride3.k, stride2.k, stride3.dq"
+                            " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk"
+                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        "next_power_of_2(R)",
+                        "divides(next_power_of_2(R), R)",
+                        "config.overlap_3",
+                        "tile.t_3",
+                        "config.stages_3",
+                        "want_dq",
+                        (
+                            "0 if (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                            " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "want_dk",
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_backward_dq_looped",
+                    programs=(
+                        "tiles(G, tile.g2_3) * tiles(B + 1, 1) * tiles(split.t_3, 1)"
+                        " if config.variant_3 == 'looped' and (want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "readout_5", "readout_6"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(split.t_3, 1)",
+                        "tiles(B + 1, 1)",
+                        "G",
+                        "D",
+                        "R",
+                        "B",
+                        "N",
+                        "split.t_3",
+                        "dtype(call.int)",
+                        "tile.g2_3",
+                        "config.overlap_3",
+                        (
+                            "0 if stride1.readout_5 == 1 and stride1.q == 1 and stride1.readout_6 == 1"
+                            " and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                            " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                            " else gcd(16, D, stride3.readout_5, stride2.readout_5, stride3.q, stride2.q,"
+                            " stride3.readout_6, stride2.readout_6, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.readout_5, stride2.readout_5, stride3.q,"
+                            " stride2.q, stride3.readout_6, stride2.readout_6, stride3.k, stride2.k, stride3.dq"
+                            " if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk"
+                            " else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "tile.d_3",
+                        "divides(tile.d_3, D)",
+                        "tile.t_3",
+                        "config.stages_3",
+                        "want_dq",
+                        (
+                            "0 if (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                            " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "want_dk",
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "tile.r_3",
+                        "normalise",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
             name="checkpointed_loop",
-            digest="9ed10b4b8c03",
+            digest="49168e466cc4",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -135,7 +5465,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "warps_1",
                     (1, 2, 4, 8, 16),
-                    "fit(16, max(launch.elements_loop_1 // 1024, 1)) if config.variant_1 == 'loop' else 8",
+                    (
+                        "fit(16, max(launch.elements_loop_1 // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
+                        " if 16 * next_power_of_2(D) <= launch.elements_loop_1 else 1, 1))"
+                        " if config.variant_1 == 'loop' else 8"
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -158,7 +5492,14 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, max(max(64 // next_power_of_2(D), 1) // tile.e, 1))",
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "fit(16, max(launch.elements // 1024, 1))"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    (
+                        "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
+                        " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
+                    ),
+                ),
                 runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
@@ -438,9 +5779,9 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "(0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0_loop_1 + estimate.part3_loop_1 + estimate.part0_loop_1 + 4 *"
-                " estimate.part5_loop_1 + estimate.part6_loop_1 + bytes_of(U) * estimate.part5_loop_1 +"
-                " estimate.part7_loop_1 + estimate.part9_loop_1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0_loop_1 + estimate.part3_loop_1 +"
+                " estimate.part0_loop_1 + 4 * estimate.part5_loop_1 + estimate.part6_loop_1 + bytes_of(U) *"
+                " estimate.part5_loop_1 + estimate.part7_loop_1 + estimate.part9_loop_1) / rate.memory,"
                 " (0.0 + estimate.part10_loop_1 + float(estimate.part3_loop_1) * estimate.part11_loop_1 +"
                 " estimate.part10_loop_1 + float(4 * estimate.part5_loop_1 * tiles(E, tile.e_1)) *"
                 " max(32.0 / float(4 * tile.h_1), 1.0) + float(estimate.part6_loop_1 * tiles(E, tile.e_1)) *"
@@ -455,13 +5796,13 @@ DESCRIPTION = runtime.Description(
                 " max(min(min(rate.registers / (min(estimate.part14_loop_1, 255.0) *"
                 " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
                 " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part4_loop_1) * (600.0 / float(config.stages_1) + 160.0 + 0.0 / rate.mma +"
-                " estimate.part15_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))"
-                " if config.variant_1 == 'loop' else 0.0 +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0_stepwise_1 + estimate.part3_stepwise_1 + estimate.part0_stepwise_1 +"
-                " 4 * estimate.part5_stepwise_1 + estimate.part6_stepwise_1 + bytes_of(U) * estimate.part5_stepwise_1"
-                " + estimate.part7_stepwise_1 + estimate.part9_stepwise_1) / rate.memory,"
+                " (float(estimate.part4_loop_1) * ((600.0 / float(config.stages_1) + 160.0) * fitted.scan_loop_latency"
+                " + 0.0 / rate.mma + estimate.part15_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
+                " rate.clock)) if config.variant_1 == 'loop'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_stepwise_1 + estimate.part3_stepwise_1 +"
+                " estimate.part0_stepwise_1 + 4 * estimate.part5_stepwise_1 + estimate.part6_stepwise_1 + bytes_of(U)"
+                " * estimate.part5_stepwise_1 + estimate.part7_stepwise_1 + estimate.part9_stepwise_1) / rate.memory,"
                 " (0.0 + estimate.part10_stepwise_1 + float(estimate.part3_stepwise_1) * 8.0 +"
                 " estimate.part10_stepwise_1 + float(4 * estimate.part5_stepwise_1 * tiles(E, 1)) * 8.0 +"
                 " float(estimate.part6_stepwise_1 * tiles(E, 1)) * estimate.part11_stepwise_1 +"
@@ -476,15 +5817,16 @@ DESCRIPTION = runtime.Description(
                 " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
                 " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
                 " (float(estimate.part4_stepwise_1) *"
-                " (600.0 * (2.0 + float(estimate.part14_stepwise_1) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part16_stepwise_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))) +"
-                " (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part3 if given.dlast else 0) + estimate.part0 +"
-                " estimate.part5 + estimate.part6 + estimate.part6 + bytes_of(U) * estimate.part7 + 4 * estimate.part7"
-                " + estimate.part9 + estimate.part5 + estimate.part11 + (estimate.part5 if want_dv else 0) +"
-                " estimate.part12 + estimate.part12 + 4 * estimate.part7 + 4 * estimate.part7 + estimate.part13) /"
-                " rate.memory, (0.0 + estimate.part14 + float(estimate.part3 if given.dlast else 0) * estimate.part15"
-                " + estimate.part14 + float(estimate.part5) * estimate.part16 + estimate.part17 + estimate.part17 +"
+                " (600.0 * (2.0 + float(estimate.part14_stepwise_1) / 4096.0) * fitted.scan_loop_latency + 0.0 /"
+                " rate.mma + estimate.part16_stepwise_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
+                " rate.clock))) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part3 if given.dlast else 0) +"
+                " estimate.part0 + estimate.part5 + estimate.part6 + estimate.part6 + bytes_of(U) * estimate.part7 + 4"
+                " * estimate.part7 + estimate.part9 + estimate.part5 + estimate.part11 +"
+                " (estimate.part5 if want_dv else 0) + estimate.part12 + estimate.part12 + 4 * estimate.part7 + 4 *"
+                " estimate.part7 + estimate.part13) / rate.memory,"
+                " (0.0 + estimate.part14 + float(estimate.part3 if given.dlast else 0) * estimate.part15 +"
+                " estimate.part14 + float(estimate.part5) * estimate.part16 + estimate.part17 + estimate.part17 +"
                 " float(bytes_of(U) * estimate.part7 * tiles(E, tile.e)) *"
                 " max(32.0 / float(bytes_of(U) * tile.h), 1.0) + estimate.part18 +"
                 " (estimate.part20 if abs(estimate.part20) >= 4.611686018427388e+18 else float(estimate.part9)) *"
@@ -496,8 +5838,8 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part23) / max(min(min(rate.registers /"
                 " (min(estimate.part24, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part4) * (600.0 / float(config.stages) + 400.0 + 0.0 / rate.mma + estimate.part25 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
+                " (float(estimate.part4) * ((600.0 / float(config.stages) + 400.0) * fitted.scan_replay_latency + 0.0"
+                " / rate.mma + estimate.part25 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
                 " (0.0 + (estimate.part0_tokens_row_flat_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_flat_2 +"
                 " estimate.part4_tokens_row_flat_2 + estimate.part2_tokens_row_flat_2 +"
@@ -703,12 +6045,15 @@ DESCRIPTION = runtime.Description(
                         " max(tile.h_1, config.warps_1 * gpu.warp_size) + 3 *"
                         " max(next_power_of_2(D) * tile.h_1 * tile.e_1, config.warps_1 * gpu.warp_size) + 6 *"
                         " max(next_power_of_2(D) * tile.h_1, config.warps_1 * gpu.warp_size) + 3 *"
-                        " max(tile.h_1 * tile.e_1, config.warps_1 * gpu.warp_size)) + 4.0 *"
+                        " max(tile.h_1 * tile.e_1, config.warps_1 * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
                         " max(estimate.part14_loop_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
                         " rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("estimate.part0_stepwise_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_stepwise_1", "B * G * R * E"),
                 ("estimate.part2_stepwise_1", "B * G * R * D"),
@@ -761,8 +6106,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part16_stepwise_1",
                     (
-                        "(float(2 * estimate.part14_stepwise_1) + 4.0 * max(estimate.part15_stepwise_1 - 255.0, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part14_stepwise_1) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part15_stepwise_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
+                        " rate.lanes"
                     ),
                 ),
                 ("launch.elements", "tile.h * next_power_of_2(D) * tile.e"),
@@ -828,10 +6174,12 @@ DESCRIPTION = runtime.Description(
                         " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 8 *"
                         " max(tile.h * tile.e, config.warps * gpu.warp_size) + 12 *"
                         " max(next_power_of_2(D) * tile.h, config.warps * gpu.warp_size) + 28 *"
-                        " max(tile.h, config.warps * gpu.warp_size)) + 4.0 * max(estimate.part24 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        " max(tile.h, config.warps * gpu.warp_size)) * fitted.scan_replay_issue + 4.0 *"
+                        " max(estimate.part24 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
+                ("fitted.scan_replay_latency", "3.0"),
+                ("fitted.scan_replay_issue", "6.0"),
                 (
                     "launch.elements_tokens_row_flat_2",
                     "max(tile.t_h_2, tile.t_2 * tile.g2_2 * next_power_of_2(R) * next_power_of_2(D))",
@@ -2659,6 +8007,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part71_row_2", "float(estimate.part6_row_2) * fitted.nest_dispatch / rate.clock"),
+                ("scan.plan", "1"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G"),
@@ -3183,7 +8532,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="ec14e0a2e8f8",
+            digest="ded44d3a7174",
             applies="next_power_of_2(D) > 32768",
             preferred="True",
             knobs=(
@@ -3254,7 +8603,6 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_2",
                 ),
-                runtime.Knob("stages_2", (1, 2, 3, 4), "1", group="_2"),
                 runtime.Knob(
                     "tile.d_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
@@ -3379,8 +8727,8 @@ DESCRIPTION = runtime.Description(
                         " else fit(R, min(2 * gpu.tile // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R *"
                         " cdiv(N, tile.t_2) * cdiv(G, tile.g2_2) // (2 * gpu.sms)))"
                         " if config.variant_2 == 'tokens'"
-                        " else fit(R, min(2 * gpu.tile // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R * B *"
-                        " cdiv(G, tile.g2_2) // (2 * gpu.sms))) if config.variant_2 == 'split' else 1"
+                        " else fit(R, min(2 * gpu.tile // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R *"
+                        " cdiv(G, tile.g2_2) * B // (2 * gpu.sms))) if config.variant_2 == 'split' else 1"
                     ),
                     alternatives=(
                         (
@@ -3392,7 +8740,7 @@ DESCRIPTION = runtime.Description(
                             " // 2 // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R * cdiv(N, tile.t_2) *"
                             " cdiv(G, tile.g2_2) // (2 * gpu.sms))) if config.variant_2 == 'tokens'"
                             " else fit(R, min(2 * gpu.tile // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), gpu.tile"
-                            " // 2 // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R * B * cdiv(G, tile.g2_2) //"
+                            " // 2 // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R * cdiv(G, tile.g2_2) * B //"
                             " (2 * gpu.sms))) if config.variant_2 == 'split' else 1"
                         ),
                         (
@@ -3402,8 +8750,8 @@ DESCRIPTION = runtime.Description(
                             " else fit(R, 4 * min(2 * gpu.tile // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R *"
                             " cdiv(N, tile.t_2) * cdiv(G, tile.g2_2) // (2 * gpu.sms)))"
                             " if config.variant_2 == 'tokens'"
-                            " else fit(R, 4 * min(2 * gpu.tile // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R * B"
-                            " * cdiv(G, tile.g2_2) // (2 * gpu.sms))) if config.variant_2 == 'split' else 1"
+                            " else fit(R, 4 * min(2 * gpu.tile // (tile.t_2 * tile.g2_2 * tile.d_2 * tile.e_2), R *"
+                            " cdiv(G, tile.g2_2) * B // (2 * gpu.sms))) if config.variant_2 == 'split' else 1"
                         ),
                     ),
                     group="_2",
@@ -3413,20 +8761,29 @@ DESCRIPTION = runtime.Description(
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
                         "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
-                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max(B * cdiv(G, tile.g2_2), 1))"
+                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max(cdiv(G, tile.g2_2) * B, 1))"
                         " if config.variant_2 == 'split' else"
                         " fit(cdiv(N, tile.t_2), (1 if next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(E) *"
-                        " next_power_of_2(R) >= 8192 else 2) * gpu.sms // max(B * cdiv(G, tile.g2_2), 1))"
+                        " next_power_of_2(R) >= 8192 else 2) * gpu.sms // max(cdiv(G, tile.g2_2) * B, 1))"
                     ),
                     alternatives=(
                         (
                             "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
-                            " else fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max(B * cdiv(G, tile.g2_2), 1)))"
+                            " else fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max(cdiv(G, tile.g2_2) * B, 1)))"
                             " if config.variant_2 == 'split'"
                             " else fit(cdiv(N, tile.t_2), 4 *"
                             " ((1 if next_power_of_2(D) * next_power_of_2(R) * next_power_of_2(E) * next_power_of_2(R)"
-                            " >= 8192 else 2) * gpu.sms // max(B * cdiv(G, tile.g2_2), 1)))"
+                            " >= 8192 else 2) * gpu.sms // max(cdiv(G, tile.g2_2) * B, 1)))"
                         ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'tokens_row' else (3 if launch.elements_tokens_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'tokens' else 1"
                     ),
                     group="_2",
                 ),
@@ -3478,19 +8835,19 @@ DESCRIPTION = runtime.Description(
                         " and cdiv(N, tile.t_2) * cdiv(G, tile.g2_2) * tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 *"
                         " tile.e_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
                         " if config.variant_2 == 'tokens'"
-                        " else (('late' if (B * cdiv(G, tile.g2_2) * split.t_2 * tile.t_2 * tile.g2_2 * tile.r_2 *"
+                        " else (('late' if (cdiv(G, tile.g2_2) * B * split.t_2 * tile.t_2 * tile.g2_2 * tile.r_2 *"
                         " tile.d_2 * tile.e_2 > 16384 * gpu.sms or cdiv(D, tile.d_2) > 2)"
-                        " and B * cdiv(G, tile.g2_2) * split.t_2 * tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 *"
+                        " and cdiv(G, tile.g2_2) * B * split.t_2 * tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 *"
                         " tile.e_2 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
                         " if config.variant_2 == 'split' else"
-                        " ('late' if (B * cdiv(G, tile.g2_2) * split.t_2 * tile.t_2 * tile.g2_2 * next_power_of_2(R) *"
+                        " ('late' if (cdiv(G, tile.g2_2) * B * split.t_2 * tile.t_2 * tile.g2_2 * next_power_of_2(R) *"
                         " next_power_of_2(D) * cdiv(max(E, 1),"
                         " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
-                        " and B * cdiv(G, tile.g2_2) * split.t_2 * tile.t_2 * tile.g2_2 * next_power_of_2(R) *"
+                        " and cdiv(G, tile.g2_2) * B * split.t_2 * tile.t_2 * tile.g2_2 * next_power_of_2(R) *"
                         " next_power_of_2(D) * cdiv(max(E, 1),"
                         " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
@@ -3503,55 +8860,53 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0_1 + estimate.part2_1 + estimate.part0_1 + 4 * estimate.part4_1 +"
-                " estimate.part5_1 + bytes_of(U) * estimate.part4_1 + bytes_of(T) * estimate.part6_1 + bytes_of(T) *"
-                " estimate.part6_1 + estimate.part8_1 + estimate.part9_1 + 4 * estimate.part6_1 + estimate.part10_1) /"
-                " rate.memory, (0.0 + estimate.part11_1 + float(estimate.part2_1) * 8.0 + estimate.part11_1 +"
-                " (estimate.part14_1 if abs(estimate.part14_1) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part4_1)) * 8.0 + float(estimate.part5_1) * estimate.part15_1 +"
-                " float(bytes_of(U) * estimate.part4_1) * max(32.0 / float(bytes_of(U)), 1.0) + estimate.part16_1 +"
-                " estimate.part16_1 + (4.0 * min(estimate.part17_1, estimate.part18_1)"
-                " if abs(4.0 * min(estimate.part17_1, estimate.part18_1)) >= 4.611686018427388e+18"
+                " overlapped(fitted.scan_dram * float(estimate.part0_1 + estimate.part2_1 + estimate.part0_1 + 4 *"
+                " estimate.part4_1 + estimate.part5_1 + bytes_of(U) * estimate.part4_1 + bytes_of(T) *"
+                " estimate.part6_1 + bytes_of(T) * estimate.part6_1 + estimate.part8_1 + 4 * estimate.part6_1 +"
+                " estimate.part9_1) / rate.memory, (0.0 + estimate.part10_1 + float(estimate.part2_1) * 8.0 +"
+                " estimate.part10_1 + (estimate.part13_1 if abs(estimate.part13_1) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part4_1)) * 8.0 + float(estimate.part5_1) * estimate.part14_1 +"
+                " float(bytes_of(U) * estimate.part4_1) * max(32.0 / float(bytes_of(U)), 1.0) + estimate.part15_1 +"
+                " estimate.part15_1 + (estimate.part16_1 if abs(estimate.part16_1) >= 4.611686018427388e+18"
                 " else float(estimate.part8_1)) * 8.0 +"
-                " (estimate.part19_1 if abs(estimate.part19_1) >= 4.611686018427388e+18 else float(estimate.part9_1))"
-                " * 8.0 + (estimate.part20_1 if abs(estimate.part20_1) >= 4.611686018427388e+18"
+                " (estimate.part17_1 if abs(estimate.part17_1) >= 4.611686018427388e+18"
                 " else float(4 * estimate.part6_1)) * 8.0 +"
-                " (estimate.part21_1 if abs(estimate.part21_1) >= 4.611686018427388e+18 else float(estimate.part10_1))"
-                " * 8.0) / rate.l2, float(estimate.part22_1 * estimate.part3_1) * (estimate.part25_1 + 0.0 / rate.mma)"
-                " / rate.clock, max(float(estimate.part22_1) /"
-                " max(min(min(rate.registers / (min(estimate.part24_1, 255.0) *"
+                " (estimate.part18_1 if abs(estimate.part18_1) >= 4.611686018427388e+18 else float(estimate.part9_1))"
+                " * 8.0) / rate.l2, float(estimate.part19_1 * estimate.part3_1) * (estimate.part22_1 + 0.0 / rate.mma)"
+                " / rate.clock, max(float(estimate.part19_1) /"
+                " max(min(min(rate.registers / (min(estimate.part21_1, 255.0) *"
                 " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
                 " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3_1) * (600.0 * (4.0 + float(estimate.part23_1) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part25_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
+                " (float(estimate.part3_1) * (600.0 * (4.0 + float(estimate.part20_1) / 4096.0) *"
+                " fitted.scan_loop_latency + 0.0 / rate.mma + estimate.part22_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
                 " (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part3 if given.dlast else 0) + estimate.part0 +"
-                " bytes_of(T) * estimate.part5 + estimate.part6 + estimate.part6 + bytes_of(U) * estimate.part7 + 4 *"
-                " estimate.part7 + estimate.part9 + estimate.part10 + estimate.part11 + 4 * estimate.part5 +"
-                " estimate.part12) / rate.memory, (0.0 + estimate.part13 + float(estimate.part3 if given.dlast else 0)"
-                " * 8.0 + estimate.part13 + float(bytes_of(T) * estimate.part5) * estimate.part14 + estimate.part15 +"
-                " estimate.part15 + float(bytes_of(U) * estimate.part7 * tiles(E, 1)) *"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part3 if given.dlast else 0) +"
+                " estimate.part0 + bytes_of(T) * estimate.part5 + estimate.part6 + estimate.part6 + bytes_of(U) *"
+                " estimate.part7 + 4 * estimate.part7 + estimate.part8 + estimate.part9 + 4 * estimate.part5 +"
+                " estimate.part10) / rate.memory, (0.0 + estimate.part11 + float(estimate.part3 if given.dlast else 0)"
+                " * 8.0 + estimate.part11 + float(bytes_of(T) * estimate.part5) * estimate.part12 + estimate.part13 +"
+                " estimate.part13 + float(bytes_of(U) * estimate.part7 * tiles(E, 1)) *"
                 " max(32.0 / float(bytes_of(U)), 1.0) + float(4 * estimate.part7 * tiles(E, 1)) * 8.0 +"
-                " (estimate.part18 if abs(estimate.part18) >= 4.611686018427388e+18 else float(estimate.part9)) * 8.0"
-                " + float(estimate.part10) * estimate.part14 +"
-                " (estimate.part19 if abs(estimate.part19) >= 4.611686018427388e+18 else float(estimate.part11)) * 8.0"
-                " + (estimate.part20 if abs(estimate.part20) >= 4.611686018427388e+18 else float(4 * estimate.part5))"
-                " * 8.0 + float(estimate.part12) * 8.0) / rate.l2, float(estimate.part21 * estimate.part4) *"
-                " (estimate.part24 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part21) / max(min(min(rate.registers /"
-                " (min(estimate.part23, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+                " float(estimate.part8) * estimate.part12 +"
+                " (estimate.part16 if abs(estimate.part16) >= 4.611686018427388e+18 else float(estimate.part9)) * 8.0"
+                " + (estimate.part17 if abs(estimate.part17) >= 4.611686018427388e+18 else float(4 * estimate.part5))"
+                " * 8.0 + float(estimate.part10) * 8.0) / rate.l2, float(estimate.part18 * estimate.part4) *"
+                " (estimate.part21 + 0.0 / rate.mma) / rate.clock,"
+                " max(float(estimate.part18) / max(min(min(rate.registers /"
+                " (min(estimate.part20, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part4) * (600.0 * (4.0 + float(estimate.part22) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part24 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
+                " (float(estimate.part4) * (600.0 * (4.0 + float(estimate.part19) / 4096.0) * fitted.scan_loop_latency"
+                " + 0.0 / rate.mma + estimate.part21 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
                 " (0.0 + (estimate.part0_tokens_row_2 +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_2 + estimate.part3_tokens_row_2 *"
-                " max(1.0 - estimate.part4_tokens_row_2 / max(estimate.part3_tokens_row_2, 1.0), 0.0) +"
-                " estimate.part5_tokens_row_2 + float(estimate.part6_tokens_row_2 * bytes_of(U)) +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_2 + estimate.part4_tokens_row_2 *"
+                " max(1.0 - estimate.part5_tokens_row_2 / max(estimate.part4_tokens_row_2, 1.0), 0.0) +"
+                " estimate.part6_tokens_row_2 + float(estimate.part7_tokens_row_2 * bytes_of(U)) +"
                 " estimate.part9_tokens_row_2 + float(estimate.part11_tokens_row_2 * bytes_of(T)) +"
                 " float(estimate.part11_tokens_row_2 * bytes_of(T)) + estimate.part12_tokens_row_2 +"
-                " estimate.part12_tokens_row_2 + float(estimate.part6_tokens_row_2 * 4) + estimate.part9_tokens_row_2"
-                " + estimate.part5_tokens_row_2 + (0.0 + (estimate.part5_tokens_row_2 if want_dq else 0.0) +"
-                " (estimate.part5_tokens_row_2 if want_dk else 0.0))) / rate.memory, estimate.part100_tokens_row_2,"
+                " estimate.part12_tokens_row_2 + float(estimate.part7_tokens_row_2 * 4) + estimate.part9_tokens_row_2"
+                " + estimate.part6_tokens_row_2 + (0.0 + (estimate.part6_tokens_row_2 if want_dq else 0.0) +"
+                " (estimate.part6_tokens_row_2 if want_dk else 0.0))) / rate.memory, estimate.part100_tokens_row_2,"
                 " estimate.part121_tokens_row_2, (estimate.part122_tokens_row_2 *"
                 " (estimate.part123_tokens_row_2 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part55_tokens_row_2)) * 1.0 +"
@@ -3565,13 +8920,13 @@ DESCRIPTION = runtime.Description(
                 " estimate.part125_tokens_row_2) if want_dq or want_dk else 0.0) +"
                 " (estimate.part0_tokens_row_2 + overlapped(fitted.nest_dram *"
                 " (0.0 + estimate.part1_tokens_row_2 *"
-                " max(1.0 - estimate.part4_tokens_row_2 / max(estimate.part1_tokens_row_2, 1.0), 0.0) +"
+                " max(1.0 - estimate.part5_tokens_row_2 / max(estimate.part1_tokens_row_2, 1.0), 0.0) +"
                 " estimate.part127_tokens_row_2 + estimate.part129_tokens_row_2 + estimate.part131_tokens_row_2 +"
                 " estimate.part132_tokens_row_2 + float(estimate.part133_tokens_row_2 * bytes_of(U)) *"
-                " max(1.0 - estimate.part4_tokens_row_2 /"
+                " max(1.0 - estimate.part5_tokens_row_2 /"
                 " max(float(estimate.part133_tokens_row_2 * bytes_of(U)), 1.0), 0.0) + estimate.part131_tokens_row_2 +"
                 " estimate.part127_tokens_row_2 + float(estimate.part133_tokens_row_2 * 4) *"
-                " max(1.0 - estimate.part4_tokens_row_2 / max(float(estimate.part133_tokens_row_2 * 4), 1.0), 0.0) +"
+                " max(1.0 - estimate.part5_tokens_row_2 / max(float(estimate.part133_tokens_row_2 * 4), 1.0), 0.0) +"
                 " estimate.part129_tokens_row_2 + estimate.part132_tokens_row_2 +"
                 " (0.0 + (float(estimate.part133_tokens_row_2 * 4) if want_dg else 0.0) +"
                 " (float(estimate.part133_tokens_row_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
@@ -3587,27 +8942,27 @@ DESCRIPTION = runtime.Description(
                 " if want_dg or want_dbeta else 0.0) if config.variant_2 == 'tokens_row'"
                 " else 0.0 + (estimate.part0_tokens_2 +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part2_tokens_2 * max(1.0 - estimate.part3_tokens_2 / max(estimate.part2_tokens_2, 1.0),"
-                " 0.0) + 1.0 * estimate.part2_tokens_2 *"
-                " max(1.0 - estimate.part3_tokens_2 / max(estimate.part2_tokens_2 * estimate.part73_tokens_2, 1.0),"
-                " 0.0)) + estimate.part75_tokens_2 + estimate.part75_tokens_2 + estimate.part78_tokens_2 +"
+                " (estimate.part3_tokens_2 * max(1.0 - estimate.part4_tokens_2 / max(estimate.part3_tokens_2, 1.0),"
+                " 0.0) + 1.0 * estimate.part3_tokens_2 *"
+                " max(1.0 - estimate.part4_tokens_2 / max(estimate.part3_tokens_2 * estimate.part74_tokens_2, 1.0),"
+                " 0.0)) + estimate.part76_tokens_2 + estimate.part76_tokens_2 + estimate.part78_tokens_2 +"
                 " estimate.part81_tokens_2 + estimate.part81_tokens_2 + estimate.part82_tokens_2 +"
                 " estimate.part82_tokens_2 + estimate.part78_tokens_2 +"
                 " (float(estimate.part83_tokens_2 * bytes_of(U)) + 1.0 * float(estimate.part83_tokens_2 * bytes_of(U))"
-                " * max(1.0 - estimate.part3_tokens_2 /"
-                " max(float(estimate.part83_tokens_2 * bytes_of(U)) * estimate.part73_tokens_2, 1.0), 0.0)) +"
+                " * max(1.0 - estimate.part4_tokens_2 /"
+                " max(float(estimate.part83_tokens_2 * bytes_of(U)) * estimate.part74_tokens_2, 1.0), 0.0)) +"
                 " (float(estimate.part83_tokens_2 * 4) + 1.0 * float(estimate.part83_tokens_2 * 4) *"
-                " max(1.0 - estimate.part3_tokens_2 /"
-                " max(float(estimate.part83_tokens_2 * 4) * estimate.part73_tokens_2, 1.0), 0.0)) +"
-                " estimate.part84_tokens_2 + (0.0 + (estimate.part74_tokens_2 if want_dq else 0.0) +"
-                " (estimate.part74_tokens_2 if want_dk else 0.0))) / rate.memory, estimate.part107_tokens_2,"
+                " max(1.0 - estimate.part4_tokens_2 /"
+                " max(float(estimate.part83_tokens_2 * 4) * estimate.part74_tokens_2, 1.0), 0.0)) +"
+                " estimate.part84_tokens_2 + (0.0 + (estimate.part75_tokens_2 if want_dq else 0.0) +"
+                " (estimate.part75_tokens_2 if want_dk else 0.0))) / rate.memory, estimate.part107_tokens_2,"
                 " estimate.part138_tokens_2, (estimate.part139_tokens_2 *"
                 " (estimate.part143_tokens_2 * fitted.nest_memory_latency +"
                 " (0.0 + float(cdiv(D, tile.d_2)) * estimate.part144_tokens_2 + 0.0 + 0.0 + float(cdiv(D, tile.d_2)) *"
                 " (0.0 + estimate.part145_tokens_2) + 0.0 + 0.0 + float(cdiv(D, tile.d_2)) *"
                 " (estimate.part144_tokens_2 + estimate.part145_tokens_2) + 1.0 *"
-                " (0.0 + log2(float(estimate.part14_tokens_2)) * 1.0 + log2(float(estimate.part14_tokens_2)) * 1.0 +"
-                " log2(float(estimate.part14_tokens_2)) * 1.0 + log2(float(estimate.part14_tokens_2)) * 1.0)) *"
+                " (0.0 + log2(float(estimate.part15_tokens_2)) * 1.0 + log2(float(estimate.part15_tokens_2)) * 1.0 +"
+                " log2(float(estimate.part15_tokens_2)) * 1.0 + log2(float(estimate.part15_tokens_2)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part137_tokens_2 * estimate.part146_tokens_2 +"
                 " estimate.part106_tokens_2) + max(estimate.part139_tokens_2 * estimate.part143_tokens_2 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part147_tokens_2) + fitted.nest_not_overlapped *"
@@ -3616,14 +8971,14 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part178_tokens_2 + estimate.part178_tokens_2 +"
                 " estimate.part180_tokens_2 + estimate.part182_tokens_2 +"
                 " (estimate.part183_tokens_2 + 1.0 * float(estimate.part181_tokens_2 * 4) *"
-                " max(1.0 - estimate.part3_tokens_2 /"
+                " max(1.0 - estimate.part4_tokens_2 /"
                 " max(float(estimate.part181_tokens_2 * 4) * estimate.part177_tokens_2, 1.0), 0.0)) +"
                 " estimate.part180_tokens_2 + estimate.part182_tokens_2 + estimate.part183_tokens_2 +"
-                " estimate.part84_tokens_2 * max(1.0 - estimate.part3_tokens_2 / max(estimate.part84_tokens_2, 1.0),"
+                " estimate.part84_tokens_2 * max(1.0 - estimate.part4_tokens_2 / max(estimate.part84_tokens_2, 1.0),"
                 " 0.0) + float(estimate.part184_tokens_2 * 4) *"
-                " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part184_tokens_2 * 4), 1.0), 0.0) +"
+                " max(1.0 - estimate.part4_tokens_2 / max(float(estimate.part184_tokens_2 * 4), 1.0), 0.0) +"
                 " float(estimate.part184_tokens_2 * bytes_of(U)) *"
-                " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part184_tokens_2 * bytes_of(U)), 1.0), 0.0) +"
+                " max(1.0 - estimate.part4_tokens_2 / max(float(estimate.part184_tokens_2 * bytes_of(U)), 1.0), 0.0) +"
                 " (0.0 + (float(estimate.part184_tokens_2 * 4) if want_dg else 0.0) +"
                 " (float(estimate.part184_tokens_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
                 " estimate.part191_tokens_2, estimate.part208_tokens_2,"
@@ -3639,27 +8994,27 @@ DESCRIPTION = runtime.Description(
                 " or want_dbeta else 0.0) if config.variant_2 == 'tokens'"
                 " else 0.0 + (estimate.part0_split_2 +"
                 " overlapped(fitted.nest_dram * (0.0 +"
-                " (estimate.part1_split_2 * max(1.0 - estimate.part2_split_2 / max(estimate.part1_split_2, 1.0), 0.0)"
-                " + 1.0 * estimate.part1_split_2 * max(1.0 - estimate.part2_split_2 /"
-                " max(estimate.part1_split_2 * estimate.part72_split_2, 1.0), 0.0)) + estimate.part74_split_2 +"
-                " estimate.part74_split_2 + estimate.part77_split_2 + estimate.part80_split_2 +"
+                " (estimate.part3_split_2 * max(1.0 - estimate.part4_split_2 / max(estimate.part3_split_2, 1.0), 0.0)"
+                " + 1.0 * estimate.part3_split_2 * max(1.0 - estimate.part4_split_2 /"
+                " max(estimate.part3_split_2 * estimate.part73_split_2, 1.0), 0.0)) + estimate.part75_split_2 +"
+                " estimate.part75_split_2 + estimate.part77_split_2 + estimate.part80_split_2 +"
                 " estimate.part80_split_2 + estimate.part81_split_2 + estimate.part81_split_2 +"
                 " estimate.part77_split_2 + (float(estimate.part82_split_2 * bytes_of(U)) + 1.0 *"
                 " float(estimate.part82_split_2 * bytes_of(U)) *"
-                " max(1.0 - estimate.part2_split_2 /"
-                " max(float(estimate.part82_split_2 * bytes_of(U)) * estimate.part72_split_2, 1.0), 0.0)) +"
+                " max(1.0 - estimate.part4_split_2 /"
+                " max(float(estimate.part82_split_2 * bytes_of(U)) * estimate.part73_split_2, 1.0), 0.0)) +"
                 " (float(estimate.part82_split_2 * 4) + 1.0 * float(estimate.part82_split_2 * 4) *"
-                " max(1.0 - estimate.part2_split_2 /"
-                " max(float(estimate.part82_split_2 * 4) * estimate.part72_split_2, 1.0), 0.0)) +"
-                " (0.0 + (estimate.part73_split_2 if want_dq else 0.0) +"
-                " (estimate.part73_split_2 if want_dk else 0.0))) / rate.memory, estimate.part108_split_2,"
+                " max(1.0 - estimate.part4_split_2 /"
+                " max(float(estimate.part82_split_2 * 4) * estimate.part73_split_2, 1.0), 0.0)) +"
+                " (0.0 + (estimate.part74_split_2 if want_dq else 0.0) +"
+                " (estimate.part74_split_2 if want_dk else 0.0))) / rate.memory, estimate.part108_split_2,"
                 " estimate.part135_split_2, (estimate.part137_split_2 *"
                 " (estimate.part142_split_2 * fitted.nest_memory_latency +"
                 " (0.0 + float(estimate.part87_split_2) * estimate.part143_split_2 + 0.0 + 0.0 + 0.0 + 0.0 +"
                 " float(estimate.part87_split_2) * (0.0 + estimate.part144_split_2) + estimate.part106_split_2 *"
-                " (estimate.part143_split_2 + log2(float(estimate.part14_split_2)) * 1.0 +"
-                " log2(float(estimate.part14_split_2)) * 1.0 + log2(float(estimate.part14_split_2)) * 1.0 +"
-                " estimate.part144_split_2 + log2(float(estimate.part14_split_2)) * 1.0) + 0.0 + 0.0) *"
+                " (estimate.part143_split_2 + log2(float(estimate.part16_split_2)) * 1.0 +"
+                " log2(float(estimate.part16_split_2)) * 1.0 + log2(float(estimate.part16_split_2)) * 1.0 +"
+                " estimate.part144_split_2 + log2(float(estimate.part16_split_2)) * 1.0) + 0.0 + 0.0) *"
                 " fitted.nest_shuffle_latency + estimate.part134_split_2 * estimate.part145_split_2 +"
                 " estimate.part107_split_2) + max(estimate.part137_split_2 * estimate.part142_split_2 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part146_split_2) + fitted.nest_not_overlapped *"
@@ -3668,13 +9023,13 @@ DESCRIPTION = runtime.Description(
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part177_split_2 + estimate.part177_split_2 +"
                 " estimate.part179_split_2 + estimate.part181_split_2 +"
                 " (estimate.part182_split_2 + 1.0 * float(estimate.part180_split_2 * 4) *"
-                " max(1.0 - estimate.part2_split_2 /"
+                " max(1.0 - estimate.part4_split_2 /"
                 " max(float(estimate.part180_split_2 * 4) * estimate.part176_split_2, 1.0), 0.0)) +"
                 " estimate.part179_split_2 + estimate.part181_split_2 + estimate.part182_split_2 +"
                 " float(estimate.part183_split_2 * 4) *"
-                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part183_split_2 * 4), 1.0), 0.0) +"
+                " max(1.0 - estimate.part4_split_2 / max(float(estimate.part183_split_2 * 4), 1.0), 0.0) +"
                 " float(estimate.part183_split_2 * bytes_of(U)) *"
-                " max(1.0 - estimate.part2_split_2 / max(float(estimate.part183_split_2 * bytes_of(U)), 1.0), 0.0) +"
+                " max(1.0 - estimate.part4_split_2 / max(float(estimate.part183_split_2 * bytes_of(U)), 1.0), 0.0) +"
                 " (0.0 + (float(estimate.part183_split_2 * 4) if want_dg else 0.0) +"
                 " (float(estimate.part183_split_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
                 " estimate.part192_split_2, estimate.part209_split_2,"
@@ -3689,62 +9044,62 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part192_split_2 + estimate.part209_split_2 + estimate.part213_split_2) if want_dg"
                 " or want_dbeta else 0.0) if config.variant_2 == 'split'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_row_2 *"
-                " max(1.0 - estimate.part1_row_2 / max(estimate.part0_row_2, 1.0), 0.0) + estimate.part2_row_2 +"
-                " float(estimate.part3_row_2 * bytes_of(U)) + estimate.part6_row_2 +"
-                " float(estimate.part7_row_2 * bytes_of(T)) + float(estimate.part7_row_2 * bytes_of(T)) +"
-                " estimate.part8_row_2 + estimate.part8_row_2 + float(estimate.part3_row_2 * 4) + estimate.part6_row_2"
-                " + estimate.part2_row_2 + (0.0 + (estimate.part2_row_2 if want_dq else 0.0) +"
-                " (estimate.part2_row_2 if want_dk else 0.0) + (float(estimate.part9_row_2 * 4) if want_dg else 0.0) +"
-                " (float(estimate.part9_row_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
-                " estimate.part74_row_2, estimate.part111_row_2,"
-                " (estimate.part112_row_2 * (estimate.part113_row_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part11_row_2) *"
-                " (0.0 + log2(float(estimate.part40_row_2)) * 1.0 + log2(float(estimate.part39_row_2)) * 1.0 +"
-                " log2(float(estimate.part39_row_2)) * 1.0 +"
-                " log2(float(estimate.part50_row_2 * estimate.part40_row_2)) * 1.0 +"
-                " log2(float(estimate.part39_row_2)) * 1.0 + log2(float(estimate.part39_row_2)) * 1.0 +"
-                " log2(float(estimate.part50_row_2 * estimate.part39_row_2)) * 1.0 +"
-                " log2(float(estimate.part50_row_2)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
-                " estimate.part110_row_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part73_row_2) + max(estimate.part112_row_2 * estimate.part113_row_2 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part114_row_2) + fitted.nest_not_overlapped *"
-                " (estimate.part74_row_2 + estimate.part111_row_2 + estimate.part114_row_2) if want_dq or want_dk"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part2_row_2 *"
+                " max(1.0 - estimate.part3_row_2 / max(estimate.part2_row_2, 1.0), 0.0) + estimate.part4_row_2 +"
+                " float(estimate.part5_row_2 * bytes_of(U)) + estimate.part7_row_2 +"
+                " float(estimate.part8_row_2 * bytes_of(T)) + float(estimate.part8_row_2 * bytes_of(T)) +"
+                " estimate.part9_row_2 + estimate.part9_row_2 + float(estimate.part5_row_2 * 4) + estimate.part7_row_2"
+                " + estimate.part4_row_2 + (0.0 + (estimate.part4_row_2 if want_dq else 0.0) +"
+                " (estimate.part4_row_2 if want_dk else 0.0) + (float(estimate.part10_row_2 * 4) if want_dg else 0.0)"
+                " + (float(estimate.part10_row_2 * bytes_of(U)) if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part75_row_2, estimate.part112_row_2,"
+                " (estimate.part113_row_2 * (estimate.part114_row_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part12_row_2) *"
+                " (0.0 + log2(float(estimate.part41_row_2)) * 1.0 + log2(float(estimate.part40_row_2)) * 1.0 +"
+                " log2(float(estimate.part40_row_2)) * 1.0 +"
+                " log2(float(estimate.part51_row_2 * estimate.part41_row_2)) * 1.0 +"
+                " log2(float(estimate.part40_row_2)) * 1.0 + log2(float(estimate.part40_row_2)) * 1.0 +"
+                " log2(float(estimate.part51_row_2 * estimate.part40_row_2)) * 1.0 +"
+                " log2(float(estimate.part51_row_2)) * 1.0) + 0.0) * fitted.nest_shuffle_latency +"
+                " estimate.part111_row_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part74_row_2) + max(estimate.part113_row_2 * estimate.part114_row_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part115_row_2) + fitted.nest_not_overlapped *"
+                " (estimate.part75_row_2 + estimate.part112_row_2 + estimate.part115_row_2) if want_dq or want_dk"
                 " or want_dg or want_dbeta else 0.0))"
             ),
             terms=(
+                ("aligned.readout_7", "True"),
+                ("bytes.readout_7", "4"),
+                ("stride3.readout_7", "G * R * D if N > 1 else 0"),
+                ("stride2.readout_7", "D if G * R > 1 else 0"),
+                ("stride1.readout_7", "1 if D > 1 else 0"),
+                ("span.readout_7", "N * G * R * D"),
+                ("aligned.readout_8", "True"),
+                ("bytes.readout_8", "4"),
+                ("stride3.readout_8", "G * R * E if N > 1 else 0"),
+                ("stride2.readout_8", "E if G * R > 1 else 0"),
+                ("stride1.readout_8", "1 if E > 1 else 0"),
+                ("span.readout_8", "N * G * R * E"),
                 ("aligned.s_steps", "True"),
                 ("bytes.s_steps", "4"),
-                ("stride4.s_steps", "G * R * D * E if N + B + 1 > 1 else 0"),
+                ("stride4.s_steps", "G * R * D * E if N > 1 else 0"),
                 ("stride3.s_steps", "D * E if G * R > 1 else 0"),
                 ("stride2.s_steps", "E if D > 1 else 0"),
                 ("stride1.s_steps", "1 if E > 1 else 0"),
-                ("span.s_steps", "(N + B + 1) * G * R * D * E"),
-                ("aligned.readout_5", "True"),
-                ("bytes.readout_5", "4"),
-                ("stride3.readout_5", "G * R * D if N > 1 else 0"),
-                ("stride2.readout_5", "D if G * R > 1 else 0"),
-                ("stride1.readout_5", "1 if D > 1 else 0"),
-                ("span.readout_5", "N * G * R * D"),
-                ("aligned.readout_6", "True"),
-                ("bytes.readout_6", "4"),
-                ("stride3.readout_6", "G * R * E if N > 1 else 0"),
-                ("stride2.readout_6", "E if G * R > 1 else 0"),
-                ("stride1.readout_6", "1 if E > 1 else 0"),
-                ("span.readout_6", "N * G * R * E"),
+                ("span.s_steps", "N * G * R * D * E"),
                 ("aligned.ds_steps", "True"),
                 ("bytes.ds_steps", "4"),
-                ("stride4.ds_steps", "G * R * D * E if N + B + 1 > 1 else 0"),
+                ("stride4.ds_steps", "G * R * D * E if N > 1 else 0"),
                 ("stride3.ds_steps", "D * E if G * R > 1 else 0"),
                 ("stride2.ds_steps", "E if D > 1 else 0"),
                 ("stride1.ds_steps", "1 if E > 1 else 0"),
-                ("span.ds_steps", "(N + B + 1) * G * R * D * E"),
-                ("aligned.dchange", "True"),
-                ("bytes.dchange", "4"),
-                ("stride3.dchange", "G * R * E if N > 1 else 0"),
-                ("stride2.dchange", "E if G * R > 1 else 0"),
-                ("stride1.dchange", "1 if E > 1 else 0"),
-                ("span.dchange", "N * G * R * E"),
+                ("span.ds_steps", "N * G * R * D * E"),
+                ("aligned.dchange_2", "True"),
+                ("bytes.dchange_2", "4"),
+                ("stride3.dchange_2", "G * R * E if N > 1 else 0"),
+                ("stride2.dchange_2", "E if G * R > 1 else 0"),
+                ("stride1.dchange_2", "1 if E > 1 else 0"),
+                ("span.dchange_2", "N * G * R * E"),
                 ("estimate.part0_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_1", "B * G * R * D"),
                 ("estimate.part2_1", "4 * estimate.part1_1 * E if given.first else 0"),
@@ -3752,44 +9107,50 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4_1", "min(B * G * R * estimate.part3_1, N * G * R)"),
                 ("estimate.part5_1", "bytes_of(T) * min(estimate.part1_1 * estimate.part3_1, N * G * D)"),
                 ("estimate.part6_1", "min(B * G * R * E * estimate.part3_1, N * G * R * E)"),
-                ("estimate.part7_1", "(N + B + 1) * G * R * D * E"),
-                ("estimate.part8_1", "4 * min(estimate.part1_1 * E, estimate.part7_1)"),
-                ("estimate.part9_1", "4 * min(estimate.part1_1 * estimate.part3_1, N * G * R * D)"),
-                ("estimate.part10_1", "4 * min(estimate.part1_1 * E * estimate.part3_1, estimate.part7_1)"),
-                ("estimate.part11_1", "float(estimate.part0_1 * tiles(G * R, 1)) * 8.0"),
-                ("estimate.part12_1", "float(B) * float(G * R)"),
-                ("estimate.part13_1", "float(N) * float(G * R)"),
-                ("estimate.part14_1", "4.0 * min(estimate.part12_1 * float(estimate.part3_1), estimate.part13_1)"),
-                ("estimate.part15_1", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part16_1", "float(bytes_of(T) * estimate.part6_1) * estimate.part15_1"),
-                ("estimate.part17_1", "estimate.part12_1 * float(D) * float(E)"),
-                ("estimate.part18_1", "float(N + B + 1) * float(G * R) * float(D) * float(E)"),
+                ("estimate.part7_1", "N * G * R * D"),
+                ("estimate.part8_1", "4 * min(estimate.part1_1 * estimate.part3_1, estimate.part7_1)"),
+                ("estimate.part9_1", "4 * min(estimate.part1_1 * E * estimate.part3_1, estimate.part7_1 * E)"),
+                ("estimate.part10_1", "float(estimate.part0_1 * tiles(G * R, 1)) * 8.0"),
+                ("estimate.part11_1", "float(B) * float(G * R)"),
+                ("estimate.part12_1", "float(N) * float(G * R)"),
+                ("estimate.part13_1", "4.0 * min(estimate.part11_1 * float(estimate.part3_1), estimate.part12_1)"),
+                ("estimate.part14_1", "max(32.0 / float(bytes_of(T)), 1.0)"),
+                ("estimate.part15_1", "float(bytes_of(T) * estimate.part6_1) * estimate.part14_1"),
                 (
-                    "estimate.part19_1",
-                    "4.0 * min(estimate.part12_1 * float(D) * float(estimate.part3_1), estimate.part13_1 * float(D))",
+                    "estimate.part16_1",
+                    "4.0 * min(estimate.part11_1 * float(D) * float(estimate.part3_1), estimate.part12_1 * float(D))",
                 ),
+                (
+                    "estimate.part17_1",
+                    "4.0 * min(estimate.part11_1 * float(E) * float(estimate.part3_1), estimate.part12_1 * float(E))",
+                ),
+                (
+                    "estimate.part18_1",
+                    (
+                        "4.0 * min(estimate.part11_1 * float(D) * float(E) * float(estimate.part3_1),"
+                        " estimate.part12_1 * float(D) * float(E))"
+                    ),
+                ),
+                ("estimate.part19_1", "cdiv(tiles(B, 1) * tiles(G * R, 1), gpu.sms)"),
                 (
                     "estimate.part20_1",
-                    "4.0 * min(estimate.part12_1 * float(E) * float(estimate.part3_1), estimate.part13_1 * float(E))",
-                ),
-                ("estimate.part21_1", "4.0 * min(estimate.part17_1 * float(estimate.part3_1), estimate.part18_1)"),
-                ("estimate.part22_1", "cdiv(tiles(B, 1) * tiles(G * R, 1), gpu.sms)"),
-                (
-                    "estimate.part23_1",
                     (
-                        "21 * max(1, config.warps_1 * gpu.warp_size) + 4 * max(D * E, config.warps_1 * gpu.warp_size)"
+                        "19 * max(1, config.warps_1 * gpu.warp_size) + 4 * max(D * E, config.warps_1 * gpu.warp_size)"
                         " + 6 * max(D, config.warps_1 * gpu.warp_size) + 4 * max(E, config.warps_1 * gpu.warp_size)"
                     ),
                 ),
-                ("estimate.part24_1", "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)"),
+                ("estimate.part21_1", "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)"),
                 (
-                    "estimate.part25_1",
+                    "estimate.part22_1",
                     (
-                        "(float(2 * estimate.part23_1) + 4.0 * max(estimate.part24_1 - 255.0, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part20_1) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part21_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * G * R * E"),
                 ("estimate.part2", "B * G * R * D"),
@@ -3798,33 +9159,33 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part5", "min(estimate.part1 * estimate.part4, N * G * R * E)"),
                 ("estimate.part6", "bytes_of(T) * min(estimate.part2 * estimate.part4, N * G * D)"),
                 ("estimate.part7", "min(B * G * R * estimate.part4, N * G * R)"),
-                ("estimate.part8", "(N + B + 1) * G * R * D * E"),
-                ("estimate.part9", "4 * min(estimate.part1 * D, estimate.part8)"),
-                ("estimate.part10", "bytes_of(T) * estimate.part5 if want_dv else 0"),
-                ("estimate.part11", "4 * min(estimate.part1 * D * estimate.part4, estimate.part8)"),
-                ("estimate.part12", "estimate.part3 if given.first and want_dfirst else 0"),
-                ("estimate.part13", "float(estimate.part0 * tiles(G * R, 1) * tiles(E, 1)) * 8.0"),
-                ("estimate.part14", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part15", "float(estimate.part6 * tiles(E, 1)) * estimate.part14"),
-                ("estimate.part16", "float(B) * float(G * R) * float(E)"),
-                ("estimate.part17", "float(N + B + 1) * float(G * R) * float(D) * float(E)"),
-                ("estimate.part18", "4.0 * min(estimate.part16 * float(D), estimate.part17)"),
-                ("estimate.part19", "4.0 * min(estimate.part16 * float(D) * float(estimate.part4), estimate.part17)"),
+                ("estimate.part8", "bytes_of(T) * estimate.part5 if want_dv else 0"),
+                ("estimate.part9", "4 * min(estimate.part1 * D * estimate.part4, N * G * R * D * E)"),
+                ("estimate.part10", "estimate.part3 if given.first and want_dfirst else 0"),
+                ("estimate.part11", "float(estimate.part0 * tiles(G * R, 1) * tiles(E, 1)) * 8.0"),
+                ("estimate.part12", "max(32.0 / float(bytes_of(T)), 1.0)"),
+                ("estimate.part13", "float(estimate.part6 * tiles(E, 1)) * estimate.part12"),
+                ("estimate.part14", "float(B) * float(G * R) * float(E)"),
+                ("estimate.part15", "float(N) * float(G * R)"),
                 (
-                    "estimate.part20",
-                    "4.0 * min(estimate.part16 * float(estimate.part4), float(N) * float(G * R) * float(E))",
-                ),
-                ("estimate.part21", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, 1), gpu.sms)"),
-                (
-                    "estimate.part22",
-                    "32 * max(1, config.warps * gpu.warp_size) + 17 * max(D, config.warps * gpu.warp_size)",
-                ),
-                ("estimate.part23", "32.0 + 12288.0 / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part24",
+                    "estimate.part16",
                     (
-                        "(float(2 * estimate.part22) + 4.0 * max(estimate.part23 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        "4.0 * min(estimate.part14 * float(D) * float(estimate.part4), estimate.part15 * float(D) *"
+                        " float(E))"
+                    ),
+                ),
+                ("estimate.part17", "4.0 * min(estimate.part14 * float(estimate.part4), estimate.part15 * float(E))"),
+                ("estimate.part18", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, 1), gpu.sms)"),
+                (
+                    "estimate.part19",
+                    "31 * max(1, config.warps * gpu.warp_size) + 17 * max(D, config.warps * gpu.warp_size)",
+                ),
+                ("estimate.part20", "32.0 + 12288.0 / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part21",
+                    (
+                        "(float(2 * estimate.part19) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part20 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 (
@@ -3840,25 +9201,28 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part1_tokens_row_2", "float(min(1, B + 1) * 4)"),
                 ("estimate.part2_tokens_row_2", "G * D * N * R"),
-                ("estimate.part3_tokens_row_2", "float(min(estimate.part2_tokens_row_2, N * G * R * D) * 4)"),
+                ("estimate.part3_tokens_row_2", "N * G * R * D"),
                 (
                     "estimate.part4_tokens_row_2",
+                    "float(min(estimate.part2_tokens_row_2, estimate.part3_tokens_row_2) * 4)",
+                ),
+                (
+                    "estimate.part5_tokens_row_2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part5_tokens_row_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
-                ("estimate.part6_tokens_row_2", "min(G * N * R, N * G * R)"),
-                ("estimate.part7_tokens_row_2", "(N + B + 1) * G * R * D * E"),
+                ("estimate.part6_tokens_row_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part7_tokens_row_2", "min(G * N * R, N * G * R)"),
                 (
                     "estimate.part8_tokens_row_2",
-                    "float(min(estimate.part2_tokens_row_2 * E, estimate.part7_tokens_row_2) * 4)",
+                    "float(min(estimate.part2_tokens_row_2 * E, estimate.part3_tokens_row_2 * E) * 4)",
                 ),
                 (
                     "estimate.part9_tokens_row_2",
                     (
-                        "estimate.part8_tokens_row_2 * max(1.0 - estimate.part4_tokens_row_2 /"
+                        "estimate.part8_tokens_row_2 * max(1.0 - estimate.part5_tokens_row_2 /"
                         " max(estimate.part8_tokens_row_2, 1.0), 0.0)"
                     ),
                 ),
@@ -3868,7 +9232,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part12_tokens_row_2",
                     (
                         "float(estimate.part11_tokens_row_2 * 4) *"
-                        " max(1.0 - estimate.part4_tokens_row_2 / max(float(estimate.part11_tokens_row_2 * 4), 1.0),"
+                        " max(1.0 - estimate.part5_tokens_row_2 / max(float(estimate.part11_tokens_row_2 * 4), 1.0),"
                         " 0.0)"
                     ),
                 ),
@@ -3956,14 +9320,14 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part34_tokens_row_2", "float(max(E, 1)) >= float(stride2.v)"),
                 (
                     "estimate.part35_tokens_row_2",
-                    "max(1.0, estimate.part17_tokens_row_2 if stride3.readout_6 == 1 else 1.0)",
+                    "max(1.0, estimate.part17_tokens_row_2 if stride3.readout_8 == 1 else 1.0)",
                 ),
-                ("estimate.part36_tokens_row_2", "float(max(E, 1)) >= float(stride2.readout_6)"),
+                ("estimate.part36_tokens_row_2", "float(max(E, 1)) >= float(stride2.readout_8)"),
                 (
                     "estimate.part37_tokens_row_2",
-                    "max(1.0, estimate.part17_tokens_row_2 if stride3.dchange == 1 else 1.0)",
+                    "max(1.0, estimate.part17_tokens_row_2 if stride3.dchange_2 == 1 else 1.0)",
                 ),
-                ("estimate.part38_tokens_row_2", "float(max(E, 1)) >= float(stride2.dchange)"),
+                ("estimate.part38_tokens_row_2", "float(max(E, 1)) >= float(stride2.dchange_2)"),
                 ("estimate.part39_tokens_row_2", "max(1.0, estimate.part17_tokens_row_2 if stride2.g == 1 else 1.0)"),
                 (
                     "estimate.part40_tokens_row_2",
@@ -3992,13 +9356,13 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part44_tokens_row_2",
                     (
-                        "max(min(min(1 if gcd(16, stride2.readout_5, stride1.readout_5, N) < 16"
-                        " else gcd(16, stride2.readout_5, stride1.readout_5, N), 16, 4) if stride3.readout_5 == 1"
-                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
-                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 4)"
-                        " if stride2.readout_5 == 1 else 1, next_power_of_2(R)),"
-                        " min(min(1 if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
-                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 4) if stride1.readout_5 == 1"
+                        "max(min(min(1 if gcd(16, stride2.readout_7, stride1.readout_7, N) < 16"
+                        " else gcd(16, stride2.readout_7, stride1.readout_7, N), 16, 4) if stride3.readout_7 == 1"
+                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.readout_7, stride1.readout_7, R) < 16"
+                        " else gcd(16, stride3.readout_7, stride1.readout_7, R), gcd(16, R), 4)"
+                        " if stride2.readout_7 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(1 if gcd(16, stride3.readout_7, stride2.readout_7, D) < 16"
+                        " else gcd(16, stride3.readout_7, stride2.readout_7, D), 16, 4) if stride1.readout_7 == 1"
                         " else 1, next_power_of_2(D)))"
                     ),
                 ),
@@ -4008,15 +9372,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part47_tokens_row_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
-                        " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                        " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8, stride3.dchange_2,"
+                        " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                     ),
                 ),
                 (
                     "estimate.part48_tokens_row_2",
                     (
-                        "max(0 if estimate.part46_tokens_row_2 and stride1.v == 1 and stride1.readout_6 == 1"
-                        " and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0 and E % 2 == 1"
+                        "max(0 if estimate.part46_tokens_row_2 and stride1.v == 1 and stride1.readout_8 == 1"
+                        " and stride1.dchange_2 == 1 and stride1.s_steps == 1 and E > 0 and E % 2 == 1"
                         " else estimate.part47_tokens_row_2 if estimate.part47_tokens_row_2 < 16 else 1, 1)"
                     ),
                 ),
@@ -4027,15 +9391,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part52_tokens_row_2",
                     (
                         "max(min(min(estimate.part48_tokens_row_2 if estimate.part45_tokens_row_2 < 16"
-                        " else estimate.part45_tokens_row_2, gcd(16, 1), 4) if stride4.ds_steps == 1"
-                        " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2"
-                        " if estimate.part49_tokens_row_2 < 16 else estimate.part49_tokens_row_2, gcd(16, R), 4)"
-                        " if stride3.ds_steps == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part48_tokens_row_2 if estimate.part50_tokens_row_2 < 16"
-                        " else estimate.part50_tokens_row_2, 16, 4) if stride2.ds_steps == 1"
-                        " else 1, next_power_of_2(D)), min(min(estimate.part48_tokens_row_2"
-                        " if estimate.part51_tokens_row_2 < 16 else estimate.part51_tokens_row_2, 16, 4)"
-                        " if stride1.ds_steps == 1 else 1, next_power_of_2(E)))"
+                        " else estimate.part45_tokens_row_2, 16, 4) if stride4.ds_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part48_tokens_row_2 if estimate.part49_tokens_row_2 < 16"
+                        " else estimate.part49_tokens_row_2, gcd(16, R), 4) if stride3.ds_steps == 1"
+                        " else 1, next_power_of_2(R)), min(min(estimate.part48_tokens_row_2"
+                        " if estimate.part50_tokens_row_2 < 16 else estimate.part50_tokens_row_2, 16, 4)"
+                        " if stride2.ds_steps == 1 else 1, next_power_of_2(D)),"
+                        " min(min(estimate.part48_tokens_row_2 if estimate.part51_tokens_row_2 < 16"
+                        " else estimate.part51_tokens_row_2, 16, 4) if stride1.ds_steps == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
@@ -4191,35 +9555,35 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part79_tokens_row_2", "gcd(16, stride2.readout_6, stride1.readout_6, N) < 16"),
-                ("estimate.part80_tokens_row_2", "gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"),
-                ("estimate.part81_tokens_row_2", "gcd(16, stride3.readout_6, stride2.readout_6, E) < 16"),
+                ("estimate.part79_tokens_row_2", "gcd(16, stride2.readout_8, stride1.readout_8, N) < 16"),
+                ("estimate.part80_tokens_row_2", "gcd(16, stride3.readout_8, stride1.readout_8, R) < 16"),
+                ("estimate.part81_tokens_row_2", "gcd(16, stride3.readout_8, stride2.readout_8, E) < 16"),
                 (
                     "estimate.part82_tokens_row_2",
                     (
                         "max(min(min(estimate.part48_tokens_row_2 if estimate.part79_tokens_row_2"
-                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 4) if stride3.readout_6 == 1"
+                        " else gcd(16, stride2.readout_8, stride1.readout_8, N), 16, 4) if stride3.readout_8 == 1"
                         " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part80_tokens_row_2"
-                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
-                        " if stride2.readout_6 == 1 else 1, next_power_of_2(R)),"
+                        " else gcd(16, stride3.readout_8, stride1.readout_8, R), gcd(16, R), 4)"
+                        " if stride2.readout_8 == 1 else 1, next_power_of_2(R)),"
                         " min(min(estimate.part48_tokens_row_2 if estimate.part81_tokens_row_2"
-                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
+                        " else gcd(16, stride3.readout_8, stride2.readout_8, E), 16, 4) if stride1.readout_8 == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
-                ("estimate.part83_tokens_row_2", "gcd(16, stride2.dchange, stride1.dchange, N) < 16"),
-                ("estimate.part84_tokens_row_2", "gcd(16, stride3.dchange, stride1.dchange, R) < 16"),
-                ("estimate.part85_tokens_row_2", "gcd(16, stride3.dchange, stride2.dchange, E) < 16"),
+                ("estimate.part83_tokens_row_2", "gcd(16, stride2.dchange_2, stride1.dchange_2, N) < 16"),
+                ("estimate.part84_tokens_row_2", "gcd(16, stride3.dchange_2, stride1.dchange_2, R) < 16"),
+                ("estimate.part85_tokens_row_2", "gcd(16, stride3.dchange_2, stride2.dchange_2, E) < 16"),
                 (
                     "estimate.part86_tokens_row_2",
                     (
                         "max(min(min(estimate.part48_tokens_row_2 if estimate.part83_tokens_row_2"
-                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2, N), 16, 4) if stride3.dchange_2 == 1"
                         " else 1, tile.t_2), min(min(estimate.part48_tokens_row_2 if estimate.part84_tokens_row_2"
-                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
-                        " if stride2.dchange == 1 else 1, next_power_of_2(R)),"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, R), gcd(16, R), 4)"
+                        " if stride2.dchange_2 == 1 else 1, next_power_of_2(R)),"
                         " min(min(estimate.part48_tokens_row_2 if estimate.part85_tokens_row_2"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
@@ -4249,7 +9613,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part94_tokens_row_2",
                     (
                         "max(min(min(estimate.part48_tokens_row_2 if estimate.part90_tokens_row_2 < 16"
-                        " else estimate.part90_tokens_row_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " else estimate.part90_tokens_row_2, 16, 4) if stride4.s_steps == 1 else 1, tile.t_2),"
                         " min(min(estimate.part48_tokens_row_2 if estimate.part91_tokens_row_2 < 16"
                         " else estimate.part91_tokens_row_2, gcd(16, R), 4) if stride3.s_steps == 1"
                         " else 1, next_power_of_2(R)), min(min(estimate.part48_tokens_row_2"
@@ -4312,11 +9676,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + 1.0 * (estimate.part14_tokens_row_2 + estimate.part18_tokens_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part17_tokens_row_2"
-                        " if stride3.readout_5 == 1 else 1.0), estimate.part19_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part19_tokens_row_2 >= float(stride3.readout_5)"
-                        " else 1.0) if stride2.readout_5 == 1 else 1.0), float(max(D, 1)) *"
-                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_5) else 1.0)"
-                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part21_tokens_row_2 * 1.0"
+                        " if stride3.readout_7 == 1 else 1.0), estimate.part19_tokens_row_2 *"
+                        " (estimate.part17_tokens_row_2 if estimate.part19_tokens_row_2 >= float(stride3.readout_7)"
+                        " else 1.0) if stride2.readout_7 == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_7) else 1.0)"
+                        " if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part21_tokens_row_2 * 1.0"
                         " / 1.0 + estimate.part22_tokens_row_2 * float(bytes_of(U)) *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part23_tokens_row_2,"
                         " estimate.part19_tokens_row_2 * (estimate.part17_tokens_row_2"
@@ -4342,15 +9706,15 @@ DESCRIPTION = runtime.Description(
                         " estimate.part30_tokens_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part35_tokens_row_2,"
                         " estimate.part19_tokens_row_2 * (estimate.part17_tokens_row_2"
-                        " if estimate.part19_tokens_row_2 >= float(stride3.readout_6) else 1.0)"
-                        " if stride2.readout_6 == 1 else 1.0), float(max(E, 1)) *"
-                        " (float(max(R, 1)) if estimate.part36_tokens_row_2 else 1.0) if stride1.readout_6 == 1"
+                        " if estimate.part19_tokens_row_2 >= float(stride3.readout_8) else 1.0)"
+                        " if stride2.readout_8 == 1 else 1.0), float(max(E, 1)) *"
+                        " (float(max(R, 1)) if estimate.part36_tokens_row_2 else 1.0) if stride1.readout_8 == 1"
                         " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part30_tokens_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part37_tokens_row_2,"
                         " estimate.part19_tokens_row_2 * (estimate.part17_tokens_row_2"
-                        " if estimate.part19_tokens_row_2 >= float(stride3.dchange) else 1.0)"
-                        " if stride2.dchange == 1 else 1.0), float(max(E, 1)) *"
-                        " (float(max(R, 1)) if estimate.part38_tokens_row_2 else 1.0) if stride1.dchange == 1"
+                        " if estimate.part19_tokens_row_2 >= float(stride3.dchange_2) else 1.0)"
+                        " if stride2.dchange_2 == 1 else 1.0), float(max(E, 1)) *"
+                        " (float(max(R, 1)) if estimate.part38_tokens_row_2 else 1.0) if stride1.dchange_2 == 1"
                         " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part22_tokens_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part39_tokens_row_2,"
                         " estimate.part19_tokens_row_2 * (estimate.part17_tokens_row_2"
@@ -4495,14 +9859,14 @@ DESCRIPTION = runtime.Description(
                     "estimate.part120_tokens_row_2",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part56_tokens_row_2 + estimate.part57_tokens_row_2 *"
-                        " (2 + (32 if want_dk else 0)) + 1 + estimate.part61_tokens_row_2 *"
-                        " ((2 if want_dq else 0) + (4 if want_dq and normalise else 0) + 14 + (3 if want_dk else 0) +"
-                        " (8 if want_dk and normalise else 0)) + estimate.part58_tokens_row_2 * 3 +"
-                        " estimate.part65_tokens_row_2 + estimate.part56_tokens_row_2 * estimate.part57_tokens_row_2 *"
+                        " (fitted.nest_issue * float(estimate.part56_tokens_row_2 + estimate.part57_tokens_row_2 + 1 +"
+                        " estimate.part61_tokens_row_2 * ((2 if want_dq else 0) + (4 if want_dq and normalise else 0)"
+                        " + 14 + (3 if want_dk else 0) + (8 if want_dk and normalise else 0)) +"
+                        " estimate.part58_tokens_row_2 * 3 + estimate.part65_tokens_row_2 +"
+                        " estimate.part56_tokens_row_2 * estimate.part57_tokens_row_2 *"
                         " ((8 if normalise else 0) + 4 + (3 if want_dq and normalise else 0) +"
                         " (12 if want_dk and normalise else 0)) + estimate.part69_tokens_row_2 *"
-                        " (10 if want_dk else 0) + estimate.part65_tokens_row_2 * estimate.part57_tokens_row_2 *"
+                        " ((8 if want_dk else 0) + 2) + estimate.part65_tokens_row_2 * estimate.part57_tokens_row_2 *"
                         " (2 + (8 if want_dk else 0)) + estimate.part74_tokens_row_2 * (6 + (1 if want_dk else 0))) +"
                         " (estimate.part101_tokens_row_2 +"
                         " (fitted.nest_access * float(cdiv(estimate.part58_tokens_row_2,"
@@ -4591,17 +9955,17 @@ DESCRIPTION = runtime.Description(
                         " estimate.part20_tokens_row_2), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part123_tokens_row_2", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part123_tokens_row_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 ("estimate.part124_tokens_row_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
                 (
                     "estimate.part125_tokens_row_2",
                     "float(estimate.part13_tokens_row_2) * fitted.nest_dispatch / rate.clock",
                 ),
-                ("estimate.part126_tokens_row_2", "float(min(G * R * N * D * E, estimate.part7_tokens_row_2) * 4)"),
+                ("estimate.part126_tokens_row_2", "float(min(G * R * N * D * E, estimate.part3_tokens_row_2 * E) * 4)"),
                 (
                     "estimate.part127_tokens_row_2",
                     (
-                        "estimate.part126_tokens_row_2 * max(1.0 - estimate.part4_tokens_row_2 /"
+                        "estimate.part126_tokens_row_2 * max(1.0 - estimate.part5_tokens_row_2 /"
                         " max(estimate.part126_tokens_row_2, 1.0), 0.0)"
                     ),
                 ),
@@ -4610,7 +9974,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part129_tokens_row_2",
                     (
                         "float(estimate.part128_tokens_row_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part4_tokens_row_2 /"
+                        " max(1.0 - estimate.part5_tokens_row_2 /"
                         " max(float(estimate.part128_tokens_row_2 * bytes_of(T)), 1.0), 0.0)"
                     ),
                 ),
@@ -4618,7 +9982,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part131_tokens_row_2",
                     (
-                        "estimate.part130_tokens_row_2 * max(1.0 - estimate.part4_tokens_row_2 /"
+                        "estimate.part130_tokens_row_2 * max(1.0 - estimate.part5_tokens_row_2 /"
                         " max(estimate.part130_tokens_row_2, 1.0), 0.0)"
                     ),
                 ),
@@ -4626,7 +9990,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part132_tokens_row_2",
                     (
                         "float(estimate.part128_tokens_row_2 * 4) *"
-                        " max(1.0 - estimate.part4_tokens_row_2 / max(float(estimate.part128_tokens_row_2 * 4), 1.0),"
+                        " max(1.0 - estimate.part5_tokens_row_2 / max(float(estimate.part128_tokens_row_2 * 4), 1.0),"
                         " 0.0)"
                     ),
                 ),
@@ -4666,15 +10030,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part141_tokens_row_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.dchange, stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
-                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6)"
+                        " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
+                        " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8)"
                     ),
                 ),
                 (
                     "estimate.part142_tokens_row_2",
                     (
-                        "max(0 if estimate.part46_tokens_row_2 and stride1.dchange == 1 and stride1.s_steps == 1"
-                        " and stride1.v == 1 and stride1.readout_6 == 1 and E > 0 and E % 2 == 1"
+                        "max(0 if estimate.part46_tokens_row_2 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
+                        " and stride1.v == 1 and stride1.readout_8 == 1 and E > 0 and E % 2 == 1"
                         " else estimate.part141_tokens_row_2 if estimate.part141_tokens_row_2 < 16 else 1, 1)"
                     ),
                 ),
@@ -4682,15 +10046,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part143_tokens_row_2",
                     (
                         "max(min(min(estimate.part142_tokens_row_2 if estimate.part45_tokens_row_2 < 16"
-                        " else estimate.part45_tokens_row_2, gcd(16, 1), 4) if stride4.ds_steps == 1"
-                        " else 1, tile.t_2), min(min(estimate.part142_tokens_row_2"
-                        " if estimate.part49_tokens_row_2 < 16 else estimate.part49_tokens_row_2, gcd(16, R), 4)"
-                        " if stride3.ds_steps == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part142_tokens_row_2 if estimate.part50_tokens_row_2 < 16"
-                        " else estimate.part50_tokens_row_2, 16, 4) if stride2.ds_steps == 1"
-                        " else 1, next_power_of_2(D)), min(min(estimate.part142_tokens_row_2"
-                        " if estimate.part51_tokens_row_2 < 16 else estimate.part51_tokens_row_2, 16, 4)"
-                        " if stride1.ds_steps == 1 else 1, next_power_of_2(E)))"
+                        " else estimate.part45_tokens_row_2, 16, 4) if stride4.ds_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part142_tokens_row_2 if estimate.part49_tokens_row_2 < 16"
+                        " else estimate.part49_tokens_row_2, gcd(16, R), 4) if stride3.ds_steps == 1"
+                        " else 1, tile.h_2), min(min(estimate.part142_tokens_row_2"
+                        " if estimate.part50_tokens_row_2 < 16 else estimate.part50_tokens_row_2, 16, 4)"
+                        " if stride2.ds_steps == 1 else 1, next_power_of_2(D)),"
+                        " min(min(estimate.part142_tokens_row_2 if estimate.part51_tokens_row_2 < 16"
+                        " else estimate.part51_tokens_row_2, 16, 4) if stride1.ds_steps == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
@@ -4773,13 +10137,13 @@ DESCRIPTION = runtime.Description(
                     "estimate.part154_tokens_row_2",
                     (
                         "max(min(min(estimate.part142_tokens_row_2 if estimate.part83_tokens_row_2"
-                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2, N), 16, 4) if stride3.dchange_2 == 1"
                         " else 1, tile.t_2), min(min(estimate.part142_tokens_row_2"
                         " if estimate.part84_tokens_row_2"
-                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
-                        " if stride2.dchange == 1 else 1, tile.h_2),"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, R), gcd(16, R), 4)"
+                        " if stride2.dchange_2 == 1 else 1, tile.h_2),"
                         " min(min(estimate.part142_tokens_row_2 if estimate.part85_tokens_row_2"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
@@ -4794,7 +10158,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part156_tokens_row_2",
                     (
                         "max(min(min(estimate.part142_tokens_row_2 if estimate.part90_tokens_row_2 < 16"
-                        " else estimate.part90_tokens_row_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " else estimate.part90_tokens_row_2, 16, 4) if stride4.s_steps == 1 else 1, tile.t_2),"
                         " min(min(estimate.part142_tokens_row_2 if estimate.part91_tokens_row_2 < 16"
                         " else estimate.part91_tokens_row_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
                         " min(min(estimate.part142_tokens_row_2 if estimate.part92_tokens_row_2 < 16"
@@ -4822,13 +10186,13 @@ DESCRIPTION = runtime.Description(
                     "estimate.part158_tokens_row_2",
                     (
                         "max(min(min(estimate.part142_tokens_row_2 if estimate.part79_tokens_row_2"
-                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 4) if stride3.readout_6 == 1"
+                        " else gcd(16, stride2.readout_8, stride1.readout_8, N), 16, 4) if stride3.readout_8 == 1"
                         " else 1, tile.t_2), min(min(estimate.part142_tokens_row_2"
                         " if estimate.part80_tokens_row_2"
-                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
-                        " if stride2.readout_6 == 1 else 1, tile.h_2),"
+                        " else gcd(16, stride3.readout_8, stride1.readout_8, R), gcd(16, R), 4)"
+                        " if stride2.readout_8 == 1 else 1, tile.h_2),"
                         " min(min(estimate.part142_tokens_row_2 if estimate.part81_tokens_row_2"
-                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
+                        " else gcd(16, stride3.readout_8, stride2.readout_8, E), 16, 4) if stride1.readout_8 == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
@@ -4881,10 +10245,10 @@ DESCRIPTION = runtime.Description(
                         " estimate.part138_tokens_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part37_tokens_row_2,"
                         " estimate.part137_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride3.dchange)"
-                        " else 1.0) if stride2.dchange == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride3.dchange_2)"
+                        " else 1.0) if stride2.dchange_2 == 1 else 1.0), float(max(E, 1)) *"
                         " (estimate.part135_tokens_row_2 if estimate.part38_tokens_row_2 else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part140_tokens_row_2 *"
+                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part140_tokens_row_2 *"
                         " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
                         " (max(estimate.part23_tokens_row_2, estimate.part137_tokens_row_2 *"
                         " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride2.beta)"
@@ -4911,10 +10275,10 @@ DESCRIPTION = runtime.Description(
                         " estimate.part138_tokens_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part35_tokens_row_2,"
                         " estimate.part137_tokens_row_2 *"
-                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride3.readout_6)"
-                        " else 1.0) if stride2.readout_6 == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part17_tokens_row_2 if estimate.part137_tokens_row_2 >= float(stride3.readout_8)"
+                        " else 1.0) if stride2.readout_8 == 1 else 1.0), float(max(E, 1)) *"
                         " (estimate.part135_tokens_row_2 if estimate.part36_tokens_row_2 else 1.0)"
-                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
                         " (estimate.part140_tokens_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part17_tokens_row_2"
                         " if stride2.dg == 1 else 1.0), estimate.part137_tokens_row_2 *"
@@ -4994,12 +10358,12 @@ DESCRIPTION = runtime.Description(
                     "estimate.part175_tokens_row_2",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part148_tokens_row_2 + estimate.part149_tokens_row_2 *"
-                        " (2 + (32 if want_dg else 0)) + 1 + estimate.part147_tokens_row_2 *"
-                        " estimate.part148_tokens_row_2 + estimate.part147_tokens_row_2 *"
-                        " estimate.part148_tokens_row_2 * estimate.part149_tokens_row_2 * ((9 if want_dg else 0) + 2)"
-                        " + estimate.part150_tokens_row_2 * (9 if want_dg else 0) + estimate.part152_tokens_row_2 * 10"
-                        " + estimate.part153_tokens_row_2 *"
+                        " (fitted.nest_issue * float(estimate.part148_tokens_row_2 + estimate.part149_tokens_row_2 + 1"
+                        " + estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2 +"
+                        " estimate.part147_tokens_row_2 * estimate.part148_tokens_row_2 *"
+                        " estimate.part149_tokens_row_2 * ((9 if want_dg else 0) + 2) + estimate.part150_tokens_row_2"
+                        " * ((7 if want_dg else 0) + 2) + estimate.part152_tokens_row_2 * 10 +"
+                        " estimate.part153_tokens_row_2 *"
                         " ((2 if want_dg else 0) + (2 if want_dg and normalise else 0) + 8) +"
                         " estimate.part148_tokens_row_2 * estimate.part149_tokens_row_2 *"
                         " ((16 if want_dg and normalise else 0) + 2)) +"
@@ -5132,109 +10496,110 @@ DESCRIPTION = runtime.Description(
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
                 ),
                 ("estimate.part1_tokens_2", "G * D * N * R"),
-                ("estimate.part2_tokens_2", "float(min(estimate.part1_tokens_2, N * G * R * D) * 4)"),
+                ("estimate.part2_tokens_2", "N * G * R * D"),
+                ("estimate.part3_tokens_2", "float(min(estimate.part1_tokens_2, estimate.part2_tokens_2) * 4)"),
                 (
-                    "estimate.part3_tokens_2",
+                    "estimate.part4_tokens_2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part4_tokens_2",
+                    "estimate.part5_tokens_2",
                     (
-                        "max(min(min(1 if gcd(16, stride2.readout_5, stride1.readout_5, N) < 16"
-                        " else gcd(16, stride2.readout_5, stride1.readout_5, N), 16, 4) if stride3.readout_5 == 1"
-                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
-                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 4)"
-                        " if stride2.readout_5 == 1 else 1, tile.r_2),"
-                        " min(min(1 if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
-                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 4) if stride1.readout_5 == 1"
+                        "max(min(min(1 if gcd(16, stride2.readout_7, stride1.readout_7, N) < 16"
+                        " else gcd(16, stride2.readout_7, stride1.readout_7, N), 16, 4) if stride3.readout_7 == 1"
+                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.readout_7, stride1.readout_7, R) < 16"
+                        " else gcd(16, stride3.readout_7, stride1.readout_7, R), gcd(16, R), 4)"
+                        " if stride2.readout_7 == 1 else 1, tile.r_2),"
+                        " min(min(1 if gcd(16, stride3.readout_7, stride2.readout_7, D) < 16"
+                        " else gcd(16, stride3.readout_7, stride2.readout_7, D), 16, 4) if stride1.readout_7 == 1"
                         " else 1, tile.d_2))"
                     ),
                 ),
-                ("estimate.part5_tokens_2", "gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps, N)"),
-                ("estimate.part6_tokens_2", "stride1.ds_steps == 1 and stride1.do == 1"),
-                (
-                    "estimate.part7_tokens_2",
-                    (
-                        "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
-                        " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
-                    ),
-                ),
+                ("estimate.part6_tokens_2", "gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps, N)"),
+                ("estimate.part7_tokens_2", "stride1.ds_steps == 1 and stride1.do == 1"),
                 (
                     "estimate.part8_tokens_2",
                     (
-                        "max(0 if estimate.part6_tokens_2 and stride1.v == 1 and stride1.readout_6 == 1"
-                        " and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part7_tokens_2 if estimate.part7_tokens_2 < 16 else 1, 1)"
+                        "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
+                        " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8, stride3.dchange_2,"
+                        " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                     ),
                 ),
-                ("estimate.part9_tokens_2", "gcd(16, stride4.ds_steps, stride2.ds_steps, stride1.ds_steps, R)"),
-                ("estimate.part10_tokens_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride1.ds_steps, D)"),
-                ("estimate.part11_tokens_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, E)"),
                 (
-                    "estimate.part12_tokens_2",
+                    "estimate.part9_tokens_2",
                     (
-                        "max(min(min(estimate.part8_tokens_2 if estimate.part5_tokens_2 < 16"
-                        " else estimate.part5_tokens_2, gcd(16, 1), 4) if stride4.ds_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part9_tokens_2 < 16"
-                        " else estimate.part9_tokens_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part10_tokens_2 < 16"
-                        " else estimate.part10_tokens_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part11_tokens_2 < 16"
-                        " else estimate.part11_tokens_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
+                        "max(0 if estimate.part7_tokens_2 and stride1.v == 1 and stride1.readout_8 == 1"
+                        " and stride1.dchange_2 == 1 and stride1.s_steps == 1 and E > 0 and E % 2 == 1"
+                        " else estimate.part8_tokens_2 if estimate.part8_tokens_2 < 16 else 1, 1)"
                     ),
                 ),
+                ("estimate.part10_tokens_2", "gcd(16, stride4.ds_steps, stride2.ds_steps, stride1.ds_steps, R)"),
+                ("estimate.part11_tokens_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride1.ds_steps, D)"),
+                ("estimate.part12_tokens_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, E)"),
                 (
                     "estimate.part13_tokens_2",
                     (
-                        "max(min(estimate.part12_tokens_2, tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part9_tokens_2 if estimate.part6_tokens_2 < 16"
+                        " else estimate.part6_tokens_2, 16, 4) if stride4.ds_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part9_tokens_2 if estimate.part10_tokens_2 < 16"
+                        " else estimate.part10_tokens_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part9_tokens_2 if estimate.part11_tokens_2 < 16"
+                        " else estimate.part11_tokens_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part9_tokens_2 if estimate.part12_tokens_2 < 16"
+                        " else estimate.part12_tokens_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part14_tokens_2",
-                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_tokens_2, tile.e_2))",
+                    (
+                        "max(min(estimate.part13_tokens_2, tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
                 ),
                 (
                     "estimate.part15_tokens_2",
-                    (
-                        "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_tokens_2, tile.d_2 *"
-                        " tile.e_2))"
-                    ),
+                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_tokens_2, tile.e_2))",
                 ),
                 (
                     "estimate.part16_tokens_2",
                     (
-                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
-                        " estimate.part13_tokens_2, tile.r_2 * tile.d_2 * tile.e_2)))"
+                        "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_tokens_2, tile.d_2 *"
+                        " tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part17_tokens_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_tokens_2,"
-                        " tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2)))"
+                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part14_tokens_2, tile.r_2 * tile.d_2 * tile.e_2)))"
                     ),
                 ),
                 (
                     "estimate.part18_tokens_2",
                     (
-                        "cdiv(tile.d_2, estimate.part14_tokens_2) * cdiv(tile.r_2, estimate.part15_tokens_2) *"
-                        " estimate.part16_tokens_2 * estimate.part17_tokens_2"
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part14_tokens_2,"
+                        " tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2)))"
                     ),
                 ),
                 (
                     "estimate.part19_tokens_2",
                     (
-                        "0.0 + (1.0 if estimate.part4_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18_tokens_2)"
+                        "cdiv(tile.d_2, estimate.part15_tokens_2) * cdiv(tile.r_2, estimate.part16_tokens_2) *"
+                        " estimate.part17_tokens_2 * estimate.part18_tokens_2"
                     ),
                 ),
                 (
                     "estimate.part20_tokens_2",
+                    (
+                        "0.0 + (1.0 if estimate.part5_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part19_tokens_2)"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.q, stride1.q, N) < 16"
                         " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
@@ -5246,15 +10611,15 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part21_tokens_2",
-                    "float(bytes_of(T)) / 4.0 if estimate.part20_tokens_2 > 1 else fitted.nest_scalar_registers",
-                ),
-                (
                     "estimate.part22_tokens_2",
-                    "cdiv(tile.d_2, estimate.part14_tokens_2) * estimate.part16_tokens_2 * estimate.part17_tokens_2",
+                    "float(bytes_of(T)) / 4.0 if estimate.part21_tokens_2 > 1 else fitted.nest_scalar_registers",
                 ),
                 (
                     "estimate.part23_tokens_2",
+                    "cdiv(tile.d_2, estimate.part15_tokens_2) * estimate.part17_tokens_2 * estimate.part18_tokens_2",
+                ),
+                (
+                    "estimate.part24_tokens_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.k, stride1.k, N) < 16"
                         " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -5266,272 +10631,274 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part24_tokens_2",
-                    "float(bytes_of(T)) / 4.0 if estimate.part23_tokens_2 > 1 else fitted.nest_scalar_registers",
-                ),
-                (
                     "estimate.part25_tokens_2",
-                    (
-                        "0.0 + estimate.part21_tokens_2 * float(estimate.part22_tokens_2) + estimate.part24_tokens_2 *"
-                        " float(estimate.part22_tokens_2)"
-                    ),
+                    "float(bytes_of(T)) / 4.0 if estimate.part24_tokens_2 > 1 else fitted.nest_scalar_registers",
                 ),
                 (
                     "estimate.part26_tokens_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part13_tokens_2))",
+                    (
+                        "0.0 + estimate.part22_tokens_2 * float(estimate.part23_tokens_2) + estimate.part25_tokens_2 *"
+                        " float(estimate.part23_tokens_2)"
+                    ),
                 ),
                 (
                     "estimate.part27_tokens_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part14_tokens_2))",
+                ),
+                (
+                    "estimate.part28_tokens_2",
                     (
-                        "cdiv(tile.e_2, estimate.part26_tokens_2) * cdiv(tile.d_2, estimate.part14_tokens_2) *"
-                        " cdiv(tile.r_2, estimate.part15_tokens_2) * estimate.part16_tokens_2 *"
-                        " estimate.part17_tokens_2"
+                        "cdiv(tile.e_2, estimate.part27_tokens_2) * cdiv(tile.d_2, estimate.part15_tokens_2) *"
+                        " cdiv(tile.r_2, estimate.part16_tokens_2) * estimate.part17_tokens_2 *"
+                        " estimate.part18_tokens_2"
                     ),
                 ),
-                ("estimate.part28_tokens_2", "gcd(16, stride2.do, stride1.do, N) < 16"),
-                ("estimate.part29_tokens_2", "gcd(16, stride3.do, stride1.do, R) < 16"),
-                ("estimate.part30_tokens_2", "gcd(16, stride3.do, stride2.do, E) < 16"),
+                ("estimate.part29_tokens_2", "gcd(16, stride2.do, stride1.do, N) < 16"),
+                ("estimate.part30_tokens_2", "gcd(16, stride3.do, stride1.do, R) < 16"),
+                ("estimate.part31_tokens_2", "gcd(16, stride3.do, stride2.do, E) < 16"),
                 (
-                    "estimate.part31_tokens_2",
+                    "estimate.part32_tokens_2",
                     (
-                        "max(min(min(estimate.part8_tokens_2 if estimate.part28_tokens_2"
+                        "max(min(min(estimate.part9_tokens_2 if estimate.part29_tokens_2"
                         " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_tokens_2 if estimate.part29_tokens_2"
+                        " else 1, tile.t_2), min(min(estimate.part9_tokens_2 if estimate.part30_tokens_2"
                         " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
                         " if stride2.do == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part30_tokens_2"
+                        " min(min(estimate.part9_tokens_2 if estimate.part31_tokens_2"
                         " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
                 (
-                    "estimate.part32_tokens_2",
+                    "estimate.part33_tokens_2",
                     (
-                        "cdiv(tile.e_2, estimate.part26_tokens_2) * cdiv(tile.r_2, estimate.part15_tokens_2) *"
-                        " estimate.part16_tokens_2 * estimate.part17_tokens_2"
+                        "cdiv(tile.e_2, estimate.part27_tokens_2) * cdiv(tile.r_2, estimate.part16_tokens_2) *"
+                        " estimate.part17_tokens_2 * estimate.part18_tokens_2"
                     ),
                 ),
-                ("estimate.part33_tokens_2", "gcd(16, stride2.v, stride1.v, N) < 16"),
-                ("estimate.part34_tokens_2", "gcd(16, stride3.v, stride1.v, R) < 16"),
-                ("estimate.part35_tokens_2", "gcd(16, stride3.v, stride2.v, E) < 16"),
+                ("estimate.part34_tokens_2", "gcd(16, stride2.v, stride1.v, N) < 16"),
+                ("estimate.part35_tokens_2", "gcd(16, stride3.v, stride1.v, R) < 16"),
+                ("estimate.part36_tokens_2", "gcd(16, stride3.v, stride2.v, E) < 16"),
                 (
-                    "estimate.part36_tokens_2",
+                    "estimate.part37_tokens_2",
                     (
-                        "max(min(min(estimate.part8_tokens_2 if estimate.part33_tokens_2"
+                        "max(min(min(estimate.part9_tokens_2 if estimate.part34_tokens_2"
                         " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_tokens_2 if estimate.part34_tokens_2"
+                        " else 1, tile.t_2), min(min(estimate.part9_tokens_2 if estimate.part35_tokens_2"
                         " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, tile.r_2), min(min(estimate.part8_tokens_2 if estimate.part35_tokens_2"
+                        " else 1, tile.r_2), min(min(estimate.part9_tokens_2 if estimate.part36_tokens_2"
                         " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
-                ("estimate.part37_tokens_2", "gcd(16, stride2.readout_6, stride1.readout_6, N) < 16"),
-                ("estimate.part38_tokens_2", "gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"),
-                ("estimate.part39_tokens_2", "gcd(16, stride3.readout_6, stride2.readout_6, E) < 16"),
+                ("estimate.part38_tokens_2", "gcd(16, stride2.readout_8, stride1.readout_8, N) < 16"),
+                ("estimate.part39_tokens_2", "gcd(16, stride3.readout_8, stride1.readout_8, R) < 16"),
+                ("estimate.part40_tokens_2", "gcd(16, stride3.readout_8, stride2.readout_8, E) < 16"),
                 (
-                    "estimate.part40_tokens_2",
+                    "estimate.part41_tokens_2",
                     (
-                        "max(min(min(estimate.part8_tokens_2 if estimate.part37_tokens_2"
-                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 4) if stride3.readout_6 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_tokens_2 if estimate.part38_tokens_2"
-                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
-                        " if stride2.readout_6 == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part39_tokens_2"
-                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
+                        "max(min(min(estimate.part9_tokens_2 if estimate.part38_tokens_2"
+                        " else gcd(16, stride2.readout_8, stride1.readout_8, N), 16, 4) if stride3.readout_8 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part9_tokens_2 if estimate.part39_tokens_2"
+                        " else gcd(16, stride3.readout_8, stride1.readout_8, R), gcd(16, R), 4)"
+                        " if stride2.readout_8 == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part9_tokens_2 if estimate.part40_tokens_2"
+                        " else gcd(16, stride3.readout_8, stride2.readout_8, E), 16, 4) if stride1.readout_8 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
-                ("estimate.part41_tokens_2", "gcd(16, stride2.dchange, stride1.dchange, N) < 16"),
-                ("estimate.part42_tokens_2", "gcd(16, stride3.dchange, stride1.dchange, R) < 16"),
-                ("estimate.part43_tokens_2", "gcd(16, stride3.dchange, stride2.dchange, E) < 16"),
+                ("estimate.part42_tokens_2", "gcd(16, stride2.dchange_2, stride1.dchange_2, N) < 16"),
+                ("estimate.part43_tokens_2", "gcd(16, stride3.dchange_2, stride1.dchange_2, R) < 16"),
+                ("estimate.part44_tokens_2", "gcd(16, stride3.dchange_2, stride2.dchange_2, E) < 16"),
                 (
-                    "estimate.part44_tokens_2",
+                    "estimate.part45_tokens_2",
                     (
-                        "max(min(min(estimate.part8_tokens_2 if estimate.part41_tokens_2"
-                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_tokens_2 if estimate.part42_tokens_2"
-                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
-                        " if stride2.dchange == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part43_tokens_2"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        "max(min(min(estimate.part9_tokens_2 if estimate.part42_tokens_2"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2, N), 16, 4) if stride3.dchange_2 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part9_tokens_2 if estimate.part43_tokens_2"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, R), gcd(16, R), 4)"
+                        " if stride2.dchange_2 == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part9_tokens_2 if estimate.part44_tokens_2"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
-                ("estimate.part45_tokens_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps, N)"),
-                ("estimate.part46_tokens_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
-                ("estimate.part47_tokens_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
-                ("estimate.part48_tokens_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
-                (
-                    "estimate.part49_tokens_2",
-                    (
-                        "max(min(min(estimate.part8_tokens_2 if estimate.part45_tokens_2 < 16"
-                        " else estimate.part45_tokens_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part46_tokens_2 < 16"
-                        " else estimate.part46_tokens_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part47_tokens_2 < 16"
-                        " else estimate.part47_tokens_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part8_tokens_2 if estimate.part48_tokens_2 < 16"
-                        " else estimate.part48_tokens_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
-                    ),
-                ),
+                ("estimate.part46_tokens_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps, N)"),
+                ("estimate.part47_tokens_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
+                ("estimate.part48_tokens_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                ("estimate.part49_tokens_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
                 (
                     "estimate.part50_tokens_2",
+                    (
+                        "max(min(min(estimate.part9_tokens_2 if estimate.part46_tokens_2 < 16"
+                        " else estimate.part46_tokens_2, 16, 4) if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part9_tokens_2 if estimate.part47_tokens_2 < 16"
+                        " else estimate.part47_tokens_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part9_tokens_2 if estimate.part48_tokens_2 < 16"
+                        " else estimate.part48_tokens_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part9_tokens_2 if estimate.part49_tokens_2 < 16"
+                        " else estimate.part49_tokens_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part51_tokens_2",
                     (
                         "min(min(1 if gcd(16, stride1.beta, N) < 16"
                         " else gcd(16, stride1.beta, N), 16, 16 // bytes_of(U)) if stride2.beta == 1 else 1, tile.t_2)"
                     ),
                 ),
                 (
-                    "estimate.part51_tokens_2",
+                    "estimate.part52_tokens_2",
                     (
                         "min(1 if gcd(16, stride2.beta, R) < 16"
                         " else gcd(16, stride2.beta, R), gcd(16, R), 16 // bytes_of(U)) if stride1.beta == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part52_tokens_2",
-                    "cdiv(tile.r_2, estimate.part15_tokens_2) * estimate.part16_tokens_2 * estimate.part17_tokens_2",
-                ),
-                (
                     "estimate.part53_tokens_2",
-                    (
-                        "(float(bytes_of(U)) / 4.0 if max(estimate.part50_tokens_2,"
-                        " min(estimate.part51_tokens_2, tile.r_2)) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52_tokens_2)"
-                    ),
+                    "cdiv(tile.r_2, estimate.part16_tokens_2) * estimate.part17_tokens_2 * estimate.part18_tokens_2",
                 ),
                 (
                     "estimate.part54_tokens_2",
+                    (
+                        "(float(bytes_of(U)) / 4.0 if max(estimate.part51_tokens_2,"
+                        " min(estimate.part52_tokens_2, tile.r_2)) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53_tokens_2)"
+                    ),
+                ),
+                (
+                    "estimate.part55_tokens_2",
                     (
                         "min(min(1 if gcd(16, stride1.g, N) < 16 else gcd(16, stride1.g, N), 16, 4)"
                         " if stride2.g == 1 else 1, tile.t_2)"
                     ),
                 ),
                 (
-                    "estimate.part55_tokens_2",
+                    "estimate.part56_tokens_2",
                     (
                         "min(1 if gcd(16, stride2.g, R) < 16 else gcd(16, stride2.g, R), gcd(16, R), 4)"
                         " if stride1.g == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part56_tokens_2",
-                    (
-                        "(1.0 if max(estimate.part54_tokens_2, min(estimate.part55_tokens_2, tile.r_2)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part52_tokens_2)"
-                    ),
-                ),
-                (
                     "estimate.part57_tokens_2",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(max(estimate.part19_tokens_2 + float(estimate.part18_tokens_2) +"
-                        " fitted.nest_registers * float(estimate.part18_tokens_2), estimate.part25_tokens_2 +"
-                        " float(estimate.part22_tokens_2 + estimate.part22_tokens_2 + estimate.part22_tokens_2) +"
-                        " fitted.nest_registers * float(estimate.part22_tokens_2)), 0.0 +"
-                        " (1.0 if estimate.part12_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27_tokens_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part31_tokens_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part32_tokens_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part36_tokens_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part32_tokens_2) +"
-                        " (1.0 if estimate.part40_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part32_tokens_2) +"
-                        " (1.0 if estimate.part44_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part32_tokens_2) +"
-                        " (1.0 if estimate.part49_tokens_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part27_tokens_2) + float(estimate.part27_tokens_2) + fitted.nest_registers *"
-                        " float(max(estimate.part27_tokens_2, estimate.part32_tokens_2))), 0.0 +"
-                        " estimate.part53_tokens_2 + estimate.part56_tokens_2 + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part52_tokens_2)), 0.0 + estimate.part24_tokens_2 *"
-                        " float(estimate.part22_tokens_2) + estimate.part21_tokens_2 * float(estimate.part22_tokens_2)"
-                        " + float(estimate.part22_tokens_2) + fitted.nest_registers *"
-                        " float(estimate.part22_tokens_2)), estimate.part19_tokens_2 + estimate.part53_tokens_2 +"
-                        " estimate.part56_tokens_2 + float(estimate.part18_tokens_2) + fitted.nest_registers *"
-                        " float(max(estimate.part18_tokens_2, estimate.part52_tokens_2))), estimate.part25_tokens_2 +"
-                        " 0.0 + fitted.nest_registers * float(estimate.part22_tokens_2))"
+                        "(1.0 if max(estimate.part55_tokens_2, min(estimate.part56_tokens_2, tile.r_2)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part53_tokens_2)"
                     ),
                 ),
-                ("estimate.part58_tokens_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
-                ("estimate.part59_tokens_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part60_tokens_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
-                ("estimate.part61_tokens_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
-                ("estimate.part62_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
                 (
-                    "estimate.part63_tokens_2",
+                    "estimate.part58_tokens_2",
                     (
-                        "1.0 * estimate.part59_tokens_2 * estimate.part60_tokens_2 * estimate.part61_tokens_2 *"
-                        " estimate.part62_tokens_2 * 4.0"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(max(max(max(max(estimate.part20_tokens_2 + float(estimate.part19_tokens_2) +"
+                        " fitted.nest_registers * float(estimate.part19_tokens_2), estimate.part26_tokens_2 +"
+                        " float(estimate.part23_tokens_2 + estimate.part23_tokens_2 + estimate.part23_tokens_2) +"
+                        " fitted.nest_registers * float(estimate.part23_tokens_2)), 0.0 +"
+                        " (1.0 if estimate.part13_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_tokens_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part32_tokens_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part33_tokens_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part37_tokens_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part33_tokens_2) +"
+                        " (1.0 if estimate.part41_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33_tokens_2) +"
+                        " (1.0 if estimate.part45_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33_tokens_2) +"
+                        " (1.0 if estimate.part50_tokens_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_tokens_2) + float(estimate.part28_tokens_2) + fitted.nest_registers *"
+                        " float(max(estimate.part28_tokens_2, estimate.part33_tokens_2))), 0.0 +"
+                        " estimate.part54_tokens_2 + estimate.part57_tokens_2 + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part53_tokens_2)), 0.0 + estimate.part25_tokens_2 *"
+                        " float(estimate.part23_tokens_2) + estimate.part22_tokens_2 * float(estimate.part23_tokens_2)"
+                        " + float(estimate.part23_tokens_2) + fitted.nest_registers *"
+                        " float(estimate.part23_tokens_2)), estimate.part20_tokens_2 + estimate.part54_tokens_2 +"
+                        " estimate.part57_tokens_2 + float(estimate.part19_tokens_2) + fitted.nest_registers *"
+                        " float(max(estimate.part19_tokens_2, estimate.part53_tokens_2))), estimate.part26_tokens_2 +"
+                        " 0.0 + fitted.nest_registers * float(estimate.part23_tokens_2))"
                     ),
                 ),
+                ("estimate.part59_tokens_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                ("estimate.part60_tokens_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part61_tokens_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
+                ("estimate.part62_tokens_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
+                ("estimate.part63_tokens_2", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_2))"),
                 (
                     "estimate.part64_tokens_2",
                     (
-                        "1.0 * estimate.part59_tokens_2 * estimate.part61_tokens_2 * estimate.part62_tokens_2 *"
+                        "1.0 * estimate.part60_tokens_2 * estimate.part61_tokens_2 * estimate.part62_tokens_2 *"
+                        " estimate.part63_tokens_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part65_tokens_2",
+                    (
+                        "1.0 * estimate.part60_tokens_2 * estimate.part62_tokens_2 * estimate.part63_tokens_2 *"
                         " float(bytes_of(T))"
                     ),
                 ),
-                ("estimate.part65_tokens_2", "0.0 * (0.0 + estimate.part64_tokens_2 + estimate.part64_tokens_2)"),
-                ("estimate.part66_tokens_2", "config.stages_2 if estimate.part13_tokens_2 > 1 else 1"),
-                ("estimate.part67_tokens_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
-                (
-                    "estimate.part68_tokens_2",
-                    (
-                        "1.0 * estimate.part67_tokens_2 * estimate.part59_tokens_2 * estimate.part60_tokens_2 *"
-                        " estimate.part61_tokens_2 * estimate.part62_tokens_2 * 4.0"
-                    ),
-                ),
+                ("estimate.part66_tokens_2", "0.0 * (0.0 + estimate.part65_tokens_2 + estimate.part65_tokens_2)"),
+                ("estimate.part67_tokens_2", "config.stages_2 if estimate.part14_tokens_2 > 1 else 1"),
+                ("estimate.part68_tokens_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
                 (
                     "estimate.part69_tokens_2",
                     (
-                        "1.0 * estimate.part67_tokens_2 * estimate.part60_tokens_2 * estimate.part61_tokens_2 *"
-                        " estimate.part62_tokens_2"
+                        "1.0 * estimate.part68_tokens_2 * estimate.part60_tokens_2 * estimate.part61_tokens_2 *"
+                        " estimate.part62_tokens_2 * estimate.part63_tokens_2 * 4.0"
                     ),
                 ),
                 (
                     "estimate.part70_tokens_2",
-                    "1.0 * estimate.part60_tokens_2 * estimate.part61_tokens_2 * estimate.part62_tokens_2",
+                    (
+                        "1.0 * estimate.part68_tokens_2 * estimate.part61_tokens_2 * estimate.part62_tokens_2 *"
+                        " estimate.part63_tokens_2"
+                    ),
                 ),
                 (
                     "estimate.part71_tokens_2",
+                    "1.0 * estimate.part61_tokens_2 * estimate.part62_tokens_2 * estimate.part63_tokens_2",
+                ),
+                (
+                    "estimate.part72_tokens_2",
                     (
                         "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part57_tokens_2, 255.0), estimate.part58_tokens_2), rate.threads) /"
+                        " min(min(estimate.part58_tokens_2, 255.0), estimate.part59_tokens_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(max(0.0 * (0.0 + estimate.part63_tokens_2), estimate.part65_tokens_2),"
-                        " float(estimate.part66_tokens_2 - 1) *"
-                        " (0.0 + estimate.part68_tokens_2 + estimate.part69_tokens_2 * float(bytes_of(T)) +"
-                        " estimate.part69_tokens_2 * float(bytes_of(T)) + estimate.part69_tokens_2 * 4.0 +"
-                        " estimate.part69_tokens_2 * 4.0 + estimate.part68_tokens_2)), 0.0 *"
-                        " (0.0 + estimate.part70_tokens_2 * float(bytes_of(U)) + estimate.part70_tokens_2 * 4.0)), 0.0"
-                        " * (0.0 + estimate.part63_tokens_2 + estimate.part70_tokens_2 * float(bytes_of(U)) +"
-                        " estimate.part70_tokens_2 * 4.0)), 0.0), 1.0)), 32.0), 1.0)"
+                        " max(max(max(max(max(max(0.0 * (0.0 + estimate.part64_tokens_2), estimate.part66_tokens_2),"
+                        " float(estimate.part67_tokens_2 - 1) *"
+                        " (0.0 + estimate.part69_tokens_2 + estimate.part70_tokens_2 * float(bytes_of(T)) +"
+                        " estimate.part70_tokens_2 * float(bytes_of(T)) + estimate.part70_tokens_2 * 4.0 +"
+                        " estimate.part70_tokens_2 * 4.0 + estimate.part69_tokens_2)), 0.0 *"
+                        " (0.0 + estimate.part71_tokens_2 * float(bytes_of(U)) + estimate.part71_tokens_2 * 4.0)), 0.0"
+                        " * (0.0 + estimate.part64_tokens_2 + estimate.part71_tokens_2 * float(bytes_of(U)) +"
+                        " estimate.part71_tokens_2 * 4.0)), 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part72_tokens_2", "tiles(N, tile.t_2) * tiles(G, tile.g2_2)"),
+                ("estimate.part73_tokens_2", "tiles(N, tile.t_2) * tiles(G, tile.g2_2)"),
                 (
-                    "estimate.part73_tokens_2",
-                    "min(estimate.part71_tokens_2 / float(cdiv(estimate.part72_tokens_2, gpu.sms)), 1.0)",
+                    "estimate.part74_tokens_2",
+                    "min(estimate.part72_tokens_2 / float(cdiv(estimate.part73_tokens_2, gpu.sms)), 1.0)",
                 ),
-                ("estimate.part74_tokens_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part75_tokens_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
                 (
-                    "estimate.part75_tokens_2",
+                    "estimate.part76_tokens_2",
                     (
-                        "estimate.part74_tokens_2 + 2.0 * estimate.part74_tokens_2 *"
-                        " max(1.0 - estimate.part3_tokens_2 /"
-                        " max(estimate.part74_tokens_2 * estimate.part73_tokens_2, 1.0), 0.0)"
+                        "estimate.part75_tokens_2 + 2.0 * estimate.part75_tokens_2 *"
+                        " max(1.0 - estimate.part4_tokens_2 /"
+                        " max(estimate.part75_tokens_2 * estimate.part74_tokens_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part76_tokens_2", "(N + B + 1) * G * R * D * E"),
-                ("estimate.part77_tokens_2", "float(min(estimate.part1_tokens_2 * E, estimate.part76_tokens_2) * 4)"),
+                (
+                    "estimate.part77_tokens_2",
+                    "float(min(estimate.part1_tokens_2 * E, estimate.part2_tokens_2 * E) * 4)",
+                ),
                 (
                     "estimate.part78_tokens_2",
                     (
-                        "estimate.part77_tokens_2 * max(1.0 - estimate.part3_tokens_2 /"
+                        "estimate.part77_tokens_2 * max(1.0 - estimate.part4_tokens_2 /"
                         " max(estimate.part77_tokens_2, 1.0), 0.0) + 1.0 * estimate.part77_tokens_2 *"
-                        " max(1.0 - estimate.part3_tokens_2 /"
-                        " max(estimate.part77_tokens_2 * estimate.part73_tokens_2, 1.0), 0.0)"
+                        " max(1.0 - estimate.part4_tokens_2 /"
+                        " max(estimate.part77_tokens_2 * estimate.part74_tokens_2, 1.0), 0.0)"
                     ),
                 ),
                 ("estimate.part79_tokens_2", "N * G * R * E"),
@@ -5541,18 +10908,18 @@ DESCRIPTION = runtime.Description(
                     (
                         "float(estimate.part80_tokens_2 * bytes_of(T)) + 1.0 *"
                         " float(estimate.part80_tokens_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part3_tokens_2 /"
-                        " max(float(estimate.part80_tokens_2 * bytes_of(T)) * estimate.part73_tokens_2, 1.0), 0.0)"
+                        " max(1.0 - estimate.part4_tokens_2 /"
+                        " max(float(estimate.part80_tokens_2 * bytes_of(T)) * estimate.part74_tokens_2, 1.0), 0.0)"
                     ),
                 ),
                 (
                     "estimate.part82_tokens_2",
                     (
                         "float(estimate.part80_tokens_2 * 4) *"
-                        " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part80_tokens_2 * 4), 1.0), 0.0) +"
+                        " max(1.0 - estimate.part4_tokens_2 / max(float(estimate.part80_tokens_2 * 4), 1.0), 0.0) +"
                         " 1.0 * float(estimate.part80_tokens_2 * 4) *"
-                        " max(1.0 - estimate.part3_tokens_2 /"
-                        " max(float(estimate.part80_tokens_2 * 4) * estimate.part73_tokens_2, 1.0), 0.0)"
+                        " max(1.0 - estimate.part4_tokens_2 /"
+                        " max(float(estimate.part80_tokens_2 * 4) * estimate.part74_tokens_2, 1.0), 0.0)"
                     ),
                 ),
                 ("estimate.part83_tokens_2", "min(G * N * R, N * G * R)"),
@@ -5561,43 +10928,43 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part86_tokens_2",
                     (
-                        "estimate.part60_tokens_2 * (estimate.part61_tokens_2"
-                        " if estimate.part60_tokens_2 >= float(R) else 1.0)"
+                        "estimate.part61_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part61_tokens_2 >= float(R) else 1.0)"
                     ),
                 ),
                 (
                     "estimate.part87_tokens_2",
                     (
-                        "0.0 + estimate.part63_tokens_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part62_tokens_2"
-                        " if stride3.readout_5 == 1 else 1.0), estimate.part86_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride3.readout_5) else 1.0)"
-                        " if stride2.readout_5 == 1 else 1.0), estimate.part59_tokens_2 *"
-                        " (estimate.part60_tokens_2 if estimate.part59_tokens_2 >= float(stride2.readout_5) else 1.0)"
-                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        "0.0 + estimate.part64_tokens_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part63_tokens_2"
+                        " if stride3.readout_7 == 1 else 1.0), estimate.part86_tokens_2 *"
+                        " (estimate.part63_tokens_2 if estimate.part86_tokens_2 >= float(stride3.readout_7) else 1.0)"
+                        " if stride2.readout_7 == 1 else 1.0), estimate.part60_tokens_2 *"
+                        " (estimate.part61_tokens_2 if estimate.part60_tokens_2 >= float(stride2.readout_7) else 1.0)"
+                        " if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part88_tokens_2",
                     (
-                        "estimate.part64_tokens_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part62_tokens_2 if stride3.q == 1 else 1.0),"
-                        " estimate.part61_tokens_2 * (estimate.part62_tokens_2"
-                        " if estimate.part61_tokens_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
-                        " estimate.part59_tokens_2 * (estimate.part61_tokens_2"
-                        " if estimate.part59_tokens_2 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
+                        "estimate.part65_tokens_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part63_tokens_2 if stride3.q == 1 else 1.0),"
+                        " estimate.part62_tokens_2 * (estimate.part63_tokens_2"
+                        " if estimate.part62_tokens_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
+                        " estimate.part60_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part60_tokens_2 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
                         " float(bytes_of(T))))"
                     ),
                 ),
                 (
                     "estimate.part89_tokens_2",
                     (
-                        "estimate.part64_tokens_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part62_tokens_2 if stride3.k == 1 else 1.0),"
-                        " estimate.part61_tokens_2 * (estimate.part62_tokens_2"
-                        " if estimate.part61_tokens_2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
-                        " estimate.part59_tokens_2 * (estimate.part61_tokens_2"
-                        " if estimate.part59_tokens_2 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
+                        "estimate.part65_tokens_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part63_tokens_2 if stride3.k == 1 else 1.0),"
+                        " estimate.part62_tokens_2 * (estimate.part63_tokens_2"
+                        " if estimate.part62_tokens_2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
+                        " estimate.part60_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part60_tokens_2 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
                         " float(bytes_of(T))))"
                     ),
                 ),
@@ -5606,86 +10973,86 @@ DESCRIPTION = runtime.Description(
                     "0.0 + estimate.part88_tokens_2 * 1.0 / 1.0 + estimate.part89_tokens_2 * 1.0 / 1.0",
                 ),
                 ("estimate.part91_tokens_2", "float(estimate.part85_tokens_2 * cdiv(E, tile.e_2))"),
-                ("estimate.part92_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride4.ds_steps == 1 else 1.0)"),
+                ("estimate.part92_tokens_2", "max(1.0, estimate.part63_tokens_2 if stride4.ds_steps == 1 else 1.0)"),
                 (
                     "estimate.part93_tokens_2",
                     (
-                        "estimate.part67_tokens_2 * (estimate.part59_tokens_2"
-                        " if estimate.part67_tokens_2 >= float(stride2.ds_steps) else 1.0)"
+                        "estimate.part68_tokens_2 * (estimate.part60_tokens_2"
+                        " if estimate.part68_tokens_2 >= float(stride2.ds_steps) else 1.0)"
                         " if stride1.ds_steps == 1 else 1.0"
                     ),
                 ),
-                ("estimate.part94_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride3.do == 1 else 1.0)"),
-                ("estimate.part95_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride3.v == 1 else 1.0)"),
-                ("estimate.part96_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride3.readout_6 == 1 else 1.0)"),
-                ("estimate.part97_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride3.dchange == 1 else 1.0)"),
-                ("estimate.part98_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride4.s_steps == 1 else 1.0)"),
+                ("estimate.part94_tokens_2", "max(1.0, estimate.part63_tokens_2 if stride3.do == 1 else 1.0)"),
+                ("estimate.part95_tokens_2", "max(1.0, estimate.part63_tokens_2 if stride3.v == 1 else 1.0)"),
+                ("estimate.part96_tokens_2", "max(1.0, estimate.part63_tokens_2 if stride3.readout_8 == 1 else 1.0)"),
+                ("estimate.part97_tokens_2", "max(1.0, estimate.part63_tokens_2 if stride3.dchange_2 == 1 else 1.0)"),
+                ("estimate.part98_tokens_2", "max(1.0, estimate.part63_tokens_2 if stride4.s_steps == 1 else 1.0)"),
                 (
                     "estimate.part99_tokens_2",
                     (
-                        "estimate.part67_tokens_2 * (estimate.part59_tokens_2"
-                        " if estimate.part67_tokens_2 >= float(stride2.s_steps) else 1.0) if stride1.s_steps == 1"
+                        "estimate.part68_tokens_2 * (estimate.part60_tokens_2"
+                        " if estimate.part68_tokens_2 >= float(stride2.s_steps) else 1.0) if stride1.s_steps == 1"
                         " else 1.0"
                     ),
                 ),
                 (
                     "estimate.part100_tokens_2",
                     (
-                        "estimate.part91_tokens_2 * (0.0 + estimate.part68_tokens_2 *"
+                        "estimate.part91_tokens_2 * (0.0 + estimate.part69_tokens_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part92_tokens_2,"
-                        " estimate.part86_tokens_2 * (estimate.part62_tokens_2"
+                        " estimate.part86_tokens_2 * (estimate.part63_tokens_2"
                         " if estimate.part86_tokens_2 >= float(stride4.ds_steps) else 1.0)"
-                        " if stride3.ds_steps == 1 else 1.0), estimate.part59_tokens_2 *"
-                        " (estimate.part60_tokens_2 if estimate.part59_tokens_2 >= float(stride3.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), estimate.part60_tokens_2 *"
+                        " (estimate.part61_tokens_2 if estimate.part60_tokens_2 >= float(stride3.ds_steps) else 1.0)"
                         " if stride2.ds_steps == 1 else 1.0), estimate.part93_tokens_2) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part69_tokens_2 * float(bytes_of(T)) *"
+                        " estimate.part70_tokens_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part94_tokens_2, estimate.part86_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part67_tokens_2 *"
-                        " (estimate.part60_tokens_2 if estimate.part67_tokens_2 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part69_tokens_2 *"
+                        " (estimate.part63_tokens_2 if estimate.part86_tokens_2 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part68_tokens_2 *"
+                        " (estimate.part61_tokens_2 if estimate.part68_tokens_2 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part70_tokens_2 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
                         " (max(max(estimate.part95_tokens_2, estimate.part86_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part67_tokens_2 *"
-                        " (estimate.part60_tokens_2 if estimate.part67_tokens_2 >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part69_tokens_2 *"
+                        " (estimate.part63_tokens_2 if estimate.part86_tokens_2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part68_tokens_2 *"
+                        " (estimate.part61_tokens_2 if estimate.part68_tokens_2 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part70_tokens_2 *"
                         " 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(max(estimate.part96_tokens_2, estimate.part86_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride3.readout_6) else 1.0)"
-                        " if stride2.readout_6 == 1 else 1.0), estimate.part67_tokens_2 *"
-                        " (estimate.part60_tokens_2 if estimate.part67_tokens_2 >= float(stride2.readout_6) else 1.0)"
-                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part69_tokens_2 * 4.0 *"
+                        " (estimate.part63_tokens_2 if estimate.part86_tokens_2 >= float(stride3.readout_8) else 1.0)"
+                        " if stride2.readout_8 == 1 else 1.0), estimate.part68_tokens_2 *"
+                        " (estimate.part61_tokens_2 if estimate.part68_tokens_2 >= float(stride2.readout_8) else 1.0)"
+                        " if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part70_tokens_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part97_tokens_2, estimate.part86_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride3.dchange) else 1.0)"
-                        " if stride2.dchange == 1 else 1.0), estimate.part67_tokens_2 *"
-                        " (estimate.part60_tokens_2 if estimate.part67_tokens_2 >= float(stride2.dchange) else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part68_tokens_2 *"
+                        " (estimate.part63_tokens_2 if estimate.part86_tokens_2 >= float(stride3.dchange_2) else 1.0)"
+                        " if stride2.dchange_2 == 1 else 1.0), estimate.part68_tokens_2 *"
+                        " (estimate.part61_tokens_2 if estimate.part68_tokens_2 >= float(stride2.dchange_2) else 1.0)"
+                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part69_tokens_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part98_tokens_2,"
-                        " estimate.part86_tokens_2 * (estimate.part62_tokens_2"
+                        " estimate.part86_tokens_2 * (estimate.part63_tokens_2"
                         " if estimate.part86_tokens_2 >= float(stride4.s_steps) else 1.0) if stride3.s_steps == 1"
-                        " else 1.0), estimate.part59_tokens_2 *"
-                        " (estimate.part60_tokens_2 if estimate.part59_tokens_2 >= float(stride3.s_steps) else 1.0)"
+                        " else 1.0), estimate.part60_tokens_2 *"
+                        " (estimate.part61_tokens_2 if estimate.part60_tokens_2 >= float(stride3.s_steps) else 1.0)"
                         " if stride2.s_steps == 1 else 1.0), estimate.part99_tokens_2) * 4.0)) * 1.0 / 1.0)"
                     ),
                 ),
-                ("estimate.part101_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride2.beta == 1 else 1.0)"),
+                ("estimate.part101_tokens_2", "max(1.0, estimate.part63_tokens_2 if stride2.beta == 1 else 1.0)"),
                 (
                     "estimate.part102_tokens_2",
                     (
-                        "estimate.part70_tokens_2 * float(bytes_of(U)) *"
+                        "estimate.part71_tokens_2 * float(bytes_of(U)) *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part101_tokens_2, estimate.part86_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride2.beta) else 1.0)"
+                        " (estimate.part63_tokens_2 if estimate.part86_tokens_2 >= float(stride2.beta) else 1.0)"
                         " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part103_tokens_2", "max(1.0, estimate.part62_tokens_2 if stride2.g == 1 else 1.0)"),
+                ("estimate.part103_tokens_2", "max(1.0, estimate.part63_tokens_2 if stride2.g == 1 else 1.0)"),
                 (
                     "estimate.part104_tokens_2",
                     (
-                        "estimate.part70_tokens_2 * 4.0 *"
+                        "estimate.part71_tokens_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part103_tokens_2, estimate.part86_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part86_tokens_2 >= float(stride2.g) else 1.0)"
+                        " (estimate.part63_tokens_2 if estimate.part86_tokens_2 >= float(stride2.g) else 1.0)"
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
@@ -5707,22 +11074,22 @@ DESCRIPTION = runtime.Description(
                         " estimate.part100_tokens_2 + float(estimate.part85_tokens_2) *"
                         " (estimate.part87_tokens_2 + estimate.part102_tokens_2 + estimate.part104_tokens_2) +"
                         " float(cdiv(D, tile.d_2)) * (estimate.part90_tokens_2 +"
-                        " (estimate.part64_tokens_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part62_tokens_2 if stride3.dq == 1 else 1.0),"
-                        " estimate.part61_tokens_2 * (estimate.part62_tokens_2"
-                        " if estimate.part61_tokens_2 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-                        " estimate.part59_tokens_2 * (estimate.part61_tokens_2"
-                        " if estimate.part59_tokens_2 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " (estimate.part65_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part63_tokens_2 if stride3.dq == 1 else 1.0),"
+                        " estimate.part62_tokens_2 * (estimate.part63_tokens_2"
+                        " if estimate.part62_tokens_2 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part60_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part60_tokens_2 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
                         " float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part64_tokens_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part62_tokens_2 if stride3.dk == 1 else 1.0),"
-                        " estimate.part61_tokens_2 * (estimate.part62_tokens_2"
-                        " if estimate.part61_tokens_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
-                        " estimate.part59_tokens_2 * (estimate.part61_tokens_2"
-                        " if estimate.part59_tokens_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " (estimate.part65_tokens_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part63_tokens_2 if stride3.dk == 1 else 1.0),"
+                        " estimate.part62_tokens_2 * (estimate.part63_tokens_2"
+                        " if estimate.part62_tokens_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
+                        " estimate.part60_tokens_2 * (estimate.part62_tokens_2"
+                        " if estimate.part60_tokens_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
                         " float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 * estimate.part105_tokens_2 +"
-                        " fitted.nest_spill_bytes * ((estimate.part57_tokens_2 -"
-                        " min(min(estimate.part57_tokens_2, 255.0), estimate.part58_tokens_2)) *"
+                        " fitted.nest_spill_bytes * ((estimate.part58_tokens_2 -"
+                        " min(min(estimate.part58_tokens_2, 255.0), estimate.part59_tokens_2)) *"
                         " float(config.warps_2 * gpu.warp_size) *"
                         " float(max(estimate.part85_tokens_2, cdiv(D, tile.d_2), estimate.part85_tokens_2 *"
                         " cdiv(E, tile.e_2), 1)))) / fitted.nest_sm_bytes"
@@ -5730,55 +11097,55 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part107_tokens_2",
-                    "float(cdiv(estimate.part72_tokens_2, gpu.sms)) * estimate.part106_tokens_2 / rate.clock",
+                    "float(cdiv(estimate.part73_tokens_2, gpu.sms)) * estimate.part106_tokens_2 / rate.clock",
                 ),
                 (
                     "estimate.part108_tokens_2",
                     (
-                        "estimate.part18_tokens_2 * 3 + cdiv(tile.r_2, estimate.part15_tokens_2) *"
-                        " estimate.part16_tokens_2"
+                        "estimate.part19_tokens_2 * 3 + cdiv(tile.r_2, estimate.part16_tokens_2) *"
+                        " estimate.part17_tokens_2"
                     ),
                 ),
                 (
                     "estimate.part109_tokens_2",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part18_tokens_2, estimate.part4_tokens_2)) +"
-                        " (0.0 if min(estimate.part4_tokens_2,"
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part19_tokens_2, estimate.part5_tokens_2)) +"
+                        " (0.0 if min(estimate.part5_tokens_2,"
                         " cdiv(tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_tokens_2))) / 1.0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part19_tokens_2))) / 1.0"
                     ),
                 ),
                 ("estimate.part110_tokens_2", "cdiv(tile.d_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part111_tokens_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part22_tokens_2)",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23_tokens_2)",
                 ),
                 (
                     "estimate.part112_tokens_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part22_tokens_2, estimate.part20_tokens_2)) +"
-                        " (0.0 if min(estimate.part20_tokens_2, estimate.part110_tokens_2) == 0"
+                        "(fitted.nest_access * float(cdiv(estimate.part23_tokens_2, estimate.part21_tokens_2)) +"
+                        " (0.0 if min(estimate.part21_tokens_2, estimate.part110_tokens_2) == 0"
                         " else estimate.part111_tokens_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part113_tokens_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part22_tokens_2, estimate.part23_tokens_2)) +"
-                        " (0.0 if min(estimate.part23_tokens_2, estimate.part110_tokens_2) == 0"
+                        "(fitted.nest_access * float(cdiv(estimate.part23_tokens_2, estimate.part24_tokens_2)) +"
+                        " (0.0 if min(estimate.part24_tokens_2, estimate.part110_tokens_2) == 0"
                         " else estimate.part111_tokens_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part114_tokens_2",
-                    "min(tile.r_2, cdiv(gpu.warp_size * estimate.part13_tokens_2, tile.d_2 * tile.e_2))",
+                    "min(tile.r_2, cdiv(gpu.warp_size * estimate.part14_tokens_2, tile.d_2 * tile.e_2))",
                 ),
                 (
                     "estimate.part115_tokens_2",
                     (
-                        "0.0 + float(estimate.part22_tokens_2) *"
+                        "0.0 + float(estimate.part23_tokens_2) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part114_tokens_2)) +"
-                        " (fitted.nest_across_warps if estimate.part15_tokens_2 > estimate.part114_tokens_2 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part16_tokens_2 > estimate.part114_tokens_2 else 0.0))"
                         " * 1.0"
                     ),
                 ),
@@ -5788,70 +11155,70 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part117_tokens_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part32_tokens_2)",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33_tokens_2)",
                 ),
                 (
                     "estimate.part118_tokens_2",
                     (
                         "estimate.part91_tokens_2 * (fitted.nest_issue *"
-                        " float(estimate.part27_tokens_2 * (10 if want_dk else 0) + estimate.part32_tokens_2 *"
+                        " float(estimate.part28_tokens_2 * ((8 if want_dk else 0) + 2) + estimate.part33_tokens_2 *"
                         " (6 + (1 if want_dk else 0))) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part27_tokens_2, estimate.part12_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part32_tokens_2, estimate.part31_tokens_2)) +"
-                        " (0.0 if min(estimate.part31_tokens_2, estimate.part116_tokens_2) == estimate.part13_tokens_2"
+                        " float(cdiv(estimate.part28_tokens_2, estimate.part13_tokens_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part33_tokens_2, estimate.part32_tokens_2)) +"
+                        " (0.0 if min(estimate.part32_tokens_2, estimate.part116_tokens_2) == estimate.part14_tokens_2"
                         " else estimate.part117_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part32_tokens_2, estimate.part36_tokens_2)) +"
-                        " (0.0 if min(estimate.part36_tokens_2, estimate.part116_tokens_2) == estimate.part13_tokens_2"
+                        " (fitted.nest_access * float(cdiv(estimate.part33_tokens_2, estimate.part37_tokens_2)) +"
+                        " (0.0 if min(estimate.part37_tokens_2, estimate.part116_tokens_2) == estimate.part14_tokens_2"
                         " else estimate.part117_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part32_tokens_2, estimate.part40_tokens_2)) +"
-                        " (0.0 if min(estimate.part40_tokens_2, estimate.part116_tokens_2) == estimate.part13_tokens_2"
+                        " (fitted.nest_access * float(cdiv(estimate.part33_tokens_2, estimate.part41_tokens_2)) +"
+                        " (0.0 if min(estimate.part41_tokens_2, estimate.part116_tokens_2) == estimate.part14_tokens_2"
                         " else estimate.part117_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part32_tokens_2, estimate.part44_tokens_2)) +"
-                        " (0.0 if min(estimate.part44_tokens_2, estimate.part116_tokens_2) == estimate.part13_tokens_2"
+                        " (fitted.nest_access * float(cdiv(estimate.part33_tokens_2, estimate.part45_tokens_2)) +"
+                        " (0.0 if min(estimate.part45_tokens_2, estimate.part116_tokens_2) == estimate.part14_tokens_2"
                         " else estimate.part117_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part27_tokens_2, estimate.part49_tokens_2)) +"
-                        " (0.0 if min(estimate.part49_tokens_2,"
+                        " (fitted.nest_access * float(cdiv(estimate.part28_tokens_2, estimate.part50_tokens_2)) +"
+                        " (0.0 if min(estimate.part50_tokens_2,"
                         " cdiv(tile.e_2 * tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part13_tokens_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part27_tokens_2))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part66_tokens_2 > 1"
+                        " == estimate.part14_tokens_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_tokens_2))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part67_tokens_2 > 1"
                         " else 0.0)))"
                     ),
                 ),
-                ("estimate.part119_tokens_2", "estimate.part52_tokens_2 * (2 + (8 if want_dk else 0))"),
+                ("estimate.part119_tokens_2", "estimate.part53_tokens_2 * (2 + (8 if want_dk else 0))"),
                 ("estimate.part120_tokens_2", "cdiv(tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part121_tokens_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52_tokens_2)",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53_tokens_2)",
                 ),
                 (
                     "estimate.part122_tokens_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part52_tokens_2,"
-                        " max(estimate.part50_tokens_2, min(estimate.part51_tokens_2, tile.r_2)))) +"
-                        " (0.0 if min(max(estimate.part50_tokens_2, min(estimate.part51_tokens_2, tile.r_2)),"
+                        "(fitted.nest_access * float(cdiv(estimate.part53_tokens_2,"
+                        " max(estimate.part51_tokens_2, min(estimate.part52_tokens_2, tile.r_2)))) +"
+                        " (0.0 if min(max(estimate.part51_tokens_2, min(estimate.part52_tokens_2, tile.r_2)),"
                         " estimate.part120_tokens_2) == 0 else estimate.part121_tokens_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part123_tokens_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part52_tokens_2,"
-                        " max(estimate.part54_tokens_2, min(estimate.part55_tokens_2, tile.r_2)))) +"
-                        " (0.0 if min(max(estimate.part54_tokens_2, min(estimate.part55_tokens_2, tile.r_2)),"
+                        "(fitted.nest_access * float(cdiv(estimate.part53_tokens_2,"
+                        " max(estimate.part55_tokens_2, min(estimate.part56_tokens_2, tile.r_2)))) +"
+                        " (0.0 if min(max(estimate.part55_tokens_2, min(estimate.part56_tokens_2, tile.r_2)),"
                         " estimate.part120_tokens_2) == 0 else estimate.part121_tokens_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part124_tokens_2",
-                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part13_tokens_2)) * estimate.part114_tokens_2",
+                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part14_tokens_2)) * estimate.part114_tokens_2",
                 ),
                 (
                     "estimate.part125_tokens_2",
                     (
-                        "float(estimate.part22_tokens_2) *"
+                        "float(estimate.part23_tokens_2) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part124_tokens_2)) +"
-                        " (fitted.nest_across_warps if estimate.part26_tokens_2 * estimate.part15_tokens_2 >"
+                        " (fitted.nest_across_warps if estimate.part27_tokens_2 * estimate.part16_tokens_2 >"
                         " estimate.part124_tokens_2 else 0.0)) * 1.0"
                     ),
                 ),
@@ -5886,14 +11253,14 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part134_tokens_2", "0.0 + fitted.nest_access * 1.0 / 1.0"),
                 (
                     "estimate.part135_tokens_2",
-                    "min(tile.d_2, cdiv(gpu.warp_size * estimate.part13_tokens_2, tile.e_2))",
+                    "min(tile.d_2, cdiv(gpu.warp_size * estimate.part14_tokens_2, tile.e_2))",
                 ),
                 (
                     "estimate.part136_tokens_2",
                     (
-                        "float(estimate.part16_tokens_2 * estimate.part17_tokens_2) *"
+                        "float(estimate.part17_tokens_2 * estimate.part18_tokens_2) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part135_tokens_2)) +"
-                        " (fitted.nest_across_warps if estimate.part14_tokens_2 > estimate.part135_tokens_2 else 0.0))"
+                        " (fitted.nest_across_warps if estimate.part15_tokens_2 > estimate.part135_tokens_2 else 0.0))"
                         " * 1.0"
                     ),
                 ),
@@ -5903,15 +11270,15 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + float(estimate.part85_tokens_2) *"
                         " (fitted.nest_issue * float(estimate.part108_tokens_2) + estimate.part109_tokens_2 + 0.0 +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
-                        " (fitted.nest_issue * float(estimate.part22_tokens_2 * 11) +"
+                        " (fitted.nest_issue * float(estimate.part23_tokens_2 * 11) +"
                         " (0.0 + estimate.part112_tokens_2 + estimate.part113_tokens_2) + estimate.part115_tokens_2 +"
                         " (fitted.nest_step / 1.0 + 0.0)) + estimate.part118_tokens_2 +"
                         " float(estimate.part85_tokens_2) *"
                         " (fitted.nest_issue * float(estimate.part119_tokens_2 +"
-                        " cdiv(tile.r_2, estimate.part15_tokens_2) * estimate.part16_tokens_2) +"
+                        " cdiv(tile.r_2, estimate.part16_tokens_2) * estimate.part17_tokens_2) +"
                         " (0.0 + estimate.part122_tokens_2 + estimate.part123_tokens_2) + 0.0 +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
-                        " (fitted.nest_issue * float(estimate.part22_tokens_2 *"
+                        " (fitted.nest_issue * float(estimate.part23_tokens_2 *"
                         " ((4 if want_dk and normalise else 0) + 2 + (1 if want_dk else 0))) +"
                         " (0.0 + estimate.part113_tokens_2 + estimate.part112_tokens_2) +"
                         " (0.0 + estimate.part125_tokens_2) + (fitted.nest_step / 1.0 + 0.0)) +"
@@ -5919,19 +11286,19 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * float(estimate.part108_tokens_2 + estimate.part119_tokens_2) +"
                         " (estimate.part109_tokens_2 + estimate.part122_tokens_2 + estimate.part123_tokens_2) + 0.0 +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
-                        " (fitted.nest_issue * float(estimate.part22_tokens_2 *"
+                        " (fitted.nest_issue * float(estimate.part23_tokens_2 *"
                         " ((2 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
                         " (5 if want_dk and normalise else 0))) +"
                         " (0.0 + estimate.part112_tokens_2 + estimate.part113_tokens_2 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part22_tokens_2, estimate.part129_tokens_2)) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part23_tokens_2, estimate.part129_tokens_2)) +"
                         " (0.0 if min(estimate.part129_tokens_2, estimate.part110_tokens_2) == 0"
                         " else estimate.part111_tokens_2)) / 1.0 if want_dq else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part22_tokens_2, estimate.part133_tokens_2)) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part23_tokens_2, estimate.part133_tokens_2)) +"
                         " (0.0 if min(estimate.part133_tokens_2, estimate.part110_tokens_2) == 0"
                         " else estimate.part111_tokens_2)) / 1.0 if want_dk else 0.0)) +"
                         " (estimate.part115_tokens_2 + estimate.part125_tokens_2) + (fitted.nest_step / 1.0 + 0.0)) +"
-                        " 1.0 * (fitted.nest_issue * float(1 + estimate.part17_tokens_2 * (2 + (32 if want_dk else 0))"
-                        " + estimate.part16_tokens_2 + estimate.part16_tokens_2 * estimate.part17_tokens_2 *"
+                        " 1.0 * (fitted.nest_issue * float(1 + estimate.part18_tokens_2 + estimate.part17_tokens_2 +"
+                        " estimate.part17_tokens_2 * estimate.part18_tokens_2 *"
                         " ((8 if normalise else 0) + 4 + (3 if want_dq and normalise else 0) +"
                         " (12 if want_dk and normalise else 0))) + estimate.part134_tokens_2 +"
                         " (0.0 + estimate.part136_tokens_2 + estimate.part136_tokens_2 + estimate.part136_tokens_2 +"
@@ -5941,21 +11308,21 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part138_tokens_2",
                     (
-                        "float(cdiv(estimate.part72_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        "float(cdiv(estimate.part73_tokens_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
                         " estimate.part137_tokens_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part139_tokens_2",
-                    "max(float(cdiv(estimate.part72_tokens_2, gpu.sms)) / estimate.part71_tokens_2, 1.0)",
+                    "max(float(cdiv(estimate.part73_tokens_2, gpu.sms)) / estimate.part72_tokens_2, 1.0)",
                 ),
                 ("estimate.part140_tokens_2", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
                 ("estimate.part141_tokens_2", "float(cdiv(D, tile.d_2)) * estimate.part140_tokens_2"),
                 (
                     "estimate.part142_tokens_2",
                     (
-                        "estimate.part91_tokens_2 * (2.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66_tokens_2 - 1))))"
+                        "estimate.part91_tokens_2 * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part67_tokens_2 - 1))))"
                     ),
                 ),
                 (
@@ -5967,38 +11334,38 @@ DESCRIPTION = runtime.Description(
                         " estimate.part140_tokens_2 + estimate.part141_tokens_2 + 1.0 * estimate.part140_tokens_2"
                     ),
                 ),
-                ("estimate.part144_tokens_2", "0.0 + log2(float(estimate.part15_tokens_2)) * 1.0"),
-                ("estimate.part145_tokens_2", "log2(float(estimate.part26_tokens_2 * estimate.part15_tokens_2)) * 1.0"),
+                ("estimate.part144_tokens_2", "0.0 + log2(float(estimate.part16_tokens_2)) * 1.0"),
+                ("estimate.part145_tokens_2", "log2(float(estimate.part27_tokens_2 * estimate.part16_tokens_2)) * 1.0"),
                 ("estimate.part146_tokens_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part147_tokens_2", "float(estimate.part72_tokens_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part147_tokens_2", "float(estimate.part73_tokens_2) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part148_tokens_2", "float(min(G * N * D, N * G * D) * bytes_of(T))"),
                 (
                     "estimate.part149_tokens_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.dchange, stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
-                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6)"
+                        " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
+                        " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8)"
                     ),
                 ),
                 (
                     "estimate.part150_tokens_2",
                     (
-                        "max(0 if estimate.part6_tokens_2 and stride1.dchange == 1 and stride1.s_steps == 1"
-                        " and stride1.v == 1 and stride1.readout_6 == 1 and E > 0 and E % 2 == 1"
+                        "max(0 if estimate.part7_tokens_2 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
+                        " and stride1.v == 1 and stride1.readout_8 == 1 and E > 0 and E % 2 == 1"
                         " else estimate.part149_tokens_2 if estimate.part149_tokens_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part151_tokens_2",
                     (
-                        "max(min(min(estimate.part150_tokens_2 if estimate.part5_tokens_2 < 16"
-                        " else estimate.part5_tokens_2, gcd(16, 1), 4) if stride4.ds_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part150_tokens_2 if estimate.part9_tokens_2 < 16"
-                        " else estimate.part9_tokens_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
+                        "max(min(min(estimate.part150_tokens_2 if estimate.part6_tokens_2 < 16"
+                        " else estimate.part6_tokens_2, 16, 4) if stride4.ds_steps == 1 else 1, tile.t_2),"
                         " min(min(estimate.part150_tokens_2 if estimate.part10_tokens_2 < 16"
-                        " else estimate.part10_tokens_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
+                        " else estimate.part10_tokens_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
                         " min(min(estimate.part150_tokens_2 if estimate.part11_tokens_2 < 16"
-                        " else estimate.part11_tokens_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
+                        " else estimate.part11_tokens_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part150_tokens_2 if estimate.part12_tokens_2 < 16"
+                        " else estimate.part12_tokens_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
                     ),
                 ),
                 (
@@ -6044,7 +11411,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part159_tokens_2",
                     (
-                        "0.0 + estimate.part21_tokens_2 * float(estimate.part158_tokens_2) + estimate.part24_tokens_2"
+                        "0.0 + estimate.part22_tokens_2 * float(estimate.part158_tokens_2) + estimate.part25_tokens_2"
                         " * float(estimate.part158_tokens_2)"
                     ),
                 ),
@@ -6062,12 +11429,12 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part162_tokens_2",
                     (
-                        "max(min(min(estimate.part150_tokens_2 if estimate.part28_tokens_2"
+                        "max(min(min(estimate.part150_tokens_2 if estimate.part29_tokens_2"
                         " else gcd(16, stride2.do, stride1.do, N), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part150_tokens_2 if estimate.part29_tokens_2"
+                        " else 1, tile.t_2), min(min(estimate.part150_tokens_2 if estimate.part30_tokens_2"
                         " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
                         " if stride2.do == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part150_tokens_2 if estimate.part30_tokens_2"
+                        " min(min(estimate.part150_tokens_2 if estimate.part31_tokens_2"
                         " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
                         " else 1, tile.e_2))"
                     ),
@@ -6082,13 +11449,13 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part164_tokens_2",
                     (
-                        "max(min(min(estimate.part150_tokens_2 if estimate.part41_tokens_2"
-                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
-                        " else 1, tile.t_2), min(min(estimate.part150_tokens_2 if estimate.part42_tokens_2"
-                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
-                        " if stride2.dchange == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part150_tokens_2 if estimate.part43_tokens_2"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        "max(min(min(estimate.part150_tokens_2 if estimate.part42_tokens_2"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2, N), 16, 4) if stride3.dchange_2 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part150_tokens_2 if estimate.part43_tokens_2"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, R), gcd(16, R), 4)"
+                        " if stride2.dchange_2 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part150_tokens_2 if estimate.part44_tokens_2"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
@@ -6102,24 +11469,24 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part166_tokens_2",
                     (
-                        "max(min(min(estimate.part150_tokens_2 if estimate.part45_tokens_2 < 16"
-                        " else estimate.part45_tokens_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part150_tokens_2 if estimate.part46_tokens_2 < 16"
-                        " else estimate.part46_tokens_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
+                        "max(min(min(estimate.part150_tokens_2 if estimate.part46_tokens_2 < 16"
+                        " else estimate.part46_tokens_2, 16, 4) if stride4.s_steps == 1 else 1, tile.t_2),"
                         " min(min(estimate.part150_tokens_2 if estimate.part47_tokens_2 < 16"
-                        " else estimate.part47_tokens_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
+                        " else estimate.part47_tokens_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
                         " min(min(estimate.part150_tokens_2 if estimate.part48_tokens_2 < 16"
-                        " else estimate.part48_tokens_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
+                        " else estimate.part48_tokens_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part150_tokens_2 if estimate.part49_tokens_2 < 16"
+                        " else estimate.part49_tokens_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part167_tokens_2",
                     (
-                        "max(min(min(estimate.part150_tokens_2 if estimate.part33_tokens_2"
+                        "max(min(min(estimate.part150_tokens_2 if estimate.part34_tokens_2"
                         " else gcd(16, stride2.v, stride1.v, N), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part150_tokens_2 if estimate.part34_tokens_2"
+                        " else 1, tile.t_2), min(min(estimate.part150_tokens_2 if estimate.part35_tokens_2"
                         " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, tile.h_2), min(min(estimate.part150_tokens_2 if estimate.part35_tokens_2"
+                        " else 1, tile.h_2), min(min(estimate.part150_tokens_2 if estimate.part36_tokens_2"
                         " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
                         " else 1, tile.e_2))"
                     ),
@@ -6127,13 +11494,13 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part168_tokens_2",
                     (
-                        "max(min(min(estimate.part150_tokens_2 if estimate.part37_tokens_2"
-                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 4) if stride3.readout_6 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part150_tokens_2 if estimate.part38_tokens_2"
-                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
-                        " if stride2.readout_6 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part150_tokens_2 if estimate.part39_tokens_2"
-                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
+                        "max(min(min(estimate.part150_tokens_2 if estimate.part38_tokens_2"
+                        " else gcd(16, stride2.readout_8, stride1.readout_8, N), 16, 4) if stride3.readout_8 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part150_tokens_2 if estimate.part39_tokens_2"
+                        " else gcd(16, stride3.readout_8, stride1.readout_8, R), gcd(16, R), 4)"
+                        " if stride2.readout_8 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part150_tokens_2 if estimate.part40_tokens_2"
+                        " else gcd(16, stride3.readout_8, stride2.readout_8, E), 16, 4) if stride1.readout_8 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
@@ -6141,10 +11508,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part169_tokens_2",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if max(estimate.part54_tokens_2, min(estimate.part55_tokens_2, tile.h_2)) > 1"
+                        " (1.0 if max(estimate.part55_tokens_2, min(estimate.part56_tokens_2, tile.h_2)) > 1"
                         " else fitted.nest_scalar_registers) * estimate.part156_tokens_2 +"
-                        " (float(bytes_of(U)) / 4.0 if max(estimate.part50_tokens_2,"
-                        " min(estimate.part51_tokens_2, tile.h_2)) > 1 else fitted.nest_scalar_registers) *"
+                        " (float(bytes_of(U)) / 4.0 if max(estimate.part51_tokens_2,"
+                        " min(estimate.part52_tokens_2, tile.h_2)) > 1 else fitted.nest_scalar_registers) *"
                         " estimate.part156_tokens_2 + 0.0 + fitted.nest_registers *"
                         " float(max(1, estimate.part153_tokens_2 * estimate.part154_tokens_2 *"
                         " estimate.part155_tokens_2))) + max(max(max(estimate.part159_tokens_2 +"
@@ -6171,28 +11538,28 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part172_tokens_2",
                     (
-                        "1.0 * estimate.part67_tokens_2 * estimate.part59_tokens_2 * estimate.part171_tokens_2 *"
-                        " estimate.part61_tokens_2 * estimate.part62_tokens_2 * 4.0"
+                        "1.0 * estimate.part68_tokens_2 * estimate.part60_tokens_2 * estimate.part171_tokens_2 *"
+                        " estimate.part62_tokens_2 * estimate.part63_tokens_2 * 4.0"
                     ),
                 ),
                 (
                     "estimate.part173_tokens_2",
                     (
-                        "1.0 * estimate.part67_tokens_2 * estimate.part171_tokens_2 * estimate.part61_tokens_2 *"
-                        " estimate.part62_tokens_2"
+                        "1.0 * estimate.part68_tokens_2 * estimate.part171_tokens_2 * estimate.part62_tokens_2 *"
+                        " estimate.part63_tokens_2"
                     ),
                 ),
                 (
                     "estimate.part174_tokens_2",
-                    "1.0 * estimate.part171_tokens_2 * estimate.part61_tokens_2 * estimate.part62_tokens_2",
+                    "1.0 * estimate.part171_tokens_2 * estimate.part62_tokens_2 * estimate.part63_tokens_2",
                 ),
                 (
                     "estimate.part175_tokens_2",
                     (
                         "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part169_tokens_2, 255.0), estimate.part58_tokens_2), rate.threads) /"
+                        " min(min(estimate.part169_tokens_2, 255.0), estimate.part59_tokens_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(estimate.part65_tokens_2, float(estimate.part170_tokens_2 - 1) *"
+                        " max(max(max(max(estimate.part66_tokens_2, float(estimate.part170_tokens_2 - 1) *"
                         " (0.0 + estimate.part172_tokens_2 + estimate.part173_tokens_2 * float(bytes_of(T)) +"
                         " estimate.part173_tokens_2 * 4.0 + estimate.part172_tokens_2)),"
                         " float(estimate.part170_tokens_2 - 1) *"
@@ -6202,22 +11569,22 @@ DESCRIPTION = runtime.Description(
                         " 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part176_tokens_2", "cdiv(estimate.part72_tokens_2 * tiles(R, tile.h_2), gpu.sms)"),
+                ("estimate.part176_tokens_2", "cdiv(estimate.part73_tokens_2 * tiles(R, tile.h_2), gpu.sms)"),
                 ("estimate.part177_tokens_2", "min(estimate.part175_tokens_2 / float(estimate.part176_tokens_2), 1.0)"),
                 (
                     "estimate.part178_tokens_2",
                     (
-                        "estimate.part148_tokens_2 * max(1.0 - estimate.part3_tokens_2 /"
+                        "estimate.part148_tokens_2 * max(1.0 - estimate.part4_tokens_2 /"
                         " max(estimate.part148_tokens_2, 1.0), 0.0) + 1.0 * estimate.part148_tokens_2 *"
-                        " max(1.0 - estimate.part3_tokens_2 /"
+                        " max(1.0 - estimate.part4_tokens_2 /"
                         " max(estimate.part148_tokens_2 * estimate.part177_tokens_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part179_tokens_2", "float(min(G * R * N * D * E, estimate.part76_tokens_2) * 4)"),
+                ("estimate.part179_tokens_2", "float(min(G * R * N * D * E, estimate.part2_tokens_2 * E) * 4)"),
                 (
                     "estimate.part180_tokens_2",
                     (
-                        "estimate.part179_tokens_2 * max(1.0 - estimate.part3_tokens_2 /"
+                        "estimate.part179_tokens_2 * max(1.0 - estimate.part4_tokens_2 /"
                         " max(estimate.part179_tokens_2, 1.0), 0.0)"
                     ),
                 ),
@@ -6226,7 +11593,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part182_tokens_2",
                     (
                         "float(estimate.part181_tokens_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part3_tokens_2 /"
+                        " max(1.0 - estimate.part4_tokens_2 /"
                         " max(float(estimate.part181_tokens_2 * bytes_of(T)), 1.0), 0.0)"
                     ),
                 ),
@@ -6234,7 +11601,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part183_tokens_2",
                     (
                         "float(estimate.part181_tokens_2 * 4) *"
-                        " max(1.0 - estimate.part3_tokens_2 / max(float(estimate.part181_tokens_2 * 4), 1.0), 0.0)"
+                        " max(1.0 - estimate.part4_tokens_2 / max(float(estimate.part181_tokens_2 * 4), 1.0), 0.0)"
                     ),
                 ),
                 ("estimate.part184_tokens_2", "min(G * R * N, N * G * R)"),
@@ -6253,7 +11620,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part188_tokens_2",
                     (
-                        "estimate.part171_tokens_2 * (estimate.part61_tokens_2"
+                        "estimate.part171_tokens_2 * (estimate.part62_tokens_2"
                         " if estimate.part171_tokens_2 >= float(R) else 1.0)"
                     ),
                 ),
@@ -6262,10 +11629,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "estimate.part173_tokens_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part97_tokens_2, estimate.part188_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride3.dchange) else 1.0)"
-                        " if stride2.dchange == 1 else 1.0), estimate.part67_tokens_2 *"
-                        " (estimate.part171_tokens_2 if estimate.part67_tokens_2 >= float(stride2.dchange) else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        " (estimate.part63_tokens_2 if estimate.part188_tokens_2 >= float(stride3.dchange_2) else 1.0)"
+                        " if stride2.dchange_2 == 1 else 1.0), estimate.part68_tokens_2 *"
+                        " (estimate.part171_tokens_2 if estimate.part68_tokens_2 >= float(stride2.dchange_2) else 1.0)"
+                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -6274,56 +11641,56 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + estimate.part186_tokens_2 + float(estimate.part187_tokens_2) *"
                         " (0.0 + estimate.part172_tokens_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part92_tokens_2,"
-                        " estimate.part188_tokens_2 * (estimate.part62_tokens_2"
+                        " estimate.part188_tokens_2 * (estimate.part63_tokens_2"
                         " if estimate.part188_tokens_2 >= float(stride4.ds_steps) else 1.0)"
-                        " if stride3.ds_steps == 1 else 1.0), estimate.part59_tokens_2 *"
-                        " (estimate.part171_tokens_2 if estimate.part59_tokens_2 >= float(stride3.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), estimate.part60_tokens_2 *"
+                        " (estimate.part171_tokens_2 if estimate.part60_tokens_2 >= float(stride3.ds_steps) else 1.0)"
                         " if stride2.ds_steps == 1 else 1.0), estimate.part93_tokens_2) * 4.0)) * 1.0 / 1.0 +"
                         " estimate.part173_tokens_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part94_tokens_2, estimate.part188_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part67_tokens_2 *"
-                        " (estimate.part171_tokens_2 if estimate.part67_tokens_2 >= float(stride2.do) else 1.0)"
+                        " (estimate.part63_tokens_2 if estimate.part188_tokens_2 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part68_tokens_2 *"
+                        " (estimate.part171_tokens_2 if estimate.part68_tokens_2 >= float(stride2.do) else 1.0)"
                         " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part189_tokens_2"
                         " + estimate.part172_tokens_2 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(estimate.part98_tokens_2, estimate.part188_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride4.s_steps) else 1.0)"
-                        " if stride3.s_steps == 1 else 1.0), estimate.part59_tokens_2 *"
-                        " (estimate.part171_tokens_2 if estimate.part59_tokens_2 >= float(stride3.s_steps) else 1.0)"
+                        " (estimate.part63_tokens_2 if estimate.part188_tokens_2 >= float(stride4.s_steps) else 1.0)"
+                        " if stride3.s_steps == 1 else 1.0), estimate.part60_tokens_2 *"
+                        " (estimate.part171_tokens_2 if estimate.part60_tokens_2 >= float(stride3.s_steps) else 1.0)"
                         " if stride2.s_steps == 1 else 1.0), estimate.part99_tokens_2) * 4.0)) * 1.0 / 1.0) +"
                         " estimate.part186_tokens_2 + float(cdiv(E, tile.e_2)) *"
                         " (0.0 + estimate.part189_tokens_2 + estimate.part173_tokens_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part95_tokens_2, estimate.part188_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part67_tokens_2 *"
-                        " (estimate.part171_tokens_2 if estimate.part67_tokens_2 >= float(stride2.v) else 1.0)"
+                        " (estimate.part63_tokens_2 if estimate.part188_tokens_2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part68_tokens_2 *"
+                        " (estimate.part171_tokens_2 if estimate.part68_tokens_2 >= float(stride2.v) else 1.0)"
                         " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part173_tokens_2 *"
                         " 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(max(estimate.part96_tokens_2, estimate.part188_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride3.readout_6) else 1.0)"
-                        " if stride2.readout_6 == 1 else 1.0), estimate.part67_tokens_2 *"
-                        " (estimate.part171_tokens_2 if estimate.part67_tokens_2 >= float(stride2.readout_6) else 1.0)"
-                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " (estimate.part63_tokens_2 if estimate.part188_tokens_2 >= float(stride3.readout_8) else 1.0)"
+                        " if stride2.readout_8 == 1 else 1.0), estimate.part68_tokens_2 *"
+                        " (estimate.part171_tokens_2 if estimate.part68_tokens_2 >= float(stride2.readout_8) else 1.0)"
+                        " if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
                         " (estimate.part105_tokens_2 + estimate.part174_tokens_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part103_tokens_2, estimate.part188_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride2.g) else 1.0)"
+                        " (estimate.part63_tokens_2 if estimate.part188_tokens_2 >= float(stride2.g) else 1.0)"
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part174_tokens_2 *"
                         " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
                         " (max(estimate.part101_tokens_2, estimate.part188_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride2.beta) else 1.0)"
+                        " (estimate.part63_tokens_2 if estimate.part188_tokens_2 >= float(stride2.beta) else 1.0)"
                         " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
                         " (estimate.part174_tokens_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part62_tokens_2"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part63_tokens_2"
                         " if stride2.dg == 1 else 1.0), estimate.part188_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride2.dg) else 1.0)"
+                        " (estimate.part63_tokens_2 if estimate.part188_tokens_2 >= float(stride2.dg) else 1.0)"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
                         " (estimate.part174_tokens_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part62_tokens_2"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part63_tokens_2"
                         " if stride2.dbeta == 1 else 1.0), estimate.part188_tokens_2 *"
-                        " (estimate.part62_tokens_2 if estimate.part188_tokens_2 >= float(stride2.dbeta) else 1.0)"
+                        " (estimate.part63_tokens_2 if estimate.part188_tokens_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
                         " fitted.nest_spill_bytes * ((estimate.part169_tokens_2 -"
-                        " min(min(estimate.part169_tokens_2, 255.0), estimate.part58_tokens_2)) *"
+                        " min(min(estimate.part169_tokens_2, 255.0), estimate.part59_tokens_2)) *"
                         " float(config.warps_2 * gpu.warp_size) *"
                         " float(max(cdiv(D, tile.d_2), estimate.part187_tokens_2, cdiv(E, tile.e_2), 1)))) /"
                         " fitted.nest_sm_bytes"
@@ -6340,11 +11707,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part193_tokens_2",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part158_tokens_2, estimate.part20_tokens_2))"
-                        " + (0.0 if min(estimate.part20_tokens_2, estimate.part110_tokens_2) == 0"
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part158_tokens_2, estimate.part21_tokens_2))"
+                        " + (0.0 if min(estimate.part21_tokens_2, estimate.part110_tokens_2) == 0"
                         " else estimate.part192_tokens_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part158_tokens_2, estimate.part23_tokens_2)) +"
-                        " (0.0 if min(estimate.part23_tokens_2, estimate.part110_tokens_2) == 0"
+                        " (fitted.nest_access * float(cdiv(estimate.part158_tokens_2, estimate.part24_tokens_2)) +"
+                        " (0.0 if min(estimate.part24_tokens_2, estimate.part110_tokens_2) == 0"
                         " else estimate.part192_tokens_2)) / 1.0"
                     ),
                 ),
@@ -6411,7 +11778,7 @@ DESCRIPTION = runtime.Description(
                         "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d_2)) *"
                         " (fitted.nest_issue * float(estimate.part158_tokens_2 * 8) + estimate.part193_tokens_2 + 0.0"
                         " + (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part187_tokens_2) *"
-                        " (fitted.nest_issue * float(estimate.part161_tokens_2 * (9 if want_dg else 0) +"
+                        " (fitted.nest_issue * float(estimate.part161_tokens_2 * ((7 if want_dg else 0) + 2) +"
                         " estimate.part163_tokens_2 * 4) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part161_tokens_2,"
                         " estimate.part151_tokens_2)) / 1.0 +"
@@ -6438,22 +11805,21 @@ DESCRIPTION = runtime.Description(
                         " estimate.part152_tokens_2 else estimate.part195_tokens_2)) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part170_tokens_2 > 1"
                         " else 0.0))) + 1.0 * (fitted.nest_issue *"
-                        " float(estimate.part154_tokens_2 + estimate.part155_tokens_2 * (2 + (32 if want_dg else 0)) +"
-                        " 1 + estimate.part153_tokens_2 * estimate.part154_tokens_2 + estimate.part153_tokens_2 *"
-                        " estimate.part154_tokens_2 * estimate.part155_tokens_2 * ((9 if want_dg else 0) + 2) +"
-                        " estimate.part154_tokens_2 * estimate.part155_tokens_2 *"
-                        " ((16 if want_dg and normalise else 0) + 2)) +"
+                        " float(estimate.part154_tokens_2 + estimate.part155_tokens_2 + 1 + estimate.part153_tokens_2"
+                        " * estimate.part154_tokens_2 + estimate.part153_tokens_2 * estimate.part154_tokens_2 *"
+                        " estimate.part155_tokens_2 * ((9 if want_dg else 0) + 2) + estimate.part154_tokens_2 *"
+                        " estimate.part155_tokens_2 * ((16 if want_dg and normalise else 0) + 2)) +"
                         " (estimate.part134_tokens_2 + (fitted.nest_access *"
                         " float(cdiv(estimate.part153_tokens_2 * estimate.part154_tokens_2 *"
-                        " estimate.part155_tokens_2, max(estimate.part54_tokens_2,"
-                        " min(estimate.part55_tokens_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part54_tokens_2, min(estimate.part55_tokens_2, tile.h_2)),"
+                        " estimate.part155_tokens_2, max(estimate.part55_tokens_2,"
+                        " min(estimate.part56_tokens_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part55_tokens_2, min(estimate.part56_tokens_2, tile.h_2)),"
                         " estimate.part197_tokens_2) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part156_tokens_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part153_tokens_2 * estimate.part154_tokens_2 *"
-                        " estimate.part155_tokens_2, max(estimate.part50_tokens_2,"
-                        " min(estimate.part51_tokens_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part50_tokens_2, min(estimate.part51_tokens_2, tile.h_2)),"
+                        " estimate.part155_tokens_2, max(estimate.part51_tokens_2,"
+                        " min(estimate.part52_tokens_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part51_tokens_2, min(estimate.part52_tokens_2, tile.h_2)),"
                         " estimate.part197_tokens_2) == 0"
                         " else fitted.nest_conversion + fitted.nest_converted * estimate.part156_tokens_2)) / 1.0 +"
                         " ((fitted.nest_access * float(cdiv(estimate.part153_tokens_2 * estimate.part154_tokens_2 *"
@@ -6485,19 +11851,19 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part209_tokens_2", "max(float(estimate.part176_tokens_2) / estimate.part175_tokens_2, 1.0)"),
                 (
                     "estimate.part210_tokens_2",
-                    "1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part170_tokens_2 - 1))",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part170_tokens_2 - 1)))",
                 ),
                 (
                     "estimate.part211_tokens_2",
                     (
                         "0.0 + estimate.part141_tokens_2 + float(estimate.part187_tokens_2) *"
-                        " (2.0 / estimate.part210_tokens_2) + estimate.part141_tokens_2 + float(cdiv(E, tile.e_2)) *"
-                        " (1.0 / estimate.part210_tokens_2) + 1.0 * estimate.part140_tokens_2"
+                        " estimate.part210_tokens_2 + estimate.part141_tokens_2 + float(cdiv(E, tile.e_2)) *"
+                        " estimate.part210_tokens_2 + 1.0 * estimate.part140_tokens_2"
                     ),
                 ),
                 (
                     "estimate.part212_tokens_2",
-                    "float(estimate.part72_tokens_2 * tiles(R, tile.h_2)) * fitted.nest_dispatch / rate.clock",
+                    "float(estimate.part73_tokens_2 * tiles(R, tile.h_2)) * fitted.nest_dispatch / rate.clock",
                 ),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
@@ -6512,104 +11878,106 @@ DESCRIPTION = runtime.Description(
                     "estimate.part0_split_2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock",
                 ),
-                ("estimate.part1_split_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
+                ("estimate.part1_split_2", "G * D * N * R"),
+                ("estimate.part2_split_2", "N * G * R * D"),
+                ("estimate.part3_split_2", "float(min(estimate.part1_split_2, estimate.part2_split_2) * 4)"),
                 (
-                    "estimate.part2_split_2",
+                    "estimate.part4_split_2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part3_split_2", "16.0 + (0.0 + fitted.nest_registers * 1.0)"),
+                ("estimate.part5_split_2", "16.0 + (0.0 + fitted.nest_registers * 1.0)"),
                 (
-                    "estimate.part4_split_2",
+                    "estimate.part6_split_2",
                     (
-                        "max(min(min(1 if gcd(16, stride2.readout_5, stride1.readout_5) < 16"
-                        " else gcd(16, stride2.readout_5, stride1.readout_5), 16, 4) if stride3.readout_5 == 1"
-                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
-                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 4)"
-                        " if stride2.readout_5 == 1 else 1, tile.r_2),"
-                        " min(min(1 if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
-                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 4) if stride1.readout_5 == 1"
+                        "max(min(min(1 if gcd(16, stride2.readout_7, stride1.readout_7) < 16"
+                        " else gcd(16, stride2.readout_7, stride1.readout_7), 16, 4) if stride3.readout_7 == 1"
+                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.readout_7, stride1.readout_7, R) < 16"
+                        " else gcd(16, stride3.readout_7, stride1.readout_7, R), gcd(16, R), 4)"
+                        " if stride2.readout_7 == 1 else 1, tile.r_2),"
+                        " min(min(1 if gcd(16, stride3.readout_7, stride2.readout_7, D) < 16"
+                        " else gcd(16, stride3.readout_7, stride2.readout_7, D), 16, 4) if stride1.readout_7 == 1"
                         " else 1, tile.d_2))"
                     ),
                 ),
-                ("estimate.part5_split_2", "gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps) < 16"),
-                ("estimate.part6_split_2", "stride1.ds_steps == 1 and stride1.do == 1"),
+                ("estimate.part7_split_2", "gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps) < 16"),
+                ("estimate.part8_split_2", "stride1.ds_steps == 1 and stride1.do == 1"),
                 (
-                    "estimate.part7_split_2",
+                    "estimate.part9_split_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
-                        " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                        " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8, stride3.dchange_2,"
+                        " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                     ),
                 ),
                 (
-                    "estimate.part8_split_2",
+                    "estimate.part10_split_2",
                     (
-                        "max(0 if estimate.part6_split_2 and stride1.v == 1 and stride1.readout_6 == 1"
-                        " and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0 and E % 2 == 1"
-                        " else estimate.part7_split_2 if estimate.part7_split_2 < 16 else 1, 1)"
+                        "max(0 if estimate.part8_split_2 and stride1.v == 1 and stride1.readout_8 == 1"
+                        " and stride1.dchange_2 == 1 and stride1.s_steps == 1 and E > 0 and E % 2 == 1"
+                        " else estimate.part9_split_2 if estimate.part9_split_2 < 16 else 1, 1)"
                     ),
                 ),
-                ("estimate.part9_split_2", "gcd(16, stride4.ds_steps, stride2.ds_steps, stride1.ds_steps, R)"),
-                ("estimate.part10_split_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride1.ds_steps, D)"),
-                ("estimate.part11_split_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, E)"),
-                (
-                    "estimate.part12_split_2",
-                    (
-                        "max(min(min(estimate.part8_split_2 if estimate.part5_split_2"
-                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), gcd(16, 1), 4)"
-                        " if stride4.ds_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part8_split_2 if estimate.part9_split_2 < 16"
-                        " else estimate.part9_split_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_split_2 if estimate.part10_split_2 < 16"
-                        " else estimate.part10_split_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part8_split_2 if estimate.part11_split_2 < 16"
-                        " else estimate.part11_split_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
-                    ),
-                ),
-                (
-                    "estimate.part13_split_2",
-                    (
-                        "max(min(estimate.part12_split_2, tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2 //"
-                        " (config.warps_2 * gpu.warp_size)), 1)"
-                    ),
-                ),
+                ("estimate.part11_split_2", "gcd(16, stride4.ds_steps, stride2.ds_steps, stride1.ds_steps, R)"),
+                ("estimate.part12_split_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride1.ds_steps, D)"),
+                ("estimate.part13_split_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, E)"),
                 (
                     "estimate.part14_split_2",
-                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_split_2, tile.e_2))",
+                    (
+                        "max(min(min(estimate.part10_split_2 if estimate.part7_split_2"
+                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), 16, 4)"
+                        " if stride4.ds_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part10_split_2 if estimate.part11_split_2 < 16"
+                        " else estimate.part11_split_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part10_split_2 if estimate.part12_split_2 < 16"
+                        " else estimate.part12_split_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part10_split_2 if estimate.part13_split_2 < 16"
+                        " else estimate.part13_split_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
+                    ),
                 ),
                 (
                     "estimate.part15_split_2",
                     (
-                        "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_split_2, tile.d_2 *"
-                        " tile.e_2))"
+                        "max(min(estimate.part14_split_2, tile.t_2 * tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part16_split_2",
-                    (
-                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_split_2,"
-                        " tile.r_2 * tile.d_2 * tile.e_2)))"
-                    ),
+                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part15_split_2, tile.e_2))",
                 ),
                 (
                     "estimate.part17_split_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part13_split_2,"
-                        " tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2)))"
+                        "min(tile.r_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part15_split_2, tile.d_2 *"
+                        " tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part18_split_2",
                     (
-                        "cdiv(tile.d_2, estimate.part14_split_2) * cdiv(tile.r_2, estimate.part15_split_2) *"
-                        " estimate.part16_split_2 * estimate.part17_split_2"
+                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part15_split_2,"
+                        " tile.r_2 * tile.d_2 * tile.e_2)))"
                     ),
                 ),
                 (
                     "estimate.part19_split_2",
+                    (
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part15_split_2,"
+                        " tile.g2_2 * tile.r_2 * tile.d_2 * tile.e_2)))"
+                    ),
+                ),
+                (
+                    "estimate.part20_split_2",
+                    (
+                        "cdiv(tile.d_2, estimate.part16_split_2) * cdiv(tile.r_2, estimate.part17_split_2) *"
+                        " estimate.part18_split_2 * estimate.part19_split_2"
+                    ),
+                ),
+                (
+                    "estimate.part21_split_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.q, stride1.q) < 16"
                         " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
@@ -6621,15 +11989,15 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part20_split_2",
-                    "float(bytes_of(T)) / 4.0 if estimate.part19_split_2 > 1 else fitted.nest_scalar_registers",
-                ),
-                (
-                    "estimate.part21_split_2",
-                    "cdiv(tile.d_2, estimate.part14_split_2) * estimate.part16_split_2 * estimate.part17_split_2",
-                ),
-                (
                     "estimate.part22_split_2",
+                    "float(bytes_of(T)) / 4.0 if estimate.part21_split_2 > 1 else fitted.nest_scalar_registers",
+                ),
+                (
+                    "estimate.part23_split_2",
+                    "cdiv(tile.d_2, estimate.part16_split_2) * estimate.part18_split_2 * estimate.part19_split_2",
+                ),
+                (
+                    "estimate.part24_split_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.k, stride1.k) < 16"
                         " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -6641,261 +12009,262 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part23_split_2",
-                    "float(bytes_of(T)) / 4.0 if estimate.part22_split_2 > 1 else fitted.nest_scalar_registers",
-                ),
-                (
-                    "estimate.part24_split_2",
-                    (
-                        "0.0 + estimate.part20_split_2 * float(estimate.part21_split_2) + estimate.part23_split_2 *"
-                        " float(estimate.part21_split_2)"
-                    ),
-                ),
-                (
                     "estimate.part25_split_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part13_split_2))",
+                    "float(bytes_of(T)) / 4.0 if estimate.part24_split_2 > 1 else fitted.nest_scalar_registers",
                 ),
                 (
                     "estimate.part26_split_2",
                     (
-                        "cdiv(tile.e_2, estimate.part25_split_2) * cdiv(tile.d_2, estimate.part14_split_2) *"
-                        " cdiv(tile.r_2, estimate.part15_split_2) * estimate.part16_split_2 * estimate.part17_split_2"
+                        "0.0 + estimate.part22_split_2 * float(estimate.part23_split_2) + estimate.part25_split_2 *"
+                        " float(estimate.part23_split_2)"
                     ),
                 ),
-                ("estimate.part27_split_2", "gcd(16, stride2.do, stride1.do) < 16"),
-                ("estimate.part28_split_2", "gcd(16, stride3.do, stride1.do, R) < 16"),
-                ("estimate.part29_split_2", "gcd(16, stride3.do, stride2.do, E) < 16"),
                 (
-                    "estimate.part30_split_2",
+                    "estimate.part27_split_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part15_split_2))",
+                ),
+                (
+                    "estimate.part28_split_2",
                     (
-                        "max(min(min(estimate.part8_split_2 if estimate.part27_split_2"
+                        "cdiv(tile.e_2, estimate.part27_split_2) * cdiv(tile.d_2, estimate.part16_split_2) *"
+                        " cdiv(tile.r_2, estimate.part17_split_2) * estimate.part18_split_2 * estimate.part19_split_2"
+                    ),
+                ),
+                ("estimate.part29_split_2", "gcd(16, stride2.do, stride1.do) < 16"),
+                ("estimate.part30_split_2", "gcd(16, stride3.do, stride1.do, R) < 16"),
+                ("estimate.part31_split_2", "gcd(16, stride3.do, stride2.do, E) < 16"),
+                (
+                    "estimate.part32_split_2",
+                    (
+                        "max(min(min(estimate.part10_split_2 if estimate.part29_split_2"
                         " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_split_2 if estimate.part28_split_2"
+                        " else 1, tile.t_2), min(min(estimate.part10_split_2 if estimate.part30_split_2"
                         " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
                         " if stride2.do == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_split_2 if estimate.part29_split_2"
+                        " min(min(estimate.part10_split_2 if estimate.part31_split_2"
                         " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
                 (
-                    "estimate.part31_split_2",
+                    "estimate.part33_split_2",
                     (
-                        "cdiv(tile.e_2, estimate.part25_split_2) * cdiv(tile.r_2, estimate.part15_split_2) *"
-                        " estimate.part16_split_2 * estimate.part17_split_2"
+                        "cdiv(tile.e_2, estimate.part27_split_2) * cdiv(tile.r_2, estimate.part17_split_2) *"
+                        " estimate.part18_split_2 * estimate.part19_split_2"
                     ),
                 ),
-                ("estimate.part32_split_2", "gcd(16, stride2.v, stride1.v) < 16"),
-                ("estimate.part33_split_2", "gcd(16, stride3.v, stride1.v, R) < 16"),
-                ("estimate.part34_split_2", "gcd(16, stride3.v, stride2.v, E) < 16"),
+                ("estimate.part34_split_2", "gcd(16, stride2.v, stride1.v) < 16"),
+                ("estimate.part35_split_2", "gcd(16, stride3.v, stride1.v, R) < 16"),
+                ("estimate.part36_split_2", "gcd(16, stride3.v, stride2.v, E) < 16"),
                 (
-                    "estimate.part35_split_2",
+                    "estimate.part37_split_2",
                     (
-                        "max(min(min(estimate.part8_split_2 if estimate.part32_split_2"
+                        "max(min(min(estimate.part10_split_2 if estimate.part34_split_2"
                         " else gcd(16, stride2.v, stride1.v), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_split_2 if estimate.part33_split_2"
+                        " else 1, tile.t_2), min(min(estimate.part10_split_2 if estimate.part35_split_2"
                         " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, tile.r_2), min(min(estimate.part8_split_2 if estimate.part34_split_2"
+                        " else 1, tile.r_2), min(min(estimate.part10_split_2 if estimate.part36_split_2"
                         " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
-                ("estimate.part36_split_2", "gcd(16, stride2.readout_6, stride1.readout_6) < 16"),
-                ("estimate.part37_split_2", "gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"),
-                ("estimate.part38_split_2", "gcd(16, stride3.readout_6, stride2.readout_6, E) < 16"),
+                ("estimate.part38_split_2", "gcd(16, stride2.readout_8, stride1.readout_8) < 16"),
+                ("estimate.part39_split_2", "gcd(16, stride3.readout_8, stride1.readout_8, R) < 16"),
+                ("estimate.part40_split_2", "gcd(16, stride3.readout_8, stride2.readout_8, E) < 16"),
                 (
-                    "estimate.part39_split_2",
+                    "estimate.part41_split_2",
                     (
-                        "max(min(min(estimate.part8_split_2 if estimate.part36_split_2"
-                        " else gcd(16, stride2.readout_6, stride1.readout_6), 16, 4) if stride3.readout_6 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_split_2 if estimate.part37_split_2"
-                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
-                        " if stride2.readout_6 == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_split_2 if estimate.part38_split_2"
-                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
+                        "max(min(min(estimate.part10_split_2 if estimate.part38_split_2"
+                        " else gcd(16, stride2.readout_8, stride1.readout_8), 16, 4) if stride3.readout_8 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part10_split_2 if estimate.part39_split_2"
+                        " else gcd(16, stride3.readout_8, stride1.readout_8, R), gcd(16, R), 4)"
+                        " if stride2.readout_8 == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part10_split_2 if estimate.part40_split_2"
+                        " else gcd(16, stride3.readout_8, stride2.readout_8, E), 16, 4) if stride1.readout_8 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
-                ("estimate.part40_split_2", "gcd(16, stride2.dchange, stride1.dchange) < 16"),
-                ("estimate.part41_split_2", "gcd(16, stride3.dchange, stride1.dchange, R) < 16"),
-                ("estimate.part42_split_2", "gcd(16, stride3.dchange, stride2.dchange, E) < 16"),
+                ("estimate.part42_split_2", "gcd(16, stride2.dchange_2, stride1.dchange_2) < 16"),
+                ("estimate.part43_split_2", "gcd(16, stride3.dchange_2, stride1.dchange_2, R) < 16"),
+                ("estimate.part44_split_2", "gcd(16, stride3.dchange_2, stride2.dchange_2, E) < 16"),
                 (
-                    "estimate.part43_split_2",
+                    "estimate.part45_split_2",
                     (
-                        "max(min(min(estimate.part8_split_2 if estimate.part40_split_2"
-                        " else gcd(16, stride2.dchange, stride1.dchange), 16, 4) if stride3.dchange == 1"
-                        " else 1, tile.t_2), min(min(estimate.part8_split_2 if estimate.part41_split_2"
-                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
-                        " if stride2.dchange == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_split_2 if estimate.part42_split_2"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        "max(min(min(estimate.part10_split_2 if estimate.part42_split_2"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2), 16, 4) if stride3.dchange_2 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part10_split_2 if estimate.part43_split_2"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, R), gcd(16, R), 4)"
+                        " if stride2.dchange_2 == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part10_split_2 if estimate.part44_split_2"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
-                ("estimate.part44_split_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps) < 16"),
-                ("estimate.part45_split_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
-                ("estimate.part46_split_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
-                ("estimate.part47_split_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
+                ("estimate.part46_split_2", "gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps) < 16"),
+                ("estimate.part47_split_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
+                ("estimate.part48_split_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                ("estimate.part49_split_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
                 (
-                    "estimate.part48_split_2",
+                    "estimate.part50_split_2",
                     (
-                        "max(min(min(estimate.part8_split_2 if estimate.part44_split_2"
-                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), gcd(16, 1), 4)"
+                        "max(min(min(estimate.part10_split_2 if estimate.part46_split_2"
+                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), 16, 4)"
                         " if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part8_split_2 if estimate.part45_split_2 < 16"
-                        " else estimate.part45_split_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.r_2),"
-                        " min(min(estimate.part8_split_2 if estimate.part46_split_2 < 16"
-                        " else estimate.part46_split_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part8_split_2 if estimate.part47_split_2 < 16"
-                        " else estimate.part47_split_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
+                        " min(min(estimate.part10_split_2 if estimate.part47_split_2 < 16"
+                        " else estimate.part47_split_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part10_split_2 if estimate.part48_split_2 < 16"
+                        " else estimate.part48_split_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part10_split_2 if estimate.part49_split_2 < 16"
+                        " else estimate.part49_split_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
                     ),
                 ),
                 (
-                    "estimate.part49_split_2",
+                    "estimate.part51_split_2",
                     (
                         "min(min(1 if gcd(16, stride1.beta) < 16 else gcd(16, stride1.beta), 16, 16 // bytes_of(U))"
                         " if stride2.beta == 1 else 1, tile.t_2)"
                     ),
                 ),
                 (
-                    "estimate.part50_split_2",
+                    "estimate.part52_split_2",
                     (
                         "min(1 if gcd(16, stride2.beta, R) < 16"
                         " else gcd(16, stride2.beta, R), gcd(16, R), 16 // bytes_of(U)) if stride1.beta == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part51_split_2",
-                    "cdiv(tile.r_2, estimate.part15_split_2) * estimate.part16_split_2 * estimate.part17_split_2",
+                    "estimate.part53_split_2",
+                    "cdiv(tile.r_2, estimate.part17_split_2) * estimate.part18_split_2 * estimate.part19_split_2",
                 ),
                 (
-                    "estimate.part52_split_2",
+                    "estimate.part54_split_2",
                     (
                         "min(min(1 if gcd(16, stride1.g) < 16 else gcd(16, stride1.g), 16, 4) if stride2.g == 1"
                         " else 1, tile.t_2)"
                     ),
                 ),
                 (
-                    "estimate.part53_split_2",
+                    "estimate.part55_split_2",
                     (
                         "min(1 if gcd(16, stride2.g, R) < 16 else gcd(16, stride2.g, R), gcd(16, R), 4)"
                         " if stride1.g == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part54_split_2",
+                    "estimate.part56_split_2",
                     (
-                        "estimate.part3_split_2 + max(max(max(max(max(max(0.0 +"
-                        " (1.0 if estimate.part4_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part18_split_2) + float(estimate.part18_split_2) + fitted.nest_registers *"
-                        " float(estimate.part18_split_2), estimate.part24_split_2 +"
-                        " float(estimate.part21_split_2 + estimate.part21_split_2 + estimate.part21_split_2) +"
-                        " fitted.nest_registers * float(estimate.part21_split_2)), 0.0 +"
-                        " (1.0 if estimate.part12_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26_split_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part30_split_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part31_split_2) +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part35_split_2 > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part31_split_2) +"
-                        " (1.0 if estimate.part39_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31_split_2) +"
-                        " (1.0 if estimate.part43_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31_split_2) +"
-                        " (1.0 if estimate.part48_split_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part26_split_2) + float(estimate.part26_split_2) + fitted.nest_registers *"
-                        " float(max(estimate.part26_split_2, estimate.part31_split_2))), 0.0 +"
-                        " (float(bytes_of(U)) / 4.0 if max(estimate.part49_split_2,"
-                        " min(estimate.part50_split_2, tile.r_2)) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part51_split_2) +"
-                        " (1.0 if max(estimate.part52_split_2, min(estimate.part53_split_2, tile.r_2)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part51_split_2) + 0.0 +"
-                        " fitted.nest_registers * float(estimate.part51_split_2)), 0.0 + estimate.part23_split_2 *"
-                        " float(estimate.part21_split_2) + estimate.part20_split_2 * float(estimate.part21_split_2) +"
-                        " float(estimate.part21_split_2) + fitted.nest_registers * float(estimate.part21_split_2)),"
-                        " estimate.part24_split_2 + 0.0 + fitted.nest_registers * float(estimate.part21_split_2)), 0.0"
+                        "estimate.part5_split_2 + max(max(max(max(max(max(0.0 +"
+                        " (1.0 if estimate.part6_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20_split_2) + float(estimate.part20_split_2) + fitted.nest_registers *"
+                        " float(estimate.part20_split_2), estimate.part26_split_2 +"
+                        " float(estimate.part23_split_2 + estimate.part23_split_2 + estimate.part23_split_2) +"
+                        " fitted.nest_registers * float(estimate.part23_split_2)), 0.0 +"
+                        " (1.0 if estimate.part14_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_split_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part32_split_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part33_split_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part37_split_2 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part33_split_2) +"
+                        " (1.0 if estimate.part41_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33_split_2) +"
+                        " (1.0 if estimate.part45_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part33_split_2) +"
+                        " (1.0 if estimate.part50_split_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part28_split_2) + float(estimate.part28_split_2) + fitted.nest_registers *"
+                        " float(max(estimate.part28_split_2, estimate.part33_split_2))), 0.0 +"
+                        " (float(bytes_of(U)) / 4.0 if max(estimate.part51_split_2,"
+                        " min(estimate.part52_split_2, tile.r_2)) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53_split_2) +"
+                        " (1.0 if max(estimate.part54_split_2, min(estimate.part55_split_2, tile.r_2)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part53_split_2) + 0.0 +"
+                        " fitted.nest_registers * float(estimate.part53_split_2)), 0.0 + estimate.part25_split_2 *"
+                        " float(estimate.part23_split_2) + estimate.part22_split_2 * float(estimate.part23_split_2) +"
+                        " float(estimate.part23_split_2) + fitted.nest_registers * float(estimate.part23_split_2)),"
+                        " estimate.part26_split_2 + 0.0 + fitted.nest_registers * float(estimate.part23_split_2)), 0.0"
                         " + fitted.nest_registers * 1.0)"
                     ),
                 ),
-                ("estimate.part55_split_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
-                ("estimate.part56_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
-                ("estimate.part57_split_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
-                ("estimate.part58_split_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
-                ("estimate.part59_split_2", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part57_split_2", "rate.registers / float(config.warps_2 * gpu.warp_size)"),
+                ("estimate.part58_split_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part59_split_2", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_2))"),
+                ("estimate.part60_split_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
+                ("estimate.part61_split_2", "max(cdiv(N, max(B, 1)), 1)"),
                 (
-                    "estimate.part60_split_2",
-                    "float(estimate.part59_split_2) / float(cdiv(estimate.part59_split_2, tile.t_2))",
+                    "estimate.part62_split_2",
+                    "float(estimate.part61_split_2) / float(cdiv(estimate.part61_split_2, tile.t_2))",
                 ),
                 (
-                    "estimate.part61_split_2",
+                    "estimate.part63_split_2",
                     (
-                        "1.0 * estimate.part56_split_2 * estimate.part57_split_2 * estimate.part58_split_2 *"
-                        " estimate.part60_split_2 * 4.0"
+                        "1.0 * estimate.part58_split_2 * estimate.part59_split_2 * estimate.part60_split_2 *"
+                        " estimate.part62_split_2 * 4.0"
                     ),
                 ),
                 (
-                    "estimate.part62_split_2",
+                    "estimate.part64_split_2",
                     (
-                        "1.0 * estimate.part56_split_2 * estimate.part58_split_2 * estimate.part60_split_2 *"
+                        "1.0 * estimate.part58_split_2 * estimate.part60_split_2 * estimate.part62_split_2 *"
                         " float(bytes_of(T))"
                     ),
                 ),
-                ("estimate.part63_split_2", "0.0 * (0.0 + estimate.part62_split_2 + estimate.part62_split_2)"),
-                ("estimate.part64_split_2", "config.stages_2 if estimate.part13_split_2 > 1 else 1"),
-                ("estimate.part65_split_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
-                (
-                    "estimate.part66_split_2",
-                    (
-                        "1.0 * estimate.part65_split_2 * estimate.part56_split_2 * estimate.part57_split_2 *"
-                        " estimate.part58_split_2 * estimate.part60_split_2 * 4.0"
-                    ),
-                ),
-                (
-                    "estimate.part67_split_2",
-                    (
-                        "1.0 * estimate.part65_split_2 * estimate.part57_split_2 * estimate.part58_split_2 *"
-                        " estimate.part60_split_2"
-                    ),
-                ),
+                ("estimate.part65_split_2", "0.0 * (0.0 + estimate.part64_split_2 + estimate.part64_split_2)"),
+                ("estimate.part66_split_2", "config.stages_2 if estimate.part15_split_2 > 1 else 1"),
+                ("estimate.part67_split_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
                 (
                     "estimate.part68_split_2",
-                    "1.0 * estimate.part57_split_2 * estimate.part58_split_2 * estimate.part60_split_2",
+                    (
+                        "1.0 * estimate.part67_split_2 * estimate.part58_split_2 * estimate.part59_split_2 *"
+                        " estimate.part60_split_2 * estimate.part62_split_2 * 4.0"
+                    ),
                 ),
                 (
                     "estimate.part69_split_2",
                     (
+                        "1.0 * estimate.part67_split_2 * estimate.part59_split_2 * estimate.part60_split_2 *"
+                        " estimate.part62_split_2"
+                    ),
+                ),
+                (
+                    "estimate.part70_split_2",
+                    "1.0 * estimate.part59_split_2 * estimate.part60_split_2 * estimate.part62_split_2",
+                ),
+                (
+                    "estimate.part71_split_2",
+                    (
                         "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part54_split_2, 255.0), estimate.part55_split_2), rate.threads) /"
+                        " min(min(estimate.part56_split_2, 255.0), estimate.part57_split_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(0.0 * (0.0 + estimate.part61_split_2), estimate.part63_split_2),"
-                        " float(estimate.part64_split_2 - 1) *"
-                        " (0.0 + estimate.part66_split_2 + estimate.part67_split_2 * float(bytes_of(T)) +"
-                        " estimate.part67_split_2 * float(bytes_of(T)) + estimate.part67_split_2 * 4.0 +"
-                        " estimate.part67_split_2 * 4.0 + estimate.part66_split_2)), 0.0 *"
-                        " (0.0 + estimate.part68_split_2 * float(bytes_of(U)) + estimate.part68_split_2 * 4.0)), 0.0),"
+                        " max(max(max(max(max(0.0 * (0.0 + estimate.part63_split_2), estimate.part65_split_2),"
+                        " float(estimate.part66_split_2 - 1) *"
+                        " (0.0 + estimate.part68_split_2 + estimate.part69_split_2 * float(bytes_of(T)) +"
+                        " estimate.part69_split_2 * float(bytes_of(T)) + estimate.part69_split_2 * 4.0 +"
+                        " estimate.part69_split_2 * 4.0 + estimate.part68_split_2)), 0.0 *"
+                        " (0.0 + estimate.part70_split_2 * float(bytes_of(U)) + estimate.part70_split_2 * 4.0)), 0.0),"
                         " 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part70_split_2", "tiles(B, 1) * tiles(G, tile.g2_2)"),
-                ("estimate.part71_split_2", "cdiv(estimate.part70_split_2 * tiles(split.t_2, 1), gpu.sms)"),
-                ("estimate.part72_split_2", "min(estimate.part69_split_2 / float(estimate.part71_split_2), 1.0)"),
-                ("estimate.part73_split_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part72_split_2", "tiles(G, tile.g2_2) * tiles(B, 1) * tiles(split.t_2, 1)"),
                 (
-                    "estimate.part74_split_2",
+                    "estimate.part73_split_2",
+                    "min(estimate.part71_split_2 / float(cdiv(estimate.part72_split_2, gpu.sms)), 1.0)",
+                ),
+                ("estimate.part74_split_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                (
+                    "estimate.part75_split_2",
                     (
-                        "estimate.part73_split_2 + 2.0 * estimate.part73_split_2 *"
-                        " max(1.0 - estimate.part2_split_2 /"
-                        " max(estimate.part73_split_2 * estimate.part72_split_2, 1.0), 0.0)"
+                        "estimate.part74_split_2 + 2.0 * estimate.part74_split_2 *"
+                        " max(1.0 - estimate.part4_split_2 /"
+                        " max(estimate.part74_split_2 * estimate.part73_split_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part75_split_2", "(N + B + 1) * G * R * D * E"),
-                ("estimate.part76_split_2", "float(min(G * D * B * N * R * E, estimate.part75_split_2) * 4)"),
+                ("estimate.part76_split_2", "float(min(estimate.part1_split_2 * E, estimate.part2_split_2 * E) * 4)"),
                 (
                     "estimate.part77_split_2",
                     (
-                        "estimate.part76_split_2 * max(1.0 - estimate.part2_split_2 /"
+                        "estimate.part76_split_2 * max(1.0 - estimate.part4_split_2 /"
                         " max(estimate.part76_split_2, 1.0), 0.0) + 1.0 * estimate.part76_split_2 *"
-                        " max(1.0 - estimate.part2_split_2 /"
-                        " max(estimate.part76_split_2 * estimate.part72_split_2, 1.0), 0.0)"
+                        " max(1.0 - estimate.part4_split_2 /"
+                        " max(estimate.part76_split_2 * estimate.part73_split_2, 1.0), 0.0)"
                     ),
                 ),
                 ("estimate.part78_split_2", "N * G * R * E"),
@@ -6905,18 +12274,18 @@ DESCRIPTION = runtime.Description(
                     (
                         "float(estimate.part79_split_2 * bytes_of(T)) + 1.0 *"
                         " float(estimate.part79_split_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part2_split_2 /"
-                        " max(float(estimate.part79_split_2 * bytes_of(T)) * estimate.part72_split_2, 1.0), 0.0)"
+                        " max(1.0 - estimate.part4_split_2 /"
+                        " max(float(estimate.part79_split_2 * bytes_of(T)) * estimate.part73_split_2, 1.0), 0.0)"
                     ),
                 ),
                 (
                     "estimate.part81_split_2",
                     (
                         "float(estimate.part79_split_2 * 4) *"
-                        " max(1.0 - estimate.part2_split_2 / max(float(estimate.part79_split_2 * 4), 1.0), 0.0) + 1.0"
+                        " max(1.0 - estimate.part4_split_2 / max(float(estimate.part79_split_2 * 4), 1.0), 0.0) + 1.0"
                         " * float(estimate.part79_split_2 * 4) *"
-                        " max(1.0 - estimate.part2_split_2 /"
-                        " max(float(estimate.part79_split_2 * 4) * estimate.part72_split_2, 1.0), 0.0)"
+                        " max(1.0 - estimate.part4_split_2 /"
+                        " max(float(estimate.part79_split_2 * 4) * estimate.part73_split_2, 1.0), 0.0)"
                     ),
                 ),
                 ("estimate.part82_split_2", "min(G * N * R, N * G * R)"),
@@ -6925,20 +12294,20 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part85_split_2",
                     (
-                        "estimate.part57_split_2 * (estimate.part58_split_2"
-                        " if estimate.part57_split_2 >= float(R) else 1.0)"
+                        "estimate.part59_split_2 * (estimate.part60_split_2"
+                        " if estimate.part59_split_2 >= float(R) else 1.0)"
                     ),
                 ),
                 (
                     "estimate.part86_split_2",
                     (
-                        "0.0 + estimate.part61_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part60_split_2 if stride3.readout_5 == 1 else 1.0),"
-                        " estimate.part85_split_2 * (estimate.part60_split_2"
-                        " if estimate.part85_split_2 >= float(stride3.readout_5) else 1.0)"
-                        " if stride2.readout_5 == 1 else 1.0), estimate.part56_split_2 *"
-                        " (estimate.part57_split_2 if estimate.part56_split_2 >= float(stride2.readout_5) else 1.0)"
-                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        "0.0 + estimate.part63_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part62_split_2 if stride3.readout_7 == 1 else 1.0),"
+                        " estimate.part85_split_2 * (estimate.part62_split_2"
+                        " if estimate.part85_split_2 >= float(stride3.readout_7) else 1.0)"
+                        " if stride2.readout_7 == 1 else 1.0), estimate.part58_split_2 *"
+                        " (estimate.part59_split_2 if estimate.part58_split_2 >= float(stride2.readout_7) else 1.0)"
+                        " if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 ("estimate.part87_split_2", "cdiv(D, tile.d_2) * estimate.part83_split_2 * cdiv(D, tile.d_2)"),
@@ -6946,24 +12315,24 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part89_split_2",
                     (
-                        "estimate.part62_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part60_split_2 if stride3.q == 1 else 1.0),"
+                        "estimate.part64_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part62_split_2 if stride3.q == 1 else 1.0),"
+                        " estimate.part60_split_2 * (estimate.part62_split_2"
+                        " if estimate.part60_split_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
                         " estimate.part58_split_2 * (estimate.part60_split_2"
-                        " if estimate.part58_split_2 >= float(stride3.q) else 1.0) if stride2.q == 1 else 1.0),"
-                        " estimate.part56_split_2 * (estimate.part58_split_2"
-                        " if estimate.part56_split_2 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
+                        " if estimate.part58_split_2 >= float(stride2.q) else 1.0) if stride1.q == 1 else 1.0) *"
                         " float(bytes_of(T))))"
                     ),
                 ),
                 (
                     "estimate.part90_split_2",
                     (
-                        "estimate.part62_split_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part60_split_2 if stride3.k == 1 else 1.0),"
+                        "estimate.part64_split_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part62_split_2 if stride3.k == 1 else 1.0),"
+                        " estimate.part60_split_2 * (estimate.part62_split_2"
+                        " if estimate.part60_split_2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
                         " estimate.part58_split_2 * (estimate.part60_split_2"
-                        " if estimate.part58_split_2 >= float(stride3.k) else 1.0) if stride2.k == 1 else 1.0),"
-                        " estimate.part56_split_2 * (estimate.part58_split_2"
-                        " if estimate.part56_split_2 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
+                        " if estimate.part58_split_2 >= float(stride2.k) else 1.0) if stride1.k == 1 else 1.0) *"
                         " float(bytes_of(T))))"
                     ),
                 ),
@@ -6972,79 +12341,79 @@ DESCRIPTION = runtime.Description(
                     "0.0 + estimate.part89_split_2 * 1.0 / 1.0 + estimate.part90_split_2 * 1.0 / 1.0",
                 ),
                 ("estimate.part92_split_2", "float(estimate.part84_split_2 * cdiv(E, tile.e_2))"),
-                ("estimate.part93_split_2", "max(1.0, estimate.part60_split_2 if stride4.ds_steps == 1 else 1.0)"),
+                ("estimate.part93_split_2", "max(1.0, estimate.part62_split_2 if stride4.ds_steps == 1 else 1.0)"),
                 (
                     "estimate.part94_split_2",
                     (
-                        "estimate.part65_split_2 * (estimate.part56_split_2"
-                        " if estimate.part65_split_2 >= float(stride2.ds_steps) else 1.0)"
+                        "estimate.part67_split_2 * (estimate.part58_split_2"
+                        " if estimate.part67_split_2 >= float(stride2.ds_steps) else 1.0)"
                         " if stride1.ds_steps == 1 else 1.0"
                     ),
                 ),
-                ("estimate.part95_split_2", "max(1.0, estimate.part60_split_2 if stride3.do == 1 else 1.0)"),
-                ("estimate.part96_split_2", "max(1.0, estimate.part60_split_2 if stride3.v == 1 else 1.0)"),
-                ("estimate.part97_split_2", "max(1.0, estimate.part60_split_2 if stride3.readout_6 == 1 else 1.0)"),
-                ("estimate.part98_split_2", "max(1.0, estimate.part60_split_2 if stride3.dchange == 1 else 1.0)"),
-                ("estimate.part99_split_2", "max(1.0, estimate.part60_split_2 if stride4.s_steps == 1 else 1.0)"),
+                ("estimate.part95_split_2", "max(1.0, estimate.part62_split_2 if stride3.do == 1 else 1.0)"),
+                ("estimate.part96_split_2", "max(1.0, estimate.part62_split_2 if stride3.v == 1 else 1.0)"),
+                ("estimate.part97_split_2", "max(1.0, estimate.part62_split_2 if stride3.readout_8 == 1 else 1.0)"),
+                ("estimate.part98_split_2", "max(1.0, estimate.part62_split_2 if stride3.dchange_2 == 1 else 1.0)"),
+                ("estimate.part99_split_2", "max(1.0, estimate.part62_split_2 if stride4.s_steps == 1 else 1.0)"),
                 (
                     "estimate.part100_split_2",
                     (
-                        "estimate.part65_split_2 * (estimate.part56_split_2"
-                        " if estimate.part65_split_2 >= float(stride2.s_steps) else 1.0) if stride1.s_steps == 1"
+                        "estimate.part67_split_2 * (estimate.part58_split_2"
+                        " if estimate.part67_split_2 >= float(stride2.s_steps) else 1.0) if stride1.s_steps == 1"
                         " else 1.0"
                     ),
                 ),
                 (
                     "estimate.part101_split_2",
                     (
-                        "0.0 + estimate.part66_split_2 * (1.0 + fitted.nest_load_run /"
+                        "0.0 + estimate.part68_split_2 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(estimate.part93_split_2, estimate.part85_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride4.ds_steps) else 1.0)"
-                        " if stride3.ds_steps == 1 else 1.0), estimate.part56_split_2 *"
-                        " (estimate.part57_split_2 if estimate.part56_split_2 >= float(stride3.ds_steps) else 1.0)"
+                        " (estimate.part62_split_2 if estimate.part85_split_2 >= float(stride4.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), estimate.part58_split_2 *"
+                        " (estimate.part59_split_2 if estimate.part58_split_2 >= float(stride3.ds_steps) else 1.0)"
                         " if stride2.ds_steps == 1 else 1.0), estimate.part94_split_2) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part67_split_2 * float(bytes_of(T)) *"
+                        " estimate.part69_split_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part95_split_2, estimate.part85_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part65_split_2 *"
-                        " (estimate.part57_split_2 if estimate.part65_split_2 >= float(stride2.do) else 1.0)"
-                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part67_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part85_split_2 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part67_split_2 *"
+                        " (estimate.part59_split_2 if estimate.part67_split_2 >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part69_split_2 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_load_run /"
                         " (max(max(estimate.part96_split_2, estimate.part85_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part65_split_2 *"
-                        " (estimate.part57_split_2 if estimate.part65_split_2 >= float(stride2.v) else 1.0)"
-                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part67_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part85_split_2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part67_split_2 *"
+                        " (estimate.part59_split_2 if estimate.part67_split_2 >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part69_split_2 *"
                         " 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(max(estimate.part97_split_2, estimate.part85_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride3.readout_6) else 1.0)"
-                        " if stride2.readout_6 == 1 else 1.0), estimate.part65_split_2 *"
-                        " (estimate.part57_split_2 if estimate.part65_split_2 >= float(stride2.readout_6) else 1.0)"
-                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part67_split_2 * 4.0 *"
+                        " (estimate.part62_split_2 if estimate.part85_split_2 >= float(stride3.readout_8) else 1.0)"
+                        " if stride2.readout_8 == 1 else 1.0), estimate.part67_split_2 *"
+                        " (estimate.part59_split_2 if estimate.part67_split_2 >= float(stride2.readout_8) else 1.0)"
+                        " if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part69_split_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part98_split_2, estimate.part85_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride3.dchange) else 1.0)"
-                        " if stride2.dchange == 1 else 1.0), estimate.part65_split_2 *"
-                        " (estimate.part57_split_2 if estimate.part65_split_2 >= float(stride2.dchange) else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part66_split_2 *"
+                        " (estimate.part62_split_2 if estimate.part85_split_2 >= float(stride3.dchange_2) else 1.0)"
+                        " if stride2.dchange_2 == 1 else 1.0), estimate.part67_split_2 *"
+                        " (estimate.part59_split_2 if estimate.part67_split_2 >= float(stride2.dchange_2) else 1.0)"
+                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part68_split_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part99_split_2, estimate.part85_split_2"
-                        " * (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride4.s_steps) else 1.0)"
-                        " if stride3.s_steps == 1 else 1.0), estimate.part56_split_2 *"
-                        " (estimate.part57_split_2 if estimate.part56_split_2 >= float(stride3.s_steps) else 1.0)"
+                        " * (estimate.part62_split_2 if estimate.part85_split_2 >= float(stride4.s_steps) else 1.0)"
+                        " if stride3.s_steps == 1 else 1.0), estimate.part58_split_2 *"
+                        " (estimate.part59_split_2 if estimate.part58_split_2 >= float(stride3.s_steps) else 1.0)"
                         " if stride2.s_steps == 1 else 1.0), estimate.part100_split_2) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part102_split_2", "max(1.0, estimate.part60_split_2 if stride2.beta == 1 else 1.0)"),
-                ("estimate.part103_split_2", "max(1.0, estimate.part60_split_2 if stride2.g == 1 else 1.0)"),
+                ("estimate.part102_split_2", "max(1.0, estimate.part62_split_2 if stride2.beta == 1 else 1.0)"),
+                ("estimate.part103_split_2", "max(1.0, estimate.part62_split_2 if stride2.g == 1 else 1.0)"),
                 (
                     "estimate.part104_split_2",
                     (
-                        "0.0 + estimate.part68_split_2 * float(bytes_of(U)) *"
+                        "0.0 + estimate.part70_split_2 * float(bytes_of(U)) *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part102_split_2, estimate.part85_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride2.beta) else 1.0)"
-                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 + estimate.part68_split_2"
+                        " (estimate.part62_split_2 if estimate.part85_split_2 >= float(stride2.beta) else 1.0)"
+                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 + estimate.part70_split_2"
                         " * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(estimate.part103_split_2, estimate.part85_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part85_split_2 >= float(stride2.g) else 1.0)"
+                        " (estimate.part62_split_2 if estimate.part85_split_2 >= float(stride2.g) else 1.0)"
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
@@ -7060,72 +12429,75 @@ DESCRIPTION = runtime.Description(
                         " estimate.part88_split_2 * estimate.part104_split_2 + float(estimate.part87_split_2) *"
                         " (0.0 + estimate.part90_split_2 * 1.0 / 1.0 + estimate.part89_split_2 * 1.0 / 1.0) +"
                         " estimate.part106_split_2 * (estimate.part91_split_2 +"
-                        " (estimate.part62_split_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part60_split_2 if stride3.dq == 1 else 1.0),"
+                        " (estimate.part64_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part62_split_2 if stride3.dq == 1 else 1.0),"
+                        " estimate.part60_split_2 * (estimate.part62_split_2"
+                        " if estimate.part60_split_2 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
                         " estimate.part58_split_2 * (estimate.part60_split_2"
-                        " if estimate.part58_split_2 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-                        " estimate.part56_split_2 * (estimate.part58_split_2"
-                        " if estimate.part56_split_2 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " if estimate.part58_split_2 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
                         " float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part62_split_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part60_split_2 if stride3.dk == 1 else 1.0),"
+                        " (estimate.part64_split_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part62_split_2 if stride3.dk == 1 else 1.0),"
+                        " estimate.part60_split_2 * (estimate.part62_split_2"
+                        " if estimate.part60_split_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
                         " estimate.part58_split_2 * (estimate.part60_split_2"
-                        " if estimate.part58_split_2 >= float(stride3.dk) else 1.0) if stride2.dk == 1 else 1.0),"
-                        " estimate.part56_split_2 * (estimate.part58_split_2"
-                        " if estimate.part56_split_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
+                        " if estimate.part58_split_2 >= float(stride2.dk) else 1.0) if stride1.dk == 1 else 1.0) *"
                         " float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part54_split_2 - min(min(estimate.part54_split_2, 255.0),"
-                        " estimate.part55_split_2)) * float(config.warps_2 * gpu.warp_size) *"
+                        " ((estimate.part56_split_2 - min(min(estimate.part56_split_2, 255.0),"
+                        " estimate.part57_split_2)) * float(config.warps_2 * gpu.warp_size) *"
                         " float(max(estimate.part84_split_2, estimate.part87_split_2 * cdiv(R, tile.r_2),"
                         " estimate.part87_split_2, estimate.part84_split_2 * cdiv(E, tile.e_2),"
                         " estimate.part105_split_2, cdiv(D, tile.d_2) * estimate.part83_split_2, cdiv(D, tile.d_2),"
                         " 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part108_split_2", "float(estimate.part71_split_2) * estimate.part107_split_2 / rate.clock"),
+                (
+                    "estimate.part108_split_2",
+                    "float(cdiv(estimate.part72_split_2, gpu.sms)) * estimate.part107_split_2 / rate.clock",
+                ),
                 (
                     "estimate.part109_split_2",
                     (
-                        "fitted.nest_issue * float(estimate.part18_split_2 * 3 +"
-                        " cdiv(tile.r_2, estimate.part15_split_2) * estimate.part16_split_2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part18_split_2, estimate.part4_split_2)) +"
-                        " (0.0 if min(estimate.part4_split_2,"
+                        "fitted.nest_issue * float(estimate.part20_split_2 * 3 +"
+                        " cdiv(tile.r_2, estimate.part17_split_2) * estimate.part18_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part20_split_2, estimate.part6_split_2)) +"
+                        " (0.0 if min(estimate.part6_split_2,"
                         " cdiv(tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part18_split_2))) /"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part20_split_2))) /"
                         " 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)"
                     ),
                 ),
                 ("estimate.part110_split_2", "cdiv(tile.d_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part111_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part21_split_2)",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part23_split_2)",
                 ),
                 (
                     "estimate.part112_split_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part21_split_2, estimate.part19_split_2)) +"
-                        " (0.0 if min(estimate.part19_split_2, estimate.part110_split_2) == 0"
+                        "(fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part21_split_2)) +"
+                        " (0.0 if min(estimate.part21_split_2, estimate.part110_split_2) == 0"
                         " else estimate.part111_split_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part113_split_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part21_split_2, estimate.part22_split_2)) +"
-                        " (0.0 if min(estimate.part22_split_2, estimate.part110_split_2) == 0"
+                        "(fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part24_split_2)) +"
+                        " (0.0 if min(estimate.part24_split_2, estimate.part110_split_2) == 0"
                         " else estimate.part111_split_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part114_split_2",
-                    "min(tile.r_2, cdiv(gpu.warp_size * estimate.part13_split_2, tile.d_2 * tile.e_2))",
+                    "min(tile.r_2, cdiv(gpu.warp_size * estimate.part15_split_2, tile.d_2 * tile.e_2))",
                 ),
                 (
                     "estimate.part115_split_2",
                     (
-                        "0.0 + float(estimate.part21_split_2) *"
+                        "0.0 + float(estimate.part23_split_2) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part114_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part15_split_2 > estimate.part114_split_2 else 0.0)) *"
+                        " (fitted.nest_across_warps if estimate.part17_split_2 > estimate.part114_split_2 else 0.0)) *"
                         " 1.0"
                     ),
                 ),
@@ -7135,65 +12507,65 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part117_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part31_split_2)",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part33_split_2)",
                 ),
                 (
                     "estimate.part118_split_2",
                     (
-                        "fitted.nest_issue * float(estimate.part26_split_2 * ((8 if want_dk else 0) + 2) +"
-                        " estimate.part31_split_2 * (6 + (1 if want_dk else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part26_split_2, estimate.part12_split_2)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part31_split_2, estimate.part30_split_2)) +"
-                        " (0.0 if min(estimate.part30_split_2, estimate.part116_split_2) == estimate.part13_split_2"
+                        "fitted.nest_issue * float(estimate.part28_split_2 * ((8 if want_dk else 0) + 2) +"
+                        " estimate.part33_split_2 * (6 + (1 if want_dk else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part28_split_2, estimate.part14_split_2)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part33_split_2, estimate.part32_split_2)) +"
+                        " (0.0 if min(estimate.part32_split_2, estimate.part116_split_2) == estimate.part15_split_2"
                         " else estimate.part117_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31_split_2, estimate.part35_split_2)) +"
-                        " (0.0 if min(estimate.part35_split_2, estimate.part116_split_2) == estimate.part13_split_2"
+                        " (fitted.nest_access * float(cdiv(estimate.part33_split_2, estimate.part37_split_2)) +"
+                        " (0.0 if min(estimate.part37_split_2, estimate.part116_split_2) == estimate.part15_split_2"
                         " else estimate.part117_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31_split_2, estimate.part39_split_2)) +"
-                        " (0.0 if min(estimate.part39_split_2, estimate.part116_split_2) == estimate.part13_split_2"
+                        " (fitted.nest_access * float(cdiv(estimate.part33_split_2, estimate.part41_split_2)) +"
+                        " (0.0 if min(estimate.part41_split_2, estimate.part116_split_2) == estimate.part15_split_2"
                         " else estimate.part117_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31_split_2, estimate.part43_split_2)) +"
-                        " (0.0 if min(estimate.part43_split_2, estimate.part116_split_2) == estimate.part13_split_2"
+                        " (fitted.nest_access * float(cdiv(estimate.part33_split_2, estimate.part45_split_2)) +"
+                        " (0.0 if min(estimate.part45_split_2, estimate.part116_split_2) == estimate.part15_split_2"
                         " else estimate.part117_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part26_split_2, estimate.part48_split_2)) +"
-                        " (0.0 if min(estimate.part48_split_2,"
+                        " (fitted.nest_access * float(cdiv(estimate.part28_split_2, estimate.part50_split_2)) +"
+                        " (0.0 if min(estimate.part50_split_2,"
                         " cdiv(tile.e_2 * tile.d_2 * tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size))"
-                        " == estimate.part13_split_2 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part26_split_2))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part64_split_2 > 1 else 0.0))"
+                        " == estimate.part15_split_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part28_split_2))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part66_split_2 > 1 else 0.0))"
                     ),
                 ),
                 ("estimate.part119_split_2", "cdiv(tile.r_2 * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)"),
                 (
                     "estimate.part120_split_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part51_split_2)",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53_split_2)",
                 ),
                 (
                     "estimate.part121_split_2",
                     (
-                        "fitted.nest_issue * float(estimate.part51_split_2 * (2 + (8 if want_dk else 0)) +"
-                        " cdiv(tile.r_2, estimate.part15_split_2) * estimate.part16_split_2) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part51_split_2,"
-                        " max(estimate.part49_split_2, min(estimate.part50_split_2, tile.r_2)))) +"
-                        " (0.0 if min(max(estimate.part49_split_2, min(estimate.part50_split_2, tile.r_2)),"
+                        "fitted.nest_issue * float(estimate.part53_split_2 * (2 + (8 if want_dk else 0)) +"
+                        " cdiv(tile.r_2, estimate.part17_split_2) * estimate.part18_split_2) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part53_split_2,"
+                        " max(estimate.part51_split_2, min(estimate.part52_split_2, tile.r_2)))) +"
+                        " (0.0 if min(max(estimate.part51_split_2, min(estimate.part52_split_2, tile.r_2)),"
                         " estimate.part119_split_2) == 0 else estimate.part120_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part51_split_2,"
-                        " max(estimate.part52_split_2, min(estimate.part53_split_2, tile.r_2)))) +"
-                        " (0.0 if min(max(estimate.part52_split_2, min(estimate.part53_split_2, tile.r_2)),"
+                        " (fitted.nest_access * float(cdiv(estimate.part53_split_2,"
+                        " max(estimate.part54_split_2, min(estimate.part55_split_2, tile.r_2)))) +"
+                        " (0.0 if min(max(estimate.part54_split_2, min(estimate.part55_split_2, tile.r_2)),"
                         " estimate.part119_split_2) == 0 else estimate.part120_split_2)) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + 0.0)"
                     ),
                 ),
                 (
                     "estimate.part122_split_2",
-                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part13_split_2)) * estimate.part114_split_2",
+                    "min(gpu.warp_size, cdiv(tile.e_2, estimate.part15_split_2)) * estimate.part114_split_2",
                 ),
                 (
                     "estimate.part123_split_2",
                     (
-                        "float(estimate.part21_split_2) *"
+                        "float(estimate.part23_split_2) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part122_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part25_split_2 * estimate.part15_split_2 >"
+                        " (fitted.nest_across_warps if estimate.part27_split_2 * estimate.part17_split_2 >"
                         " estimate.part122_split_2 else 0.0)) * 1.0"
                     ),
                 ),
@@ -7225,13 +12597,13 @@ DESCRIPTION = runtime.Description(
                         " else estimate.part130_split_2, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_2))"
                     ),
                 ),
-                ("estimate.part132_split_2", "min(tile.d_2, cdiv(gpu.warp_size * estimate.part13_split_2, tile.e_2))"),
+                ("estimate.part132_split_2", "min(tile.d_2, cdiv(gpu.warp_size * estimate.part15_split_2, tile.e_2))"),
                 (
                     "estimate.part133_split_2",
                     (
-                        "float(estimate.part16_split_2 * estimate.part17_split_2) *"
+                        "float(estimate.part18_split_2 * estimate.part19_split_2) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part132_split_2)) +"
-                        " (fitted.nest_across_warps if estimate.part14_split_2 > estimate.part132_split_2 else 0.0)) *"
+                        " (fitted.nest_across_warps if estimate.part16_split_2 > estimate.part132_split_2 else 0.0)) *"
                         " 1.0"
                     ),
                 ),
@@ -7240,54 +12612,57 @@ DESCRIPTION = runtime.Description(
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part84_split_2) * estimate.part109_split_2 +"
                         " estimate.part88_split_2 * estimate.part109_split_2 + float(estimate.part87_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part21_split_2 * 11) +"
+                        " (fitted.nest_issue * float(estimate.part23_split_2 * 11) +"
                         " (0.0 + estimate.part112_split_2 + estimate.part113_split_2) + estimate.part115_split_2 +"
                         " (fitted.nest_step / 1.0 + 0.0)) + estimate.part92_split_2 * estimate.part118_split_2 +"
                         " float(estimate.part84_split_2) * estimate.part121_split_2 + float(estimate.part105_split_2)"
                         " * estimate.part118_split_2 + estimate.part88_split_2 * estimate.part121_split_2 +"
                         " float(estimate.part87_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part21_split_2 *"
+                        " (fitted.nest_issue * float(estimate.part23_split_2 *"
                         " ((4 if want_dk and normalise else 0) + 2 + (1 if want_dk else 0))) +"
                         " (0.0 + estimate.part113_split_2 + estimate.part112_split_2) +"
                         " (0.0 + estimate.part123_split_2) + (fitted.nest_step / 1.0 + 0.0)) +"
                         " estimate.part106_split_2 * (fitted.nest_issue *"
-                        " float(estimate.part17_split_2 * 3 + estimate.part21_split_2 *"
+                        " float(estimate.part23_split_2 *"
                         " ((2 if want_dq else 0) + (4 if want_dq and normalise else 0) + 5 + (3 if want_dk else 0) +"
-                        " (5 if want_dk and normalise else 0)) + estimate.part16_split_2 * estimate.part17_split_2 *"
+                        " (5 if want_dk and normalise else 0)) + estimate.part18_split_2 * estimate.part19_split_2 *"
                         " ((8 if normalise else 0) + 4 + (3 if want_dq and normalise else 0) +"
                         " (12 if want_dk and normalise else 0))) +"
                         " (0.0 + estimate.part112_split_2 + estimate.part113_split_2 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part21_split_2, estimate.part127_split_2)) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part127_split_2)) +"
                         " (0.0 if min(estimate.part127_split_2, estimate.part110_split_2) == 0"
                         " else estimate.part111_split_2)) / 1.0 if want_dq else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part21_split_2, estimate.part131_split_2)) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part23_split_2, estimate.part131_split_2)) +"
                         " (0.0 if min(estimate.part131_split_2, estimate.part110_split_2) == 0"
                         " else estimate.part111_split_2)) / 1.0 if want_dk else 0.0)) +"
                         " (estimate.part115_split_2 + estimate.part133_split_2 + estimate.part133_split_2 +"
                         " estimate.part133_split_2 + estimate.part123_split_2 + estimate.part133_split_2) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_2)) *"
                         " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part16_split_2) + 0.0 + 0.0 + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part18_split_2) + 0.0 + 0.0 + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part135_split_2",
                     (
-                        "float(estimate.part71_split_2 * config.warps_2 * gpu.warp_size) * estimate.part134_split_2 /"
-                        " rate.lanes / rate.clock"
+                        "float(cdiv(estimate.part72_split_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part134_split_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 ("estimate.part136_split_2", "1.0 + log(float(max(B, 1))) / 2.0"),
                 (
                     "estimate.part137_split_2",
-                    "max(float(estimate.part71_split_2) / estimate.part69_split_2, max(1.0, estimate.part136_split_2))",
+                    (
+                        "max(float(cdiv(estimate.part72_split_2, gpu.sms)) / estimate.part71_split_2,"
+                        " max(1.0, estimate.part136_split_2))"
+                    ),
                 ),
                 ("estimate.part138_split_2", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 ("estimate.part139_split_2", "float(estimate.part84_split_2) * (2.0 / estimate.part138_split_2)"),
                 ("estimate.part140_split_2", "float(estimate.part87_split_2) * (2.0 / estimate.part138_split_2)"),
                 (
                     "estimate.part141_split_2",
-                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part64_split_2 - 1)))",
+                    "2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part66_split_2 - 1)))",
                 ),
                 (
                     "estimate.part142_split_2",
@@ -7300,42 +12675,39 @@ DESCRIPTION = runtime.Description(
                         " (0.0 / estimate.part138_split_2) + 1.0 * (0.0 / estimate.part138_split_2)"
                     ),
                 ),
-                ("estimate.part143_split_2", "0.0 + log2(float(estimate.part15_split_2)) * 1.0"),
-                ("estimate.part144_split_2", "log2(float(estimate.part25_split_2 * estimate.part15_split_2)) * 1.0"),
+                ("estimate.part143_split_2", "0.0 + log2(float(estimate.part17_split_2)) * 1.0"),
+                ("estimate.part144_split_2", "log2(float(estimate.part27_split_2 * estimate.part17_split_2)) * 1.0"),
                 ("estimate.part145_split_2", "max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency)"),
-                (
-                    "estimate.part146_split_2",
-                    "float(estimate.part70_split_2 * tiles(split.t_2, 1)) * fitted.nest_dispatch / rate.clock",
-                ),
+                ("estimate.part146_split_2", "float(estimate.part72_split_2) * fitted.nest_dispatch / rate.clock"),
                 ("estimate.part147_split_2", "float(min(G * N * D, N * G * D) * bytes_of(T))"),
                 (
                     "estimate.part148_split_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.dchange, stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
-                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6)"
+                        " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps,"
+                        " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8)"
                     ),
                 ),
                 (
                     "estimate.part149_split_2",
                     (
-                        "max(0 if estimate.part6_split_2 and stride1.dchange == 1 and stride1.s_steps == 1"
-                        " and stride1.v == 1 and stride1.readout_6 == 1 and E > 0 and E % 2 == 1"
+                        "max(0 if estimate.part8_split_2 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
+                        " and stride1.v == 1 and stride1.readout_8 == 1 and E > 0 and E % 2 == 1"
                         " else estimate.part148_split_2 if estimate.part148_split_2 < 16 else 1, 1)"
                     ),
                 ),
                 (
                     "estimate.part150_split_2",
                     (
-                        "max(min(min(estimate.part149_split_2 if estimate.part5_split_2"
-                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), gcd(16, 1), 4)"
+                        "max(min(min(estimate.part149_split_2 if estimate.part7_split_2"
+                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), 16, 4)"
                         " if stride4.ds_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part9_split_2 < 16"
-                        " else estimate.part9_split_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part10_split_2 < 16"
-                        " else estimate.part10_split_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
                         " min(min(estimate.part149_split_2 if estimate.part11_split_2 < 16"
-                        " else estimate.part11_split_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
+                        " else estimate.part11_split_2, gcd(16, R), 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part12_split_2 < 16"
+                        " else estimate.part12_split_2, 16, 4) if stride2.ds_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part13_split_2 < 16"
+                        " else estimate.part13_split_2, 16, 4) if stride1.ds_steps == 1 else 1, tile.e_2))"
                     ),
                 ),
                 (
@@ -7370,7 +12742,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part156_split_2",
                     (
-                        "0.0 + estimate.part20_split_2 * float(estimate.part155_split_2) + estimate.part23_split_2 *"
+                        "0.0 + estimate.part22_split_2 * float(estimate.part155_split_2) + estimate.part25_split_2 *"
                         " float(estimate.part155_split_2)"
                     ),
                 ),
@@ -7395,12 +12767,12 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part160_split_2",
                     (
-                        "max(min(min(estimate.part149_split_2 if estimate.part27_split_2"
+                        "max(min(min(estimate.part149_split_2 if estimate.part29_split_2"
                         " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part28_split_2"
+                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part30_split_2"
                         " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
                         " if stride2.do == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part29_split_2"
+                        " min(min(estimate.part149_split_2 if estimate.part31_split_2"
                         " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
                         " else 1, tile.e_2))"
                     ),
@@ -7415,13 +12787,13 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part162_split_2",
                     (
-                        "max(min(min(estimate.part149_split_2 if estimate.part40_split_2"
-                        " else gcd(16, stride2.dchange, stride1.dchange), 16, 4) if stride3.dchange == 1"
-                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part41_split_2"
-                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
-                        " if stride2.dchange == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part42_split_2"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        "max(min(min(estimate.part149_split_2 if estimate.part42_split_2"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2), 16, 4) if stride3.dchange_2 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part43_split_2"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, R), gcd(16, R), 4)"
+                        " if stride2.dchange_2 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part44_split_2"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
@@ -7435,25 +12807,25 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part164_split_2",
                     (
-                        "max(min(min(estimate.part149_split_2 if estimate.part44_split_2"
-                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), gcd(16, 1), 4)"
+                        "max(min(min(estimate.part149_split_2 if estimate.part46_split_2"
+                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), 16, 4)"
                         " if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part45_split_2 < 16"
-                        " else estimate.part45_split_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part46_split_2 < 16"
-                        " else estimate.part46_split_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
                         " min(min(estimate.part149_split_2 if estimate.part47_split_2 < 16"
-                        " else estimate.part47_split_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
+                        " else estimate.part47_split_2, gcd(16, R), 4) if stride3.s_steps == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part48_split_2 < 16"
+                        " else estimate.part48_split_2, 16, 4) if stride2.s_steps == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part49_split_2 < 16"
+                        " else estimate.part49_split_2, 16, 4) if stride1.s_steps == 1 else 1, tile.e_2))"
                     ),
                 ),
                 (
                     "estimate.part165_split_2",
                     (
-                        "max(min(min(estimate.part149_split_2 if estimate.part32_split_2"
+                        "max(min(min(estimate.part149_split_2 if estimate.part34_split_2"
                         " else gcd(16, stride2.v, stride1.v), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part33_split_2"
+                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part35_split_2"
                         " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, tile.h_2), min(min(estimate.part149_split_2 if estimate.part34_split_2"
+                        " else 1, tile.h_2), min(min(estimate.part149_split_2 if estimate.part36_split_2"
                         " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
                         " else 1, tile.e_2))"
                     ),
@@ -7461,13 +12833,13 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part166_split_2",
                     (
-                        "max(min(min(estimate.part149_split_2 if estimate.part36_split_2"
-                        " else gcd(16, stride2.readout_6, stride1.readout_6), 16, 4) if stride3.readout_6 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part37_split_2"
-                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
-                        " if stride2.readout_6 == 1 else 1, tile.h_2),"
-                        " min(min(estimate.part149_split_2 if estimate.part38_split_2"
-                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
+                        "max(min(min(estimate.part149_split_2 if estimate.part38_split_2"
+                        " else gcd(16, stride2.readout_8, stride1.readout_8), 16, 4) if stride3.readout_8 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part149_split_2 if estimate.part39_split_2"
+                        " else gcd(16, stride3.readout_8, stride1.readout_8, R), gcd(16, R), 4)"
+                        " if stride2.readout_8 == 1 else 1, tile.h_2),"
+                        " min(min(estimate.part149_split_2 if estimate.part40_split_2"
+                        " else gcd(16, stride3.readout_8, stride2.readout_8, E), 16, 4) if stride1.readout_8 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
@@ -7478,7 +12850,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part168_split_2",
                     (
-                        "estimate.part3_split_2 + max(max(max(max(estimate.part156_split_2 +"
+                        "estimate.part5_split_2 + max(max(max(max(estimate.part156_split_2 +"
                         " float(estimate.part155_split_2 + estimate.part155_split_2) + fitted.nest_registers *"
                         " float(estimate.part155_split_2), 0.0 +"
                         " (1.0 if estimate.part150_split_2 > 1 else fitted.nest_scalar_registers) *"
@@ -7494,10 +12866,10 @@ DESCRIPTION = runtime.Description(
                         " (1.0 if estimate.part166_split_2 > 1 else fitted.nest_scalar_registers) *"
                         " float(estimate.part161_split_2) + float(estimate.part161_split_2) + fitted.nest_registers *"
                         " float(estimate.part161_split_2)), 0.0 +"
-                        " (1.0 if max(estimate.part52_split_2, min(estimate.part53_split_2, tile.h_2)) > 1"
+                        " (1.0 if max(estimate.part54_split_2, min(estimate.part55_split_2, tile.h_2)) > 1"
                         " else fitted.nest_scalar_registers) * estimate.part167_split_2 +"
-                        " (float(bytes_of(U)) / 4.0 if max(estimate.part49_split_2,"
-                        " min(estimate.part50_split_2, tile.h_2)) > 1 else fitted.nest_scalar_registers) *"
+                        " (float(bytes_of(U)) / 4.0 if max(estimate.part51_split_2,"
+                        " min(estimate.part52_split_2, tile.h_2)) > 1 else fitted.nest_scalar_registers) *"
                         " estimate.part167_split_2 + 0.0 + fitted.nest_registers * estimate.part167_split_2)"
                     ),
                 ),
@@ -7506,28 +12878,28 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part171_split_2",
                     (
-                        "1.0 * estimate.part65_split_2 * estimate.part56_split_2 * estimate.part170_split_2 *"
-                        " estimate.part58_split_2 * estimate.part60_split_2 * 4.0"
+                        "1.0 * estimate.part67_split_2 * estimate.part58_split_2 * estimate.part170_split_2 *"
+                        " estimate.part60_split_2 * estimate.part62_split_2 * 4.0"
                     ),
                 ),
                 (
                     "estimate.part172_split_2",
                     (
-                        "1.0 * estimate.part65_split_2 * estimate.part170_split_2 * estimate.part58_split_2 *"
-                        " estimate.part60_split_2"
+                        "1.0 * estimate.part67_split_2 * estimate.part170_split_2 * estimate.part60_split_2 *"
+                        " estimate.part62_split_2"
                     ),
                 ),
                 (
                     "estimate.part173_split_2",
-                    "1.0 * estimate.part170_split_2 * estimate.part58_split_2 * estimate.part60_split_2",
+                    "1.0 * estimate.part170_split_2 * estimate.part60_split_2 * estimate.part62_split_2",
                 ),
                 (
                     "estimate.part174_split_2",
                     (
                         "max(min(min(min(rate.registers /"
-                        " min(min(estimate.part168_split_2, 255.0), estimate.part55_split_2), rate.threads) /"
+                        " min(min(estimate.part168_split_2, 255.0), estimate.part57_split_2), rate.threads) /"
                         " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(max(estimate.part63_split_2, float(estimate.part169_split_2 - 1) *"
+                        " max(max(max(max(max(estimate.part65_split_2, float(estimate.part169_split_2 - 1) *"
                         " (0.0 + estimate.part171_split_2 + estimate.part172_split_2 * float(bytes_of(T)) +"
                         " estimate.part172_split_2 * 4.0 + estimate.part171_split_2)),"
                         " float(estimate.part169_split_2 - 1) *"
@@ -7537,7 +12909,10 @@ DESCRIPTION = runtime.Description(
                         " 0.0), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part175_split_2", "estimate.part70_split_2 * tiles(R, tile.h_2) * tiles(split.t_2, 1)"),
+                (
+                    "estimate.part175_split_2",
+                    "tiles(G, tile.g2_2) * tiles(R, tile.h_2) * tiles(B, 1) * tiles(split.t_2, 1)",
+                ),
                 (
                     "estimate.part176_split_2",
                     "min(estimate.part174_split_2 / float(cdiv(estimate.part175_split_2, gpu.sms)), 1.0)",
@@ -7545,17 +12920,17 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part177_split_2",
                     (
-                        "estimate.part147_split_2 * max(1.0 - estimate.part2_split_2 /"
+                        "estimate.part147_split_2 * max(1.0 - estimate.part4_split_2 /"
                         " max(estimate.part147_split_2, 1.0), 0.0) + 1.0 * estimate.part147_split_2 *"
-                        " max(1.0 - estimate.part2_split_2 /"
+                        " max(1.0 - estimate.part4_split_2 /"
                         " max(estimate.part147_split_2 * estimate.part176_split_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part178_split_2", "float(min(G * R * B * N * D * E, estimate.part75_split_2) * 4)"),
+                ("estimate.part178_split_2", "float(min(G * R * N * D * E, estimate.part2_split_2 * E) * 4)"),
                 (
                     "estimate.part179_split_2",
                     (
-                        "estimate.part178_split_2 * max(1.0 - estimate.part2_split_2 /"
+                        "estimate.part178_split_2 * max(1.0 - estimate.part4_split_2 /"
                         " max(estimate.part178_split_2, 1.0), 0.0)"
                     ),
                 ),
@@ -7564,7 +12939,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part181_split_2",
                     (
                         "float(estimate.part180_split_2 * bytes_of(T)) *"
-                        " max(1.0 - estimate.part2_split_2 / max(float(estimate.part180_split_2 * bytes_of(T)), 1.0),"
+                        " max(1.0 - estimate.part4_split_2 / max(float(estimate.part180_split_2 * bytes_of(T)), 1.0),"
                         " 0.0)"
                     ),
                 ),
@@ -7572,7 +12947,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part182_split_2",
                     (
                         "float(estimate.part180_split_2 * 4) *"
-                        " max(1.0 - estimate.part2_split_2 / max(float(estimate.part180_split_2 * 4), 1.0), 0.0)"
+                        " max(1.0 - estimate.part4_split_2 / max(float(estimate.part180_split_2 * 4), 1.0), 0.0)"
                     ),
                 ),
                 ("estimate.part183_split_2", "min(G * R * N, N * G * R)"),
@@ -7592,7 +12967,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part188_split_2",
                     (
-                        "estimate.part170_split_2 * (estimate.part58_split_2"
+                        "estimate.part170_split_2 * (estimate.part60_split_2"
                         " if estimate.part170_split_2 >= float(R) else 1.0)"
                     ),
                 ),
@@ -7601,10 +12976,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "estimate.part172_split_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part98_split_2, estimate.part188_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride3.dchange) else 1.0)"
-                        " if stride2.dchange == 1 else 1.0), estimate.part65_split_2 *"
-                        " (estimate.part170_split_2 if estimate.part65_split_2 >= float(stride2.dchange) else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride3.dchange_2) else 1.0)"
+                        " if stride2.dchange_2 == 1 else 1.0), estimate.part67_split_2 *"
+                        " (estimate.part170_split_2 if estimate.part67_split_2 >= float(stride2.dchange_2) else 1.0)"
+                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 ("estimate.part190_split_2", "float(estimate.part83_split_2 * cdiv(E, tile.e_2))"),
@@ -7614,55 +12989,55 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + estimate.part186_split_2 + float(estimate.part187_split_2) *"
                         " (0.0 + estimate.part171_split_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part93_split_2, estimate.part188_split_2"
-                        " * (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride4.ds_steps) else 1.0)"
-                        " if stride3.ds_steps == 1 else 1.0), estimate.part56_split_2 *"
-                        " (estimate.part170_split_2 if estimate.part56_split_2 >= float(stride3.ds_steps) else 1.0)"
+                        " * (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride4.ds_steps) else 1.0)"
+                        " if stride3.ds_steps == 1 else 1.0), estimate.part58_split_2 *"
+                        " (estimate.part170_split_2 if estimate.part58_split_2 >= float(stride3.ds_steps) else 1.0)"
                         " if stride2.ds_steps == 1 else 1.0), estimate.part94_split_2) * 4.0)) * 1.0 / 1.0 +"
                         " estimate.part172_split_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part95_split_2, estimate.part188_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride3.do) else 1.0)"
-                        " if stride2.do == 1 else 1.0), estimate.part65_split_2 *"
-                        " (estimate.part170_split_2 if estimate.part65_split_2 >= float(stride2.do) else 1.0)"
+                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride3.do) else 1.0)"
+                        " if stride2.do == 1 else 1.0), estimate.part67_split_2 *"
+                        " (estimate.part170_split_2 if estimate.part67_split_2 >= float(stride2.do) else 1.0)"
                         " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part189_split_2 +"
                         " estimate.part171_split_2 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(estimate.part99_split_2, estimate.part188_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride4.s_steps) else 1.0)"
-                        " if stride3.s_steps == 1 else 1.0), estimate.part56_split_2 *"
-                        " (estimate.part170_split_2 if estimate.part56_split_2 >= float(stride3.s_steps) else 1.0)"
+                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride4.s_steps) else 1.0)"
+                        " if stride3.s_steps == 1 else 1.0), estimate.part58_split_2 *"
+                        " (estimate.part170_split_2 if estimate.part58_split_2 >= float(stride3.s_steps) else 1.0)"
                         " if stride2.s_steps == 1 else 1.0), estimate.part100_split_2) * 4.0)) * 1.0 / 1.0) +"
                         " estimate.part186_split_2 + estimate.part190_split_2 *"
                         " (0.0 + estimate.part189_split_2 + estimate.part172_split_2 * float(bytes_of(T)) *"
                         " (1.0 + fitted.nest_load_run / (max(max(estimate.part96_split_2, estimate.part188_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride3.v) else 1.0)"
-                        " if stride2.v == 1 else 1.0), estimate.part65_split_2 *"
-                        " (estimate.part170_split_2 if estimate.part65_split_2 >= float(stride2.v) else 1.0)"
+                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride3.v) else 1.0)"
+                        " if stride2.v == 1 else 1.0), estimate.part67_split_2 *"
+                        " (estimate.part170_split_2 if estimate.part67_split_2 >= float(stride2.v) else 1.0)"
                         " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part172_split_2 *"
                         " 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(max(estimate.part97_split_2, estimate.part188_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride3.readout_6) else 1.0)"
-                        " if stride2.readout_6 == 1 else 1.0), estimate.part65_split_2 *"
-                        " (estimate.part170_split_2 if estimate.part65_split_2 >= float(stride2.readout_6) else 1.0)"
-                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part83_split_2) *"
+                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride3.readout_8) else 1.0)"
+                        " if stride2.readout_8 == 1 else 1.0), estimate.part67_split_2 *"
+                        " (estimate.part170_split_2 if estimate.part67_split_2 >= float(stride2.readout_8) else 1.0)"
+                        " if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part83_split_2) *"
                         " (0.0 + estimate.part173_split_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(estimate.part103_split_2, estimate.part188_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride2.g) else 1.0)"
+                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride2.g) else 1.0)"
                         " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part173_split_2 *"
                         " float(bytes_of(U)) * (1.0 + fitted.nest_load_run /"
                         " (max(estimate.part102_split_2, estimate.part188_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride2.beta) else 1.0)"
+                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride2.beta) else 1.0)"
                         " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
                         " (estimate.part173_split_2 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part60_split_2 if stride2.dg == 1"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part62_split_2 if stride2.dg == 1"
                         " else 1.0), estimate.part188_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride2.dg) else 1.0)"
+                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride2.dg) else 1.0)"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
                         " (estimate.part173_split_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part60_split_2"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part62_split_2"
                         " if stride2.dbeta == 1 else 1.0), estimate.part188_split_2 *"
-                        " (estimate.part60_split_2 if estimate.part188_split_2 >= float(stride2.dbeta) else 1.0)"
+                        " (estimate.part62_split_2 if estimate.part188_split_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
                         " fitted.nest_spill_bytes * ((estimate.part168_split_2 -"
-                        " min(min(estimate.part168_split_2, 255.0), estimate.part55_split_2)) *"
+                        " min(min(estimate.part168_split_2, 255.0), estimate.part57_split_2)) *"
                         " float(config.warps_2 * gpu.warp_size) *"
                         " float(max(estimate.part83_split_2 * cdiv(D, tile.d_2), estimate.part187_split_2,"
                         " estimate.part83_split_2 * cdiv(E, tile.e_2), estimate.part83_split_2, 1)))) /"
@@ -7680,11 +13055,11 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part194_split_2",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part155_split_2, estimate.part19_split_2)) +"
-                        " (0.0 if min(estimate.part19_split_2, estimate.part110_split_2) == 0"
+                        "0.0 + (fitted.nest_access * float(cdiv(estimate.part155_split_2, estimate.part21_split_2)) +"
+                        " (0.0 if min(estimate.part21_split_2, estimate.part110_split_2) == 0"
                         " else estimate.part193_split_2)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part155_split_2, estimate.part22_split_2)) +"
-                        " (0.0 if min(estimate.part22_split_2, estimate.part110_split_2) == 0"
+                        " (fitted.nest_access * float(cdiv(estimate.part155_split_2, estimate.part24_split_2)) +"
+                        " (0.0 if min(estimate.part24_split_2, estimate.part110_split_2) == 0"
                         " else estimate.part193_split_2)) / 1.0"
                     ),
                 ),
@@ -7775,20 +13150,19 @@ DESCRIPTION = runtime.Description(
                         " else estimate.part196_split_2)) / 1.0) + 0.0 +"
                         " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0 if estimate.part169_split_2 > 1"
                         " else 0.0))) + float(estimate.part83_split_2) *"
-                        " (fitted.nest_issue * float(estimate.part154_split_2 * 3 + estimate.part158_split_2 *"
-                        " estimate.part153_split_2 * estimate.part154_split_2 * ((9 if want_dg else 0) + 2) +"
-                        " estimate.part153_split_2 * estimate.part154_split_2 *"
-                        " ((16 if want_dg and normalise else 0) + 2)) +"
+                        " (fitted.nest_issue * float(estimate.part158_split_2 * estimate.part153_split_2 *"
+                        " estimate.part154_split_2 * ((9 if want_dg else 0) + 2) + estimate.part153_split_2 *"
+                        " estimate.part154_split_2 * ((16 if want_dg and normalise else 0) + 2)) +"
                         " (0.0 + (fitted.nest_access * float(cdiv(estimate.part158_split_2 * estimate.part153_split_2"
-                        " * estimate.part154_split_2, max(estimate.part52_split_2,"
-                        " min(estimate.part53_split_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part52_split_2, min(estimate.part53_split_2, tile.h_2)),"
+                        " * estimate.part154_split_2, max(estimate.part54_split_2,"
+                        " min(estimate.part55_split_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part54_split_2, min(estimate.part55_split_2, tile.h_2)),"
                         " estimate.part198_split_2) == 0 else fitted.nest_conversion + fitted.nest_converted *"
                         " estimate.part167_split_2)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part158_split_2 * estimate.part153_split_2 *"
-                        " estimate.part154_split_2, max(estimate.part49_split_2,"
-                        " min(estimate.part50_split_2, tile.h_2)))) +"
-                        " (0.0 if min(max(estimate.part49_split_2, min(estimate.part50_split_2, tile.h_2)),"
+                        " estimate.part154_split_2, max(estimate.part51_split_2,"
+                        " min(estimate.part52_split_2, tile.h_2)))) +"
+                        " (0.0 if min(max(estimate.part51_split_2, min(estimate.part52_split_2, tile.h_2)),"
                         " estimate.part198_split_2) == 0 else fitted.nest_conversion + fitted.nest_converted *"
                         " estimate.part167_split_2)) / 1.0 +"
                         " ((fitted.nest_access * float(cdiv(estimate.part158_split_2 * estimate.part153_split_2 *"
@@ -7846,84 +13220,82 @@ DESCRIPTION = runtime.Description(
                     "launch.elements_row_2",
                     "tile.t_2 * tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E)",
                 ),
-                ("estimate.part0_row_2", "float(min(G * D * N * R, N * G * R * D) * 4)"),
+                ("estimate.part0_row_2", "G * D * N * R"),
+                ("estimate.part1_row_2", "N * G * R * D"),
+                ("estimate.part2_row_2", "float(min(estimate.part0_row_2, estimate.part1_row_2) * 4)"),
                 (
-                    "estimate.part1_row_2",
+                    "estimate.part3_row_2",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part2_row_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
-                ("estimate.part3_row_2", "min(G * N * R + G * N * R, N * G * R)"),
-                ("estimate.part4_row_2", "G * D * B * N"),
-                (
-                    "estimate.part5_row_2",
-                    (
-                        "float(min(estimate.part4_row_2 * R * E + estimate.part4_row_2 * E * R, (N + B + 1) * G * R *"
-                        " D * E) * 4)"
-                    ),
-                ),
+                ("estimate.part4_row_2", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part5_row_2", "min(G * N * R + G * N * R, N * G * R)"),
                 (
                     "estimate.part6_row_2",
-                    "estimate.part5_row_2 * max(1.0 - estimate.part1_row_2 / max(estimate.part5_row_2, 1.0), 0.0)",
+                    "float(min(estimate.part0_row_2 * E + G * D * N * E * R, estimate.part1_row_2 * E) * 4)",
                 ),
-                ("estimate.part7_row_2", "min(G * N * R * E + G * N * E * R, N * G * R * E)"),
                 (
-                    "estimate.part8_row_2",
+                    "estimate.part7_row_2",
+                    "estimate.part6_row_2 * max(1.0 - estimate.part3_row_2 / max(estimate.part6_row_2, 1.0), 0.0)",
+                ),
+                ("estimate.part8_row_2", "min(G * N * R * E + G * N * E * R, N * G * R * E)"),
+                (
+                    "estimate.part9_row_2",
                     (
-                        "float(estimate.part7_row_2 * 4) *"
-                        " max(1.0 - estimate.part1_row_2 / max(float(estimate.part7_row_2 * 4), 1.0), 0.0)"
+                        "float(estimate.part8_row_2 * 4) *"
+                        " max(1.0 - estimate.part3_row_2 / max(float(estimate.part8_row_2 * 4), 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part9_row_2", "min(G * N * R, N * G * R)"),
-                ("estimate.part10_row_2", "tiles(B, 1) * tiles(G, tile.g2_2) * tiles(split.t_2, 1)"),
-                ("estimate.part11_row_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
-                ("estimate.part12_row_2", "1.0 * float(max(D, 1))"),
-                ("estimate.part13_row_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
-                ("estimate.part14_row_2", "max(cdiv(N, max(B, 1)), 1)"),
-                (
-                    "estimate.part15_row_2",
-                    "float(estimate.part14_row_2) / float(cdiv(estimate.part14_row_2, tile.t_2))",
-                ),
+                ("estimate.part10_row_2", "min(G * N * R, N * G * R)"),
+                ("estimate.part11_row_2", "tiles(G, tile.g2_2) * tiles(B, 1) * tiles(split.t_2, 1)"),
+                ("estimate.part12_row_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
+                ("estimate.part13_row_2", "1.0 * float(max(D, 1))"),
+                ("estimate.part14_row_2", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g2_2))"),
+                ("estimate.part15_row_2", "max(cdiv(N, max(B, 1)), 1)"),
                 (
                     "estimate.part16_row_2",
-                    "estimate.part12_row_2 * float(max(R, 1)) * estimate.part13_row_2 * estimate.part15_row_2 * 4.0",
+                    "float(estimate.part15_row_2) / float(cdiv(estimate.part15_row_2, tile.t_2))",
                 ),
                 (
                     "estimate.part17_row_2",
-                    "float(max(R, 1)) * (estimate.part13_row_2 if float(max(R, 1)) >= float(R) else 1.0)",
+                    "estimate.part13_row_2 * float(max(R, 1)) * estimate.part14_row_2 * estimate.part16_row_2 * 4.0",
                 ),
                 (
                     "estimate.part18_row_2",
-                    "estimate.part12_row_2 * estimate.part13_row_2 * estimate.part15_row_2 * float(bytes_of(T))",
+                    "float(max(R, 1)) * (estimate.part14_row_2 if float(max(R, 1)) >= float(R) else 1.0)",
                 ),
-                ("estimate.part19_row_2", "1.0 * float(max(R, 1)) * estimate.part13_row_2 * estimate.part15_row_2"),
                 (
-                    "estimate.part20_row_2",
+                    "estimate.part19_row_2",
+                    "estimate.part13_row_2 * estimate.part14_row_2 * estimate.part16_row_2 * float(bytes_of(T))",
+                ),
+                ("estimate.part20_row_2", "1.0 * float(max(R, 1)) * estimate.part14_row_2 * estimate.part16_row_2"),
+                (
+                    "estimate.part21_row_2",
                     (
-                        "estimate.part19_row_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part15_row_2 if stride2.beta == 1"
-                        " else 1.0), estimate.part17_row_2 *"
-                        " (estimate.part15_row_2 if estimate.part17_row_2 >= float(stride2.beta) else 1.0)"
+                        "estimate.part20_row_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part16_row_2 if stride2.beta == 1"
+                        " else 1.0), estimate.part18_row_2 *"
+                        " (estimate.part16_row_2 if estimate.part18_row_2 >= float(stride2.beta) else 1.0)"
                         " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part21_row_2", "1.0 * float(max(E, 1))"),
-                (
-                    "estimate.part22_row_2",
-                    (
-                        "estimate.part21_row_2 * float(max(D, 1)) * float(max(R, 1)) * estimate.part13_row_2 *"
-                        " estimate.part15_row_2 * 4.0"
-                    ),
-                ),
+                ("estimate.part22_row_2", "1.0 * float(max(E, 1))"),
                 (
                     "estimate.part23_row_2",
                     (
-                        "estimate.part22_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part15_row_2 if stride4.ds_steps == 1 else 1.0),"
-                        " estimate.part17_row_2 * (estimate.part15_row_2"
-                        " if estimate.part17_row_2 >= float(stride4.ds_steps) else 1.0) if stride3.ds_steps == 1"
+                        "estimate.part22_row_2 * float(max(D, 1)) * float(max(R, 1)) * estimate.part14_row_2 *"
+                        " estimate.part16_row_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part24_row_2",
+                    (
+                        "estimate.part23_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(max(1.0, estimate.part16_row_2 if stride4.ds_steps == 1 else 1.0),"
+                        " estimate.part18_row_2 * (estimate.part16_row_2"
+                        " if estimate.part18_row_2 >= float(stride4.ds_steps) else 1.0) if stride3.ds_steps == 1"
                         " else 1.0), float(max(D, 1)) * (float(max(R, 1))"
                         " if float(max(D, 1)) >= float(stride3.ds_steps) else 1.0) if stride2.ds_steps == 1 else 1.0),"
                         " float(max(E, 1)) * (float(max(D, 1)) if float(max(E, 1)) >= float(stride2.ds_steps)"
@@ -7931,73 +13303,73 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part24_row_2",
-                    "estimate.part21_row_2 * float(max(R, 1)) * estimate.part13_row_2 * estimate.part15_row_2",
+                    "estimate.part25_row_2",
+                    "estimate.part22_row_2 * float(max(R, 1)) * estimate.part14_row_2 * estimate.part16_row_2",
                 ),
                 (
-                    "estimate.part25_row_2",
+                    "estimate.part26_row_2",
                     (
-                        "estimate.part24_row_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part15_row_2"
-                        " if stride3.do == 1 else 1.0), estimate.part17_row_2 *"
-                        " (estimate.part15_row_2 if estimate.part17_row_2 >= float(stride3.do) else 1.0)"
+                        "estimate.part25_row_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part16_row_2"
+                        " if stride3.do == 1 else 1.0), estimate.part18_row_2 *"
+                        " (estimate.part16_row_2 if estimate.part18_row_2 >= float(stride3.do) else 1.0)"
                         " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
                         " (float(max(R, 1)) if float(max(E, 1)) >= float(stride2.do) else 1.0) if stride1.do == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part26_row_2",
+                    "estimate.part27_row_2",
                     (
-                        "estimate.part24_row_2 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part15_row_2 if stride3.v == 1"
-                        " else 1.0), estimate.part17_row_2 *"
-                        " (estimate.part15_row_2 if estimate.part17_row_2 >= float(stride3.v) else 1.0)"
+                        "estimate.part25_row_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part16_row_2 if stride3.v == 1"
+                        " else 1.0), estimate.part18_row_2 *"
+                        " (estimate.part16_row_2 if estimate.part18_row_2 >= float(stride3.v) else 1.0)"
                         " if stride2.v == 1 else 1.0), float(max(E, 1)) *"
                         " (float(max(R, 1)) if float(max(E, 1)) >= float(stride2.v) else 1.0) if stride1.v == 1"
                         " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part27_row_2",
-                    (
-                        "estimate.part24_row_2 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part15_row_2 if stride3.readout_6 == 1 else 1.0),"
-                        " estimate.part17_row_2 * (estimate.part15_row_2"
-                        " if estimate.part17_row_2 >= float(stride3.readout_6) else 1.0)"
-                        " if stride2.readout_6 == 1 else 1.0), float(max(E, 1)) *"
-                        " (float(max(R, 1)) if float(max(E, 1)) >= float(stride2.readout_6) else 1.0)"
-                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
-                    ),
-                ),
-                (
                     "estimate.part28_row_2",
                     (
-                        "estimate.part24_row_2 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part15_row_2 if stride3.dchange == 1 else 1.0),"
-                        " estimate.part17_row_2 * (estimate.part15_row_2"
-                        " if estimate.part17_row_2 >= float(stride3.dchange) else 1.0) if stride2.dchange == 1"
-                        " else 1.0), float(max(E, 1)) * (float(max(R, 1))"
-                        " if float(max(E, 1)) >= float(stride2.dchange) else 1.0) if stride1.dchange == 1 else 1.0) *"
-                        " 4.0)) * 1.0 / 1.0"
+                        "estimate.part25_row_2 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part16_row_2 if stride3.readout_8 == 1 else 1.0),"
+                        " estimate.part18_row_2 * (estimate.part16_row_2"
+                        " if estimate.part18_row_2 >= float(stride3.readout_8) else 1.0)"
+                        " if stride2.readout_8 == 1 else 1.0), float(max(E, 1)) *"
+                        " (float(max(R, 1)) if float(max(E, 1)) >= float(stride2.readout_8) else 1.0)"
+                        " if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part29_row_2",
                     (
-                        "estimate.part19_row_2 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part15_row_2 if stride2.g == 1 else 1.0), estimate.part17_row_2 *"
-                        " (estimate.part15_row_2 if estimate.part17_row_2 >= float(stride2.g) else 1.0)"
-                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        "estimate.part25_row_2 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part16_row_2 if stride3.dchange_2 == 1 else 1.0),"
+                        " estimate.part18_row_2 * (estimate.part16_row_2"
+                        " if estimate.part18_row_2 >= float(stride3.dchange_2) else 1.0)"
+                        " if stride2.dchange_2 == 1 else 1.0), float(max(E, 1)) *"
+                        " (float(max(R, 1)) if float(max(E, 1)) >= float(stride2.dchange_2) else 1.0)"
+                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part30_row_2",
                     (
-                        "estimate.part22_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, estimate.part15_row_2 if stride4.s_steps == 1 else 1.0),"
-                        " estimate.part17_row_2 * (estimate.part15_row_2"
-                        " if estimate.part17_row_2 >= float(stride4.s_steps) else 1.0) if stride3.s_steps == 1"
+                        "estimate.part20_row_2 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part16_row_2 if stride2.g == 1 else 1.0), estimate.part18_row_2 *"
+                        " (estimate.part16_row_2 if estimate.part18_row_2 >= float(stride2.g) else 1.0)"
+                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part31_row_2",
+                    (
+                        "estimate.part23_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(max(1.0, estimate.part16_row_2 if stride4.s_steps == 1 else 1.0),"
+                        " estimate.part18_row_2 * (estimate.part16_row_2"
+                        " if estimate.part18_row_2 >= float(stride4.s_steps) else 1.0) if stride3.s_steps == 1"
                         " else 1.0), float(max(D, 1)) * (float(max(R, 1))"
                         " if float(max(D, 1)) >= float(stride3.s_steps) else 1.0) if stride2.s_steps == 1 else 1.0),"
                         " float(max(E, 1)) * (float(max(D, 1)) if float(max(E, 1)) >= float(stride2.s_steps) else 1.0)"
@@ -8005,98 +13377,98 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part31_row_2",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.readout_5, stride1.readout_5) < 16"
-                        " else gcd(16, stride2.readout_5, stride1.readout_5), 16, 4) if stride3.readout_5 == 1"
-                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
-                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 4)"
-                        " if stride2.readout_5 == 1 else 1, next_power_of_2(R)),"
-                        " min(min(1 if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
-                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 4) if stride1.readout_5 == 1"
-                        " else 1, next_power_of_2(D)))"
-                    ),
-                ),
-                (
                     "estimate.part32_row_2",
                     (
-                        "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
-                        " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                        "max(min(min(1 if gcd(16, stride2.readout_7, stride1.readout_7) < 16"
+                        " else gcd(16, stride2.readout_7, stride1.readout_7), 16, 4) if stride3.readout_7 == 1"
+                        " else 1, tile.t_2), min(min(1 if gcd(16, stride3.readout_7, stride1.readout_7, R) < 16"
+                        " else gcd(16, stride3.readout_7, stride1.readout_7, R), gcd(16, R), 4)"
+                        " if stride2.readout_7 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(1 if gcd(16, stride3.readout_7, stride2.readout_7, D) < 16"
+                        " else gcd(16, stride3.readout_7, stride2.readout_7, D), 16, 4) if stride1.readout_7 == 1"
+                        " else 1, next_power_of_2(D)))"
                     ),
                 ),
                 (
                     "estimate.part33_row_2",
                     (
-                        "max(0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                        " and stride1.readout_6 == 1 and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0"
-                        " and E % 2 == 1 else estimate.part32_row_2 if estimate.part32_row_2 < 16 else 1, 1)"
+                        "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
+                        " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8, stride3.dchange_2,"
+                        " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                     ),
                 ),
-                ("estimate.part34_row_2", "gcd(16, stride4.ds_steps, stride2.ds_steps, stride1.ds_steps, R)"),
-                ("estimate.part35_row_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride1.ds_steps, D)"),
-                ("estimate.part36_row_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, E)"),
                 (
-                    "estimate.part37_row_2",
+                    "estimate.part34_row_2",
                     (
-                        "max(min(min(estimate.part33_row_2"
-                        " if gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps) < 16"
-                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), gcd(16, 1), 4)"
-                        " if stride4.ds_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part33_row_2 if estimate.part34_row_2 < 16"
-                        " else estimate.part34_row_2, gcd(16, R), 4) if stride3.ds_steps == 1"
-                        " else 1, next_power_of_2(R)), min(min(estimate.part33_row_2"
-                        " if estimate.part35_row_2 < 16 else estimate.part35_row_2, 16, 4)"
-                        " if stride2.ds_steps == 1 else 1, next_power_of_2(D)),"
-                        " min(min(estimate.part33_row_2 if estimate.part36_row_2 < 16"
-                        " else estimate.part36_row_2, 16, 4) if stride1.ds_steps == 1 else 1, next_power_of_2(E)))"
+                        "max(0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
+                        " and stride1.readout_8 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1 and E > 0"
+                        " and E % 2 == 1 else estimate.part33_row_2 if estimate.part33_row_2 < 16 else 1, 1)"
                     ),
                 ),
+                ("estimate.part35_row_2", "gcd(16, stride4.ds_steps, stride2.ds_steps, stride1.ds_steps, R)"),
+                ("estimate.part36_row_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride1.ds_steps, D)"),
+                ("estimate.part37_row_2", "gcd(16, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, E)"),
                 (
                     "estimate.part38_row_2",
                     (
-                        "max(min(estimate.part37_row_2, tile.t_2 * tile.g2_2 * next_power_of_2(R) * next_power_of_2(D)"
-                        " * next_power_of_2(E) // (config.warps_2 * gpu.warp_size)), 1)"
+                        "max(min(min(estimate.part34_row_2"
+                        " if gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps) < 16"
+                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), 16, 4)"
+                        " if stride4.ds_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part34_row_2 if estimate.part35_row_2 < 16"
+                        " else estimate.part35_row_2, gcd(16, R), 4) if stride3.ds_steps == 1"
+                        " else 1, next_power_of_2(R)), min(min(estimate.part34_row_2"
+                        " if estimate.part36_row_2 < 16 else estimate.part36_row_2, 16, 4)"
+                        " if stride2.ds_steps == 1 else 1, next_power_of_2(D)),"
+                        " min(min(estimate.part34_row_2 if estimate.part37_row_2 < 16"
+                        " else estimate.part37_row_2, 16, 4) if stride1.ds_steps == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part39_row_2",
                     (
-                        "min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part38_row_2,"
-                        " next_power_of_2(E)))"
+                        "max(min(estimate.part38_row_2, tile.t_2 * tile.g2_2 * next_power_of_2(R) * next_power_of_2(D)"
+                        " * next_power_of_2(E) // (config.warps_2 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part40_row_2",
                     (
-                        "min(next_power_of_2(R), cdiv(config.warps_2 * gpu.warp_size * estimate.part38_row_2,"
-                        " next_power_of_2(D) * next_power_of_2(E)))"
+                        "min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size * estimate.part39_row_2,"
+                        " next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part41_row_2",
                     (
-                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part38_row_2,"
-                        " next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E))))"
+                        "min(next_power_of_2(R), cdiv(config.warps_2 * gpu.warp_size * estimate.part39_row_2,"
+                        " next_power_of_2(D) * next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part42_row_2",
                     (
-                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part38_row_2,"
-                        " tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E))))"
+                        "cdiv(tile.g2_2, min(tile.g2_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part39_row_2,"
+                        " next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part43_row_2",
                     (
-                        "cdiv(next_power_of_2(D), estimate.part39_row_2) *"
-                        " cdiv(next_power_of_2(R), estimate.part40_row_2) * estimate.part41_row_2 *"
-                        " estimate.part42_row_2"
+                        "cdiv(tile.t_2, min(tile.t_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part39_row_2,"
+                        " tile.g2_2 * next_power_of_2(R) * next_power_of_2(D) * next_power_of_2(E))))"
                     ),
                 ),
                 (
                     "estimate.part44_row_2",
+                    (
+                        "cdiv(next_power_of_2(D), estimate.part40_row_2) *"
+                        " cdiv(next_power_of_2(R), estimate.part41_row_2) * estimate.part42_row_2 *"
+                        " estimate.part43_row_2"
+                    ),
+                ),
+                (
+                    "estimate.part45_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.q, stride1.q) < 16"
                         " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
@@ -8108,11 +13480,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part45_row_2",
-                    "cdiv(next_power_of_2(D), estimate.part39_row_2) * estimate.part41_row_2 * estimate.part42_row_2",
+                    "estimate.part46_row_2",
+                    "cdiv(next_power_of_2(D), estimate.part40_row_2) * estimate.part42_row_2 * estimate.part43_row_2",
                 ),
                 (
-                    "estimate.part46_row_2",
+                    "estimate.part47_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride1.beta) < 16"
                         " else gcd(16, stride1.beta), 16, 16 // bytes_of(U)) if stride2.beta == 1 else 1, tile.t_2),"
@@ -8121,137 +13493,137 @@ DESCRIPTION = runtime.Description(
                         " else 1, next_power_of_2(R)))"
                     ),
                 ),
-                ("estimate.part47_row_2", "cdiv(next_power_of_2(R), estimate.part40_row_2) * estimate.part41_row_2"),
+                ("estimate.part48_row_2", "cdiv(next_power_of_2(R), estimate.part41_row_2) * estimate.part42_row_2"),
                 (
-                    "estimate.part48_row_2",
+                    "estimate.part49_row_2",
                     (
-                        "(float(bytes_of(U)) / 4.0 if estimate.part46_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_row_2 * estimate.part42_row_2)"
+                        "(float(bytes_of(U)) / 4.0 if estimate.part47_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_row_2 * estimate.part43_row_2)"
                     ),
                 ),
                 (
-                    "estimate.part49_row_2",
+                    "estimate.part50_row_2",
                     (
                         "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
                     ),
                 ),
                 (
-                    "estimate.part50_row_2",
-                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part38_row_2))",
-                ),
-                (
                     "estimate.part51_row_2",
-                    "cdiv(cdiv(max(E, 1), estimate.part49_row_2) * estimate.part49_row_2, estimate.part50_row_2)",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part39_row_2))",
                 ),
                 (
                     "estimate.part52_row_2",
-                    (
-                        "estimate.part51_row_2 * cdiv(next_power_of_2(D), estimate.part39_row_2) *"
-                        " cdiv(next_power_of_2(R), estimate.part40_row_2) * estimate.part41_row_2 *"
-                        " estimate.part42_row_2"
-                    ),
+                    "cdiv(cdiv(max(E, 1), estimate.part50_row_2) * estimate.part50_row_2, estimate.part51_row_2)",
                 ),
                 (
                     "estimate.part53_row_2",
                     (
-                        "(1.0 if estimate.part37_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52_row_2)"
+                        "estimate.part52_row_2 * cdiv(next_power_of_2(D), estimate.part40_row_2) *"
+                        " cdiv(next_power_of_2(R), estimate.part41_row_2) * estimate.part42_row_2 *"
+                        " estimate.part43_row_2"
                     ),
                 ),
                 (
                     "estimate.part54_row_2",
                     (
-                        "max(min(min(estimate.part33_row_2 if gcd(16, stride2.do, stride1.do) < 16"
-                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
-                        " else 1, tile.t_2), min(min(estimate.part33_row_2"
-                        " if gcd(16, stride3.do, stride1.do, R) < 16"
-                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
-                        " if stride2.do == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part33_row_2 if gcd(16, stride3.do, stride2.do, E) < 16"
-                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
-                        " else 1, next_power_of_2(E)))"
+                        "(1.0 if estimate.part38_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53_row_2)"
                     ),
                 ),
                 (
                     "estimate.part55_row_2",
                     (
-                        "estimate.part51_row_2 * cdiv(next_power_of_2(R), estimate.part40_row_2) *"
-                        " estimate.part41_row_2 * estimate.part42_row_2"
+                        "max(min(min(estimate.part34_row_2 if gcd(16, stride2.do, stride1.do) < 16"
+                        " else gcd(16, stride2.do, stride1.do), 16, 16 // bytes_of(T)) if stride3.do == 1"
+                        " else 1, tile.t_2), min(min(estimate.part34_row_2"
+                        " if gcd(16, stride3.do, stride1.do, R) < 16"
+                        " else gcd(16, stride3.do, stride1.do, R), gcd(16, R), 16 // bytes_of(T))"
+                        " if stride2.do == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part34_row_2 if gcd(16, stride3.do, stride2.do, E) < 16"
+                        " else gcd(16, stride3.do, stride2.do, E), 16, 16 // bytes_of(T)) if stride1.do == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part56_row_2",
                     (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part54_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part55_row_2)"
+                        "estimate.part52_row_2 * cdiv(next_power_of_2(R), estimate.part41_row_2) *"
+                        " estimate.part42_row_2 * estimate.part43_row_2"
                     ),
                 ),
                 (
                     "estimate.part57_row_2",
                     (
-                        "max(min(min(estimate.part33_row_2 if gcd(16, stride2.v, stride1.v) < 16"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part55_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_row_2)"
+                    ),
+                ),
+                (
+                    "estimate.part58_row_2",
+                    (
+                        "max(min(min(estimate.part34_row_2 if gcd(16, stride2.v, stride1.v) < 16"
                         " else gcd(16, stride2.v, stride1.v), 16, 16 // bytes_of(T)) if stride3.v == 1"
-                        " else 1, tile.t_2), min(min(estimate.part33_row_2"
+                        " else 1, tile.t_2), min(min(estimate.part34_row_2"
                         " if gcd(16, stride3.v, stride1.v, R) < 16"
                         " else gcd(16, stride3.v, stride1.v, R), gcd(16, R), 16 // bytes_of(T)) if stride2.v == 1"
-                        " else 1, next_power_of_2(R)), min(min(estimate.part33_row_2"
+                        " else 1, next_power_of_2(R)), min(min(estimate.part34_row_2"
                         " if gcd(16, stride3.v, stride2.v, E) < 16"
                         " else gcd(16, stride3.v, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part58_row_2",
-                    (
-                        "(float(bytes_of(T)) / 4.0 if estimate.part57_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part55_row_2)"
-                    ),
-                ),
-                (
                     "estimate.part59_row_2",
                     (
-                        "max(min(min(estimate.part33_row_2 if gcd(16, stride2.readout_6, stride1.readout_6) < 16"
-                        " else gcd(16, stride2.readout_6, stride1.readout_6), 16, 4) if stride3.readout_6 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part33_row_2"
-                        " if gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"
-                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 4)"
-                        " if stride2.readout_6 == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part33_row_2 if gcd(16, stride3.readout_6, stride2.readout_6, E) < 16"
-                        " else gcd(16, stride3.readout_6, stride2.readout_6, E), 16, 4) if stride1.readout_6 == 1"
-                        " else 1, next_power_of_2(E)))"
+                        "(float(bytes_of(T)) / 4.0 if estimate.part58_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_row_2)"
                     ),
                 ),
                 (
                     "estimate.part60_row_2",
                     (
-                        "(1.0 if estimate.part59_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part55_row_2)"
+                        "max(min(min(estimate.part34_row_2 if gcd(16, stride2.readout_8, stride1.readout_8) < 16"
+                        " else gcd(16, stride2.readout_8, stride1.readout_8), 16, 4) if stride3.readout_8 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part34_row_2"
+                        " if gcd(16, stride3.readout_8, stride1.readout_8, R) < 16"
+                        " else gcd(16, stride3.readout_8, stride1.readout_8, R), gcd(16, R), 4)"
+                        " if stride2.readout_8 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part34_row_2 if gcd(16, stride3.readout_8, stride2.readout_8, E) < 16"
+                        " else gcd(16, stride3.readout_8, stride2.readout_8, E), 16, 4) if stride1.readout_8 == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part61_row_2",
                     (
-                        "max(min(min(estimate.part33_row_2 if gcd(16, stride2.dchange, stride1.dchange) < 16"
-                        " else gcd(16, stride2.dchange, stride1.dchange), 16, 4) if stride3.dchange == 1"
-                        " else 1, tile.t_2), min(min(estimate.part33_row_2"
-                        " if gcd(16, stride3.dchange, stride1.dchange, R) < 16"
-                        " else gcd(16, stride3.dchange, stride1.dchange, R), gcd(16, R), 4)"
-                        " if stride2.dchange == 1 else 1, next_power_of_2(R)),"
-                        " min(min(estimate.part33_row_2 if gcd(16, stride3.dchange, stride2.dchange, E) < 16"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
-                        " else 1, next_power_of_2(E)))"
+                        "(1.0 if estimate.part60_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_row_2)"
                     ),
                 ),
                 (
                     "estimate.part62_row_2",
                     (
-                        "(1.0 if estimate.part61_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part55_row_2)"
+                        "max(min(min(estimate.part34_row_2 if gcd(16, stride2.dchange_2, stride1.dchange_2) < 16"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2), 16, 4) if stride3.dchange_2 == 1"
+                        " else 1, tile.t_2), min(min(estimate.part34_row_2"
+                        " if gcd(16, stride3.dchange_2, stride1.dchange_2, R) < 16"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, R), gcd(16, R), 4)"
+                        " if stride2.dchange_2 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part34_row_2 if gcd(16, stride3.dchange_2, stride2.dchange_2, E) < 16"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
+                        " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part63_row_2",
+                    (
+                        "(1.0 if estimate.part62_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_row_2)"
+                    ),
+                ),
+                (
+                    "estimate.part64_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride1.g) < 16 else gcd(16, stride1.g), 16, 4)"
                         " if stride2.g == 1 else 1, tile.t_2),"
@@ -8260,40 +13632,40 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part64_row_2",
+                    "estimate.part65_row_2",
                     (
-                        "(1.0 if estimate.part63_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47_row_2 * estimate.part42_row_2)"
+                        "(1.0 if estimate.part64_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48_row_2 * estimate.part43_row_2)"
                     ),
                 ),
-                ("estimate.part65_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
-                ("estimate.part66_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
-                ("estimate.part67_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
-                (
-                    "estimate.part68_row_2",
-                    (
-                        "max(min(min(estimate.part33_row_2"
-                        " if gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps) < 16"
-                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), gcd(16, 1), 4)"
-                        " if stride4.s_steps == 1 else 1, tile.t_2),"
-                        " min(min(estimate.part33_row_2 if estimate.part65_row_2 < 16"
-                        " else estimate.part65_row_2, gcd(16, R), 4) if stride3.s_steps == 1"
-                        " else 1, next_power_of_2(R)), min(min(estimate.part33_row_2"
-                        " if estimate.part66_row_2 < 16 else estimate.part66_row_2, 16, 4)"
-                        " if stride2.s_steps == 1 else 1, next_power_of_2(D)),"
-                        " min(min(estimate.part33_row_2 if estimate.part67_row_2 < 16"
-                        " else estimate.part67_row_2, 16, 4) if stride1.s_steps == 1 else 1, next_power_of_2(E)))"
-                    ),
-                ),
+                ("estimate.part66_row_2", "gcd(16, stride4.s_steps, stride2.s_steps, stride1.s_steps, R)"),
+                ("estimate.part67_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride1.s_steps, D)"),
+                ("estimate.part68_row_2", "gcd(16, stride4.s_steps, stride3.s_steps, stride2.s_steps, E)"),
                 (
                     "estimate.part69_row_2",
                     (
-                        "(1.0 if estimate.part68_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part52_row_2)"
+                        "max(min(min(estimate.part34_row_2"
+                        " if gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps) < 16"
+                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), 16, 4)"
+                        " if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part34_row_2 if estimate.part66_row_2 < 16"
+                        " else estimate.part66_row_2, gcd(16, R), 4) if stride3.s_steps == 1"
+                        " else 1, next_power_of_2(R)), min(min(estimate.part34_row_2"
+                        " if estimate.part67_row_2 < 16 else estimate.part67_row_2, 16, 4)"
+                        " if stride2.s_steps == 1 else 1, next_power_of_2(D)),"
+                        " min(min(estimate.part34_row_2 if estimate.part68_row_2 < 16"
+                        " else estimate.part68_row_2, 16, 4) if stride1.s_steps == 1 else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part70_row_2",
+                    (
+                        "(1.0 if estimate.part69_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part53_row_2)"
+                    ),
+                ),
+                (
+                    "estimate.part71_row_2",
                     (
                         "max(min(min(1 if gcd(16, stride2.k, stride1.k) < 16"
                         " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
@@ -8305,355 +13677,356 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part71_row_2",
+                    "estimate.part72_row_2",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " (0.0 + (1.0 if estimate.part31_row_2 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43_row_2) + (float(bytes_of(T)) / 4.0 if estimate.part44_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part45_row_2) + estimate.part48_row_2 +"
-                        " estimate.part53_row_2 + estimate.part56_row_2 + estimate.part58_row_2 +"
-                        " estimate.part60_row_2 + estimate.part62_row_2 + estimate.part64_row_2 +"
-                        " estimate.part69_row_2 + (float(bytes_of(T)) / 4.0 if estimate.part70_row_2 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part45_row_2) + estimate.part53_row_2 +"
-                        " estimate.part56_row_2 + estimate.part62_row_2 + estimate.part48_row_2 +"
-                        " estimate.part69_row_2 + estimate.part64_row_2 + estimate.part58_row_2 +"
-                        " estimate.part60_row_2 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part43_row_2, estimate.part45_row_2, estimate.part47_row_2 *"
-                        " estimate.part42_row_2, estimate.part52_row_2, estimate.part55_row_2)))"
+                        " (0.0 + (1.0 if estimate.part32_row_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44_row_2) + (float(bytes_of(T)) / 4.0 if estimate.part45_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part46_row_2) + estimate.part49_row_2 +"
+                        " estimate.part54_row_2 + estimate.part57_row_2 + estimate.part59_row_2 +"
+                        " estimate.part61_row_2 + estimate.part63_row_2 + estimate.part65_row_2 +"
+                        " estimate.part70_row_2 + (float(bytes_of(T)) / 4.0 if estimate.part71_row_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part46_row_2) + estimate.part54_row_2 +"
+                        " estimate.part57_row_2 + estimate.part63_row_2 + estimate.part49_row_2 +"
+                        " estimate.part70_row_2 + estimate.part65_row_2 + estimate.part59_row_2 +"
+                        " estimate.part61_row_2 + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part44_row_2, estimate.part46_row_2, estimate.part48_row_2 *"
+                        " estimate.part43_row_2, estimate.part53_row_2, estimate.part56_row_2)))"
                     ),
                 ),
                 (
-                    "estimate.part72_row_2",
-                    "min(min(estimate.part71_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
+                    "estimate.part73_row_2",
+                    "min(min(estimate.part72_row_2, 255.0), rate.registers / float(config.warps_2 * gpu.warp_size))",
                 ),
                 (
-                    "estimate.part73_row_2",
+                    "estimate.part74_row_2",
                     (
-                        "(0.0 + float(estimate.part11_row_2) *"
-                        " (0.0 + estimate.part16_row_2 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(1.0, estimate.part15_row_2 if stride3.readout_5 == 1 else 1.0),"
-                        " estimate.part17_row_2 * (estimate.part15_row_2"
-                        " if estimate.part17_row_2 >= float(stride3.readout_5) else 1.0)"
-                        " if stride2.readout_5 == 1 else 1.0), float(max(D, 1)) *"
-                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_5) else 1.0)"
-                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part18_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part15_row_2 if stride3.q == 1"
-                        " else 1.0), estimate.part13_row_2 *"
-                        " (estimate.part15_row_2 if estimate.part13_row_2 >= float(stride3.q) else 1.0)"
+                        "(0.0 + float(estimate.part12_row_2) *"
+                        " (0.0 + estimate.part17_row_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part16_row_2 if stride3.readout_7 == 1 else 1.0),"
+                        " estimate.part18_row_2 * (estimate.part16_row_2"
+                        " if estimate.part18_row_2 >= float(stride3.readout_7) else 1.0)"
+                        " if stride2.readout_7 == 1 else 1.0), float(max(D, 1)) *"
+                        " (float(max(R, 1)) if float(max(D, 1)) >= float(stride2.readout_7) else 1.0)"
+                        " if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part19_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part16_row_2 if stride3.q == 1"
+                        " else 1.0), estimate.part14_row_2 *"
+                        " (estimate.part16_row_2 if estimate.part14_row_2 >= float(stride3.q) else 1.0)"
                         " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part13_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
-                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part20_row_2 +"
-                        " estimate.part23_row_2 + estimate.part25_row_2 + estimate.part26_row_2 +"
-                        " estimate.part27_row_2 + estimate.part28_row_2 + estimate.part29_row_2 +"
-                        " estimate.part30_row_2 + estimate.part18_row_2 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part15_row_2 if stride3.k == 1"
-                        " else 1.0), estimate.part13_row_2 *"
-                        " (estimate.part15_row_2 if estimate.part13_row_2 >= float(stride3.k) else 1.0)"
+                        " (estimate.part14_row_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part21_row_2 +"
+                        " estimate.part24_row_2 + estimate.part26_row_2 + estimate.part27_row_2 +"
+                        " estimate.part28_row_2 + estimate.part29_row_2 + estimate.part30_row_2 +"
+                        " estimate.part31_row_2 + estimate.part19_row_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part16_row_2 if stride3.k == 1"
+                        " else 1.0), estimate.part14_row_2 *"
+                        " (estimate.part16_row_2 if estimate.part14_row_2 >= float(stride3.k) else 1.0)"
                         " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part13_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
-                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part23_row_2 +"
-                        " estimate.part25_row_2 + estimate.part28_row_2 + estimate.part20_row_2 +"
-                        " estimate.part30_row_2 + estimate.part29_row_2 + estimate.part26_row_2 +"
-                        " estimate.part27_row_2 + (estimate.part18_row_2 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part15_row_2"
-                        " if stride3.dq == 1 else 1.0), estimate.part13_row_2 *"
-                        " (estimate.part15_row_2 if estimate.part13_row_2 >= float(stride3.dq) else 1.0)"
+                        " (estimate.part14_row_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part24_row_2 +"
+                        " estimate.part26_row_2 + estimate.part29_row_2 + estimate.part21_row_2 +"
+                        " estimate.part31_row_2 + estimate.part30_row_2 + estimate.part27_row_2 +"
+                        " estimate.part28_row_2 + (estimate.part19_row_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part16_row_2"
+                        " if stride3.dq == 1 else 1.0), estimate.part14_row_2 *"
+                        " (estimate.part16_row_2 if estimate.part14_row_2 >= float(stride3.dq) else 1.0)"
                         " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part13_row_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " (estimate.part14_row_2 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
-                        " (estimate.part18_row_2 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part15_row_2 if stride3.dk == 1 else 1.0), estimate.part13_row_2"
-                        " * (estimate.part15_row_2 if estimate.part13_row_2 >= float(stride3.dk) else 1.0)"
+                        " (estimate.part19_row_2 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part16_row_2 if stride3.dk == 1 else 1.0), estimate.part14_row_2"
+                        " * (estimate.part16_row_2 if estimate.part14_row_2 >= float(stride3.dk) else 1.0)"
                         " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part13_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " (estimate.part14_row_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
                         " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
-                        " (estimate.part19_row_2 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part15_row_2 if stride2.dg == 1 else 1.0), estimate.part17_row_2 *"
-                        " (estimate.part15_row_2 if estimate.part17_row_2 >= float(stride2.dg) else 1.0)"
+                        " (estimate.part20_row_2 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part16_row_2 if stride2.dg == 1 else 1.0), estimate.part18_row_2 *"
+                        " (estimate.part16_row_2 if estimate.part18_row_2 >= float(stride2.dg) else 1.0)"
                         " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
-                        " (estimate.part19_row_2 * float(bytes_of(U)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part15_row_2"
-                        " if stride2.dbeta == 1 else 1.0), estimate.part17_row_2 *"
-                        " (estimate.part15_row_2 if estimate.part17_row_2 >= float(stride2.dbeta) else 1.0)"
+                        " (estimate.part20_row_2 * float(bytes_of(U)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part16_row_2"
+                        " if stride2.dbeta == 1 else 1.0), estimate.part18_row_2 *"
+                        " (estimate.part16_row_2 if estimate.part18_row_2 >= float(stride2.dbeta) else 1.0)"
                         " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) + 0.0 +"
-                        " fitted.nest_spill_bytes * ((estimate.part71_row_2 - estimate.part72_row_2) *"
-                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part11_row_2, 1)))) /"
+                        " fitted.nest_spill_bytes * ((estimate.part72_row_2 - estimate.part73_row_2) *"
+                        " float(config.warps_2 * gpu.warp_size) * float(max(estimate.part12_row_2, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
                 (
-                    "estimate.part74_row_2",
-                    "float(cdiv(estimate.part10_row_2, gpu.sms)) * estimate.part73_row_2 / rate.clock",
-                ),
-                (
                     "estimate.part75_row_2",
-                    "cdiv(next_power_of_2(D) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    "float(cdiv(estimate.part11_row_2, gpu.sms)) * estimate.part74_row_2 / rate.clock",
                 ),
                 (
                     "estimate.part76_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part45_row_2)",
+                    "cdiv(next_power_of_2(D) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
                     "estimate.part77_row_2",
-                    "cdiv(next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part46_row_2)",
                 ),
                 (
                     "estimate.part78_row_2",
-                    (
-                        "fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part47_row_2 * estimate.part42_row_2)"
-                    ),
+                    "cdiv(next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 * gpu.warp_size)",
                 ),
                 (
                     "estimate.part79_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part47_row_2 * estimate.part42_row_2,"
-                        " estimate.part46_row_2)) + (0.0 if min(estimate.part46_row_2, estimate.part77_row_2) == 0"
-                        " else estimate.part78_row_2)) / 1.0"
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part48_row_2 * estimate.part43_row_2)"
                     ),
                 ),
                 (
                     "estimate.part80_row_2",
-                    "fitted.nest_access * float(cdiv(estimate.part52_row_2, estimate.part37_row_2))",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part48_row_2 * estimate.part43_row_2,"
+                        " estimate.part47_row_2)) + (0.0 if min(estimate.part47_row_2, estimate.part78_row_2) == 0"
+                        " else estimate.part79_row_2)) / 1.0"
+                    ),
                 ),
                 (
                     "estimate.part81_row_2",
+                    "fitted.nest_access * float(cdiv(estimate.part53_row_2, estimate.part38_row_2))",
+                ),
+                (
+                    "estimate.part82_row_2",
                     (
                         "cdiv(next_power_of_2(E) * next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 *"
                         " gpu.warp_size)"
                     ),
                 ),
                 (
-                    "estimate.part82_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part55_row_2)",
-                ),
-                (
                     "estimate.part83_row_2",
-                    (
-                        "(fitted.nest_access * float(cdiv(estimate.part55_row_2, estimate.part54_row_2)) +"
-                        " (0.0 if min(estimate.part54_row_2, estimate.part81_row_2) == estimate.part38_row_2"
-                        " else estimate.part82_row_2)) / 1.0"
-                    ),
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part56_row_2)",
                 ),
                 (
                     "estimate.part84_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part55_row_2, estimate.part57_row_2)) +"
-                        " (0.0 if min(estimate.part57_row_2, estimate.part81_row_2) == estimate.part38_row_2"
-                        " else estimate.part82_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part56_row_2, estimate.part55_row_2)) +"
+                        " (0.0 if min(estimate.part55_row_2, estimate.part82_row_2) == estimate.part39_row_2"
+                        " else estimate.part83_row_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part85_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part55_row_2, estimate.part59_row_2)) +"
-                        " (0.0 if min(estimate.part59_row_2, estimate.part81_row_2) == estimate.part38_row_2"
-                        " else estimate.part82_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part56_row_2, estimate.part58_row_2)) +"
+                        " (0.0 if min(estimate.part58_row_2, estimate.part82_row_2) == estimate.part39_row_2"
+                        " else estimate.part83_row_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part86_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part55_row_2, estimate.part61_row_2)) +"
-                        " (0.0 if min(estimate.part61_row_2, estimate.part81_row_2) == estimate.part38_row_2"
-                        " else estimate.part82_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part56_row_2, estimate.part60_row_2)) +"
+                        " (0.0 if min(estimate.part60_row_2, estimate.part82_row_2) == estimate.part39_row_2"
+                        " else estimate.part83_row_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part87_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part47_row_2 * estimate.part42_row_2,"
-                        " estimate.part63_row_2)) + (0.0 if min(estimate.part63_row_2, estimate.part77_row_2) == 0"
-                        " else estimate.part78_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part56_row_2, estimate.part62_row_2)) +"
+                        " (0.0 if min(estimate.part62_row_2, estimate.part82_row_2) == estimate.part39_row_2"
+                        " else estimate.part83_row_2)) / 1.0"
                     ),
                 ),
                 (
                     "estimate.part88_row_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part48_row_2 * estimate.part43_row_2,"
+                        " estimate.part64_row_2)) + (0.0 if min(estimate.part64_row_2, estimate.part78_row_2) == 0"
+                        " else estimate.part79_row_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part89_row_2",
                     (
                         "cdiv(next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(R) * tile.g2_2 * tile.t_2,"
                         " config.warps_2 * gpu.warp_size)"
                     ),
                 ),
                 (
-                    "estimate.part89_row_2",
-                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part52_row_2)",
+                    "estimate.part90_row_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part53_row_2)",
                 ),
                 (
-                    "estimate.part90_row_2",
+                    "estimate.part91_row_2",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part52_row_2, estimate.part68_row_2)) +"
-                        " (0.0 if min(estimate.part68_row_2, estimate.part88_row_2) == estimate.part38_row_2"
-                        " else estimate.part89_row_2)) / 1.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part53_row_2, estimate.part69_row_2)) +"
+                        " (0.0 if min(estimate.part69_row_2, estimate.part89_row_2) == estimate.part39_row_2"
+                        " else estimate.part90_row_2)) / 1.0"
                     ),
                 ),
-                ("estimate.part91_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
-                ("estimate.part92_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
-                ("estimate.part93_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                ("estimate.part92_row_2", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part93_row_2", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part94_row_2", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
                 (
-                    "estimate.part94_row_2",
+                    "estimate.part95_row_2",
                     (
-                        "max(min(min(1 if estimate.part91_row_2 < 16"
-                        " else estimate.part91_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part92_row_2 < 16 else estimate.part92_row_2, 16, 16 // bytes_of(T))"
-                        " if stride2.dq == 1 else 1, tile.g2_2),"
+                        "max(min(min(1 if estimate.part92_row_2 < 16"
+                        " else estimate.part92_row_2, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_2),"
                         " min(min(1 if estimate.part93_row_2 < 16 else estimate.part93_row_2, 16, 16 // bytes_of(T))"
+                        " if stride2.dq == 1 else 1, tile.g2_2),"
+                        " min(min(1 if estimate.part94_row_2 < 16 else estimate.part94_row_2, 16, 16 // bytes_of(T))"
                         " if stride1.dq == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part95_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
-                ("estimate.part96_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part97_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                ("estimate.part96_row_2", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part97_row_2", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part98_row_2", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
                 (
-                    "estimate.part98_row_2",
+                    "estimate.part99_row_2",
                     (
-                        "max(min(min(1 if estimate.part95_row_2 < 16"
-                        " else estimate.part95_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part96_row_2 < 16 else estimate.part96_row_2, 16, 16 // bytes_of(T))"
-                        " if stride2.dk == 1 else 1, tile.g2_2),"
+                        "max(min(min(1 if estimate.part96_row_2 < 16"
+                        " else estimate.part96_row_2, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_2),"
                         " min(min(1 if estimate.part97_row_2 < 16 else estimate.part97_row_2, 16, 16 // bytes_of(T))"
+                        " if stride2.dk == 1 else 1, tile.g2_2),"
+                        " min(min(1 if estimate.part98_row_2 < 16 else estimate.part98_row_2, 16, 16 // bytes_of(T))"
                         " if stride1.dk == 1 else 1, next_power_of_2(D)))"
                     ),
                 ),
-                ("estimate.part99_row_2", "gcd(16, stride1.dg if want_dg else 0)"),
-                ("estimate.part100_row_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
+                ("estimate.part100_row_2", "gcd(16, stride1.dg if want_dg else 0)"),
+                ("estimate.part101_row_2", "gcd(16, stride2.dg if want_dg else 0, R)"),
                 (
-                    "estimate.part101_row_2",
+                    "estimate.part102_row_2",
                     (
-                        "max(min(min(1 if estimate.part99_row_2 < 16 else estimate.part99_row_2, 16, 4)"
+                        "max(min(min(1 if estimate.part100_row_2 < 16 else estimate.part100_row_2, 16, 4)"
                         " if stride2.dg == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part100_row_2 < 16 else estimate.part100_row_2, gcd(16, R), 4)"
+                        " min(min(1 if estimate.part101_row_2 < 16 else estimate.part101_row_2, gcd(16, R), 4)"
                         " if stride1.dg == 1 else 1, next_power_of_2(R)))"
                     ),
                 ),
-                ("estimate.part102_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
-                ("estimate.part103_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
+                ("estimate.part103_row_2", "gcd(16, stride1.dbeta if want_dbeta else 0)"),
+                ("estimate.part104_row_2", "gcd(16, stride2.dbeta if want_dbeta else 0, R)"),
                 (
-                    "estimate.part104_row_2",
+                    "estimate.part105_row_2",
                     (
-                        "max(min(min(1 if estimate.part102_row_2 < 16"
-                        " else estimate.part102_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
-                        " min(min(1 if estimate.part103_row_2 < 16"
-                        " else estimate.part103_row_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
+                        "max(min(min(1 if estimate.part103_row_2 < 16"
+                        " else estimate.part103_row_2, 16, 16 // bytes_of(U)) if stride2.dbeta == 1 else 1, tile.t_2),"
+                        " min(min(1 if estimate.part104_row_2 < 16"
+                        " else estimate.part104_row_2, gcd(16, R), 16 // bytes_of(U)) if stride1.dbeta == 1"
                         " else 1, next_power_of_2(R)))"
                     ),
                 ),
                 (
-                    "estimate.part105_row_2",
+                    "estimate.part106_row_2",
                     (
-                        "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part38_row_2, next_power_of_2(D) *"
+                        "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part39_row_2, next_power_of_2(D) *"
                         " next_power_of_2(E)))"
                     ),
                 ),
                 (
-                    "estimate.part106_row_2",
-                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part38_row_2, next_power_of_2(E)))",
-                ),
-                (
                     "estimate.part107_row_2",
-                    (
-                        "float(estimate.part41_row_2 * estimate.part42_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part106_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part39_row_2 > estimate.part106_row_2 else 0.0)) * 1.0"
-                    ),
+                    "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part39_row_2, next_power_of_2(E)))",
                 ),
-                ("estimate.part108_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part38_row_2))"),
-                ("estimate.part109_row_2", "config.stages_2 if estimate.part38_row_2 > 1 else 1"),
                 (
-                    "estimate.part110_row_2",
+                    "estimate.part108_row_2",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part11_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part42_row_2 * 3 + estimate.part45_row_2 *"
-                        " ((2 if want_dq else 0) + (4 if want_dq and normalise else 0) + 15 + (2 if want_dk else 0) +"
-                        " (7 if want_dk and normalise else 0) + (1 if normalise else 0) + (1 if want_dg else 0) +"
-                        " (1 if want_dg and normalise else 0)) + estimate.part43_row_2 * 3 + estimate.part41_row_2 *"
-                        " estimate.part42_row_2 * ((16 if normalise else 0) + 4 + (3 if want_dq and normalise else 0)"
-                        " + (4 if want_dk and normalise else 0)) + estimate.part52_row_2 *"
-                        " ((8 if want_dk else 0) + 4 + (7 if want_dg else 0)) + estimate.part47_row_2 *"
-                        " estimate.part42_row_2 * (4 + (8 if want_dk else 0) + (9 if want_dg else 0)) +"
-                        " estimate.part55_row_2 * (16 + (1 if want_dk else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43_row_2, estimate.part31_row_2)) +"
-                        " (0.0 if min(estimate.part31_row_2,"
-                        " cdiv(next_power_of_2(D) * next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 *"
-                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43_row_2))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45_row_2, estimate.part44_row_2)) +"
-                        " (0.0 if min(estimate.part44_row_2, estimate.part75_row_2) == 0 else estimate.part76_row_2))"
-                        " / 1.0 + estimate.part79_row_2 + estimate.part80_row_2 / 1.0 + estimate.part83_row_2 +"
-                        " estimate.part84_row_2 + estimate.part85_row_2 + estimate.part86_row_2 +"
-                        " estimate.part87_row_2 + estimate.part90_row_2 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45_row_2, estimate.part70_row_2)) +"
-                        " (0.0 if min(estimate.part70_row_2, estimate.part75_row_2) == 0 else estimate.part76_row_2))"
-                        " / 1.0 + (estimate.part80_row_2 +"
-                        " (0.0 if min(estimate.part37_row_2, estimate.part88_row_2) == estimate.part38_row_2"
-                        " else estimate.part89_row_2)) / 1.0 + estimate.part83_row_2 + estimate.part86_row_2 +"
-                        " estimate.part79_row_2 + estimate.part90_row_2 + estimate.part87_row_2 +"
-                        " estimate.part84_row_2 + estimate.part85_row_2 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part45_row_2, estimate.part94_row_2)) +"
-                        " (0.0 if min(estimate.part94_row_2, estimate.part75_row_2) == 0 else estimate.part76_row_2))"
-                        " / 1.0 if want_dq else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part45_row_2, estimate.part98_row_2)) +"
-                        " (0.0 if min(estimate.part98_row_2, estimate.part75_row_2) == 0 else estimate.part76_row_2))"
-                        " / 1.0 if want_dk else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part47_row_2 * estimate.part42_row_2, estimate.part101_row_2)) +"
-                        " (0.0 if min(estimate.part101_row_2, estimate.part77_row_2) == 0 else estimate.part78_row_2))"
-                        " / 1.0 if want_dg else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part47_row_2 * estimate.part42_row_2, estimate.part104_row_2)) +"
-                        " (0.0 if min(estimate.part104_row_2, estimate.part77_row_2) == 0 else estimate.part78_row_2))"
-                        " / 1.0 if want_dbeta else 0.0)) +"
-                        " (0.0 + float(estimate.part45_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part105_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part40_row_2 > estimate.part105_row_2 else 0.0)) * 1.0"
-                        " + estimate.part107_row_2 + estimate.part107_row_2 + float(estimate.part45_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part108_row_2 * estimate.part105_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part50_row_2 * estimate.part40_row_2 >"
-                        " estimate.part108_row_2 * estimate.part105_row_2 else 0.0)) * 1.0 + estimate.part107_row_2 +"
-                        " estimate.part107_row_2 + float(estimate.part47_row_2 * estimate.part42_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part108_row_2 * estimate.part106_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part50_row_2 * estimate.part39_row_2 >"
-                        " estimate.part108_row_2 * estimate.part106_row_2 else 0.0)) * 1.0 +"
-                        " float(estimate.part47_row_2 * estimate.part42_row_2) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part108_row_2)) +"
-                        " (fitted.nest_across_warps if estimate.part50_row_2 > estimate.part108_row_2 else 0.0)) *"
-                        " 1.0) + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 19.0 if estimate.part109_row_2 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part41_row_2 + estimate.part47_row_2 * 2) + 0.0 + 0.0 +"
-                        " 0.0))"
+                        "float(estimate.part42_row_2 * estimate.part43_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part107_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part40_row_2 > estimate.part107_row_2 else 0.0)) * 1.0"
                     ),
                 ),
+                ("estimate.part109_row_2", "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part39_row_2))"),
+                ("estimate.part110_row_2", "config.stages_2 if estimate.part39_row_2 > 1 else 1"),
                 (
                     "estimate.part111_row_2",
                     (
-                        "float(cdiv(estimate.part10_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
-                        " estimate.part110_row_2 / rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part12_row_2) *"
+                        " (fitted.nest_issue * float(estimate.part46_row_2 *"
+                        " ((2 if want_dq else 0) + (4 if want_dq and normalise else 0) + 15 + (2 if want_dk else 0) +"
+                        " (7 if want_dk and normalise else 0) + (1 if normalise else 0) + (1 if want_dg else 0) +"
+                        " (1 if want_dg and normalise else 0)) + estimate.part44_row_2 * 3 + estimate.part42_row_2 *"
+                        " estimate.part43_row_2 * ((16 if normalise else 0) + 4 + (3 if want_dq and normalise else 0)"
+                        " + (4 if want_dk and normalise else 0)) + estimate.part53_row_2 *"
+                        " ((8 if want_dk else 0) + 4 + (7 if want_dg else 0)) + estimate.part48_row_2 *"
+                        " estimate.part43_row_2 * (4 + (8 if want_dk else 0) + (9 if want_dg else 0)) +"
+                        " estimate.part56_row_2 * (16 + (1 if want_dk else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part44_row_2, estimate.part32_row_2)) +"
+                        " (0.0 if min(estimate.part32_row_2,"
+                        " cdiv(next_power_of_2(D) * next_power_of_2(R) * tile.g2_2 * tile.t_2, config.warps_2 *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part44_row_2))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part46_row_2, estimate.part45_row_2)) +"
+                        " (0.0 if min(estimate.part45_row_2, estimate.part76_row_2) == 0 else estimate.part77_row_2))"
+                        " / 1.0 + estimate.part80_row_2 + estimate.part81_row_2 / 1.0 + estimate.part84_row_2 +"
+                        " estimate.part85_row_2 + estimate.part86_row_2 + estimate.part87_row_2 +"
+                        " estimate.part88_row_2 + estimate.part91_row_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part46_row_2, estimate.part71_row_2)) +"
+                        " (0.0 if min(estimate.part71_row_2, estimate.part76_row_2) == 0 else estimate.part77_row_2))"
+                        " / 1.0 + (estimate.part81_row_2 +"
+                        " (0.0 if min(estimate.part38_row_2, estimate.part89_row_2) == estimate.part39_row_2"
+                        " else estimate.part90_row_2)) / 1.0 + estimate.part84_row_2 + estimate.part87_row_2 +"
+                        " estimate.part80_row_2 + estimate.part91_row_2 + estimate.part88_row_2 +"
+                        " estimate.part85_row_2 + estimate.part86_row_2 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part46_row_2, estimate.part95_row_2)) +"
+                        " (0.0 if min(estimate.part95_row_2, estimate.part76_row_2) == 0 else estimate.part77_row_2))"
+                        " / 1.0 if want_dq else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part46_row_2, estimate.part99_row_2)) +"
+                        " (0.0 if min(estimate.part99_row_2, estimate.part76_row_2) == 0 else estimate.part77_row_2))"
+                        " / 1.0 if want_dk else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part48_row_2 * estimate.part43_row_2, estimate.part102_row_2)) +"
+                        " (0.0 if min(estimate.part102_row_2, estimate.part78_row_2) == 0 else estimate.part79_row_2))"
+                        " / 1.0 if want_dg else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part48_row_2 * estimate.part43_row_2, estimate.part105_row_2)) +"
+                        " (0.0 if min(estimate.part105_row_2, estimate.part78_row_2) == 0 else estimate.part79_row_2))"
+                        " / 1.0 if want_dbeta else 0.0)) +"
+                        " (0.0 + float(estimate.part46_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part106_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part41_row_2 > estimate.part106_row_2 else 0.0)) * 1.0"
+                        " + estimate.part108_row_2 + estimate.part108_row_2 + float(estimate.part46_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part109_row_2 * estimate.part106_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part51_row_2 * estimate.part41_row_2 >"
+                        " estimate.part109_row_2 * estimate.part106_row_2 else 0.0)) * 1.0 + estimate.part108_row_2 +"
+                        " estimate.part108_row_2 + float(estimate.part48_row_2 * estimate.part43_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part109_row_2 * estimate.part107_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part51_row_2 * estimate.part40_row_2 >"
+                        " estimate.part109_row_2 * estimate.part107_row_2 else 0.0)) * 1.0 +"
+                        " float(estimate.part48_row_2 * estimate.part43_row_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part109_row_2)) +"
+                        " (fitted.nest_across_warps if estimate.part51_row_2 > estimate.part109_row_2 else 0.0)) *"
+                        " 1.0) + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 19.0 if estimate.part110_row_2 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part42_row_2 + estimate.part48_row_2 * 2) + 0.0 + 0.0 +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part112_row_2",
                     (
-                        "max(float(cdiv(estimate.part10_row_2, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part72_row_2, rate.threads) /"
-                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part109_row_2 - 1) *"
-                        " (0.0 + estimate.part16_row_2 + estimate.part18_row_2 + estimate.part19_row_2 *"
-                        " float(bytes_of(U)) + estimate.part22_row_2 + estimate.part24_row_2 * float(bytes_of(T)) +"
-                        " estimate.part24_row_2 * float(bytes_of(T)) + estimate.part24_row_2 * 4.0 +"
-                        " estimate.part24_row_2 * 4.0 + estimate.part19_row_2 * 4.0 + estimate.part22_row_2 +"
-                        " estimate.part18_row_2 + estimate.part22_row_2 + estimate.part24_row_2 * float(bytes_of(T)) +"
-                        " estimate.part24_row_2 * 4.0 + estimate.part19_row_2 * float(bytes_of(U)) +"
-                        " estimate.part22_row_2 + estimate.part19_row_2 * 4.0 + estimate.part24_row_2 *"
-                        " float(bytes_of(T)) + estimate.part24_row_2 * 4.0), 0.0), 1.0)), 32.0), 1.0), 1.0 +"
-                        " log(float(max(B, 1))) / 2.0)"
+                        "float(cdiv(estimate.part11_row_2, gpu.sms) * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part111_row_2 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part113_row_2",
                     (
-                        "0.0 + float(estimate.part11_row_2) *"
-                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part109_row_2 - 1)))) + 1.0 *"
+                        "max(float(cdiv(estimate.part11_row_2, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part73_row_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part110_row_2 - 1) *"
+                        " (0.0 + estimate.part17_row_2 + estimate.part19_row_2 + estimate.part20_row_2 *"
+                        " float(bytes_of(U)) + estimate.part23_row_2 + estimate.part25_row_2 * float(bytes_of(T)) +"
+                        " estimate.part25_row_2 * float(bytes_of(T)) + estimate.part25_row_2 * 4.0 +"
+                        " estimate.part25_row_2 * 4.0 + estimate.part20_row_2 * 4.0 + estimate.part23_row_2 +"
+                        " estimate.part19_row_2 + estimate.part23_row_2 + estimate.part25_row_2 * float(bytes_of(T)) +"
+                        " estimate.part25_row_2 * 4.0 + estimate.part20_row_2 * float(bytes_of(U)) +"
+                        " estimate.part23_row_2 + estimate.part20_row_2 * 4.0 + estimate.part25_row_2 *"
+                        " float(bytes_of(T)) + estimate.part25_row_2 * 4.0), 0.0), 1.0)), 32.0), 1.0), 1.0 +"
+                        " log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part114_row_2",
+                    (
+                        "0.0 + float(estimate.part12_row_2) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part110_row_2 - 1)))) + 1.0 *"
                         " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
                     ),
                 ),
-                ("estimate.part114_row_2", "float(estimate.part10_row_2) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part115_row_2", "float(estimate.part11_row_2) * fitted.nest_dispatch / rate.clock"),
+                ("scan.plan", "2"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G"),
@@ -8694,10 +14067,10 @@ DESCRIPTION = runtime.Description(
                     " gpu.warp_size"
                 ),
                 "config.variant_2 != 'tokens_row' or tile.e_2 == 1",
-                "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.d_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.r_2 == 1",
                 "config.variant_2 != 'tokens_row' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens' or tile.e_2 <= next_power_of_2(E)",
                 "config.variant_2 != 'tokens' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'tokens' or tile.r_2 <= next_power_of_2(R)",
@@ -8750,11 +14123,11 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'row' or tile.h_2 == 1",
             ),
             scratch=(
-                runtime.Tensor("s_steps", "f32", ("N + B + 1", "G * R", "D", "E"), role="scratch"),
-                runtime.Tensor("readout_5", "f32", ("N", "G * R", "D"), role="scratch"),
-                runtime.Tensor("readout_6", "f32", ("N", "G * R", "E"), role="scratch"),
-                runtime.Tensor("ds_steps", "f32", ("N + B + 1", "G * R", "D", "E"), role="scratch"),
-                runtime.Tensor("dchange", "f32", ("N", "G * R", "E"), role="scratch"),
+                runtime.Tensor("readout_7", "f32", ("N", "G * R", "D"), role="scratch"),
+                runtime.Tensor("readout_8", "f32", ("N", "G * R", "E"), role="scratch"),
+                runtime.Tensor("s_steps", "f32", ("N", "G * R", "D", "E"), role="scratch"),
+                runtime.Tensor("ds_steps", "f32", ("N", "G * R", "D", "E"), role="scratch"),
+                runtime.Tensor("dchange_2", "f32", ("N", "G * R", "E"), role="scratch"),
                 runtime.Tensor("s_copies_1", "f32", ("2", "B", "G * R", "D", "E"), role="scratch"),
                 runtime.Tensor("ds_copies", "f32", ("2", "B", "G * R", "D", "E"), role="scratch"),
             ),
@@ -8765,7 +14138,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_1",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
                     tensors=(
-                        "do", "k", "v", "g", "beta", "cu", "first", "s_copies_1", "s_steps", "readout_5", "readout_6",
+                        "do", "k", "v", "g", "beta", "cu", "first", "s_copies_1", "readout_7", "readout_8", "s_steps",
                     ),
                     scalars=(),
                     values=(
@@ -8780,7 +14153,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "do", "dlast", "q", "k", "g", "beta", "cu", "dv", "dfirst", "ds_copies", "ds_steps", "dchange",
+                        "do", "dlast", "q", "k", "g", "beta", "cu", "dv", "dfirst", "ds_copies", "ds_steps",
+                        "dchange_2",
                     ),
                     scalars=("scale",),
                     values=(
@@ -8795,7 +14169,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "gated_delta_rule_backward_dq_tokens_row",
+                    "gated_delta_rule_backward_dq_tokens_row_2",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(G, tile.g2_2) if config.variant_2 == 'tokens_row'"
                         " and (want_dq or want_dk) else 0"
@@ -8803,8 +14177,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "readout_5", "readout_6", "dchange",
-                        "ds_steps", "s_steps",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "readout_7", "ds_steps", "readout_8",
+                        "dchange_2", "s_steps",
                     ),
                     scalars=("scale",),
                     values=(
@@ -8825,14 +14199,15 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(E)",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_6 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
+                            " and stride1.readout_8 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
                             " and E > 0 and E % 2 == 1 else"
                             " gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                            " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8, stride3.dchange_2,"
+                            " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                             " if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
-                            " stride2.do, stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_8, stride2.readout_8,"
+                            " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
@@ -8865,7 +14240,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "gated_delta_rule_backward_dq_tokens_row_2",
+                    "gated_delta_rule_backward_dq_tokens_row_3",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(G, tile.g2_2) * tiles(R, tile.h_2)"
                         " if config.variant_2 == 'tokens_row' and (want_dg or want_dbeta) else 0"
@@ -8873,8 +14248,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dg", "dbeta", "dchange", "readout_6", "ds_steps",
-                        "s_steps",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dg", "dbeta", "ds_steps", "dchange_2", "s_steps",
+                        "readout_8",
                     ),
                     scalars=("scale",),
                     values=(
@@ -8894,15 +14269,15 @@ DESCRIPTION = runtime.Description(
                         "divides(next_power_of_2(D), D)",
                         "next_power_of_2(E)",
                         (
-                            "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.dchange == 1"
-                            " and stride1.s_steps == 1 and stride1.v == 1 and stride1.readout_6 == 1 and E > 0"
+                            "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.dchange_2 == 1"
+                            " and stride1.s_steps == 1 and stride1.v == 1 and stride1.readout_8 == 1 and E > 0"
                             " and E % 2 == 1 else gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
-                            " stride3.do, stride2.do, stride3.dchange, stride2.dchange, stride4.s_steps,"
-                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_6,"
-                            " stride2.readout_6) if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
-                            " stride3.do, stride2.do, stride3.dchange, stride2.dchange, stride4.s_steps,"
-                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_6,"
-                            " stride2.readout_6) < 16 else 1"
+                            " stride3.do, stride2.do, stride3.dchange_2, stride2.dchange_2, stride4.s_steps,"
+                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_8,"
+                            " stride2.readout_8) if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
+                            " stride3.do, stride2.do, stride3.dchange_2, stride2.dchange_2, stride4.s_steps,"
+                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_8,"
+                            " stride2.readout_8) < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
@@ -8935,7 +14310,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "gated_delta_rule_backward_dq_tokens",
+                    "gated_delta_rule_backward_dq_tokens_2",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(G, tile.g2_2) if config.variant_2 == 'tokens'"
                         " and (want_dq or want_dk) else 0"
@@ -8943,8 +14318,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "readout_5", "readout_6", "dchange",
-                        "ds_steps", "s_steps",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "readout_7", "ds_steps", "readout_8",
+                        "dchange_2", "s_steps",
                     ),
                     scalars=("scale",),
                     values=(
@@ -8965,14 +14340,15 @@ DESCRIPTION = runtime.Description(
                         "tile.e_2",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_6 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
+                            " and stride1.readout_8 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
                             " and E > 0 and E % 2 == 1 else"
                             " gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                            " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8, stride3.dchange_2,"
+                            " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                             " if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
-                            " stride2.do, stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_8, stride2.readout_8,"
+                            " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " < 16 else 1"
                         ),
                         "divides(tile.e_2, E)",
                         "normalise",
@@ -8984,7 +14360,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "gated_delta_rule_backward_dq_tokens_2",
+                    "gated_delta_rule_backward_dq_tokens_3",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(G, tile.g2_2) * tiles(R, tile.h_2)"
                         " if config.variant_2 == 'tokens' and (want_dg or want_dbeta) else 0"
@@ -8992,8 +14368,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dg", "dbeta", "dchange", "ds_steps", "s_steps",
-                        "readout_6",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dg", "dbeta", "ds_steps", "dchange_2", "s_steps",
+                        "readout_8",
                     ),
                     scalars=("scale",),
                     values=(
@@ -9015,15 +14391,15 @@ DESCRIPTION = runtime.Description(
                         "config.stages_2",
                         "tile.e_2",
                         (
-                            "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.dchange == 1"
-                            " and stride1.s_steps == 1 and stride1.v == 1 and stride1.readout_6 == 1 and E > 0"
+                            "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.dchange_2 == 1"
+                            " and stride1.s_steps == 1 and stride1.v == 1 and stride1.readout_8 == 1 and E > 0"
                             " and E % 2 == 1 else gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
-                            " stride3.do, stride2.do, stride3.dchange, stride2.dchange, stride4.s_steps,"
-                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_6,"
-                            " stride2.readout_6) if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
-                            " stride3.do, stride2.do, stride3.dchange, stride2.dchange, stride4.s_steps,"
-                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_6,"
-                            " stride2.readout_6) < 16 else 1"
+                            " stride3.do, stride2.do, stride3.dchange_2, stride2.dchange_2, stride4.s_steps,"
+                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_8,"
+                            " stride2.readout_8) if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
+                            " stride3.do, stride2.do, stride3.dchange_2, stride2.dchange_2, stride4.s_steps,"
+                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_8,"
+                            " stride2.readout_8) < 16 else 1"
                         ),
                         "divides(tile.e_2, E)",
                         "normalise",
@@ -9036,19 +14412,19 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "gated_delta_rule_backward_dq_split",
                     programs=(
-                        "tiles(B, 1) * tiles(G, tile.g2_2) * tiles(split.t_2, 1) if config.variant_2 == 'split'"
+                        "tiles(G, tile.g2_2) * tiles(B, 1) * tiles(split.t_2, 1) if config.variant_2 == 'split'"
                         " and (want_dq or want_dk) else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "readout_5", "ds_steps", "readout_6",
-                        "dchange", "s_steps",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "readout_7", "ds_steps", "readout_8",
+                        "dchange_2", "s_steps",
                     ),
                     scalars=("scale",),
                     values=(
                         "tiles(split.t_2, 1)",
-                        "tiles(G, tile.g2_2)",
+                        "tiles(B, 1)",
                         "G",
                         "D",
                         "R",
@@ -9066,14 +14442,15 @@ DESCRIPTION = runtime.Description(
                         "tile.e_2",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_6 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
+                            " and stride1.readout_8 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
                             " and E > 0 and E % 2 == 1 else"
                             " gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                            " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8, stride3.dchange_2,"
+                            " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                             " if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
-                            " stride2.do, stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_8, stride2.readout_8,"
+                            " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " < 16 else 1"
                         ),
                         "divides(tile.e_2, E)",
                         "normalise",
@@ -9086,20 +14463,20 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "gated_delta_rule_backward_dq_split_2",
                     programs=(
-                        "tiles(B, 1) * tiles(G, tile.g2_2) * tiles(R, tile.h_2) * tiles(split.t_2, 1)"
+                        "tiles(G, tile.g2_2) * tiles(R, tile.h_2) * tiles(B, 1) * tiles(split.t_2, 1)"
                         " if config.variant_2 == 'split' and (want_dg or want_dbeta) else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dg", "dbeta", "ds_steps", "dchange", "s_steps",
-                        "readout_6",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dg", "dbeta", "ds_steps", "dchange_2", "s_steps",
+                        "readout_8",
                     ),
                     scalars=("scale",),
                     values=(
                         "tiles(split.t_2, 1)",
+                        "tiles(B, 1)",
                         "tiles(R, tile.h_2)",
-                        "tiles(G, tile.g2_2)",
                         "G",
                         "R",
                         "D",
@@ -9116,15 +14493,15 @@ DESCRIPTION = runtime.Description(
                         "config.stages_2",
                         "tile.e_2",
                         (
-                            "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.dchange == 1"
-                            " and stride1.s_steps == 1 and stride1.v == 1 and stride1.readout_6 == 1 and E > 0"
+                            "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.dchange_2 == 1"
+                            " and stride1.s_steps == 1 and stride1.v == 1 and stride1.readout_8 == 1 and E > 0"
                             " and E % 2 == 1 else gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
-                            " stride3.do, stride2.do, stride3.dchange, stride2.dchange, stride4.s_steps,"
-                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_6,"
-                            " stride2.readout_6) if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
-                            " stride3.do, stride2.do, stride3.dchange, stride2.dchange, stride4.s_steps,"
-                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_6,"
-                            " stride2.readout_6) < 16 else 1"
+                            " stride3.do, stride2.do, stride3.dchange_2, stride2.dchange_2, stride4.s_steps,"
+                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_8,"
+                            " stride2.readout_8) if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps,"
+                            " stride3.do, stride2.do, stride3.dchange_2, stride2.dchange_2, stride4.s_steps,"
+                            " stride3.s_steps, stride2.s_steps, stride3.v, stride2.v, stride3.readout_8,"
+                            " stride2.readout_8) < 16 else 1"
                         ),
                         "divides(tile.e_2, E)",
                         "normalise",
@@ -9135,21 +14512,21 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "gated_delta_rule_backward_dq_row",
+                    "gated_delta_rule_backward_dq_row_2",
                     programs=(
-                        "tiles(B, 1) * tiles(G, tile.g2_2) * tiles(split.t_2, 1) if config.variant_2 == 'row'"
+                        "tiles(G, tile.g2_2) * tiles(B, 1) * tiles(split.t_2, 1) if config.variant_2 == 'row'"
                         " and (want_dq or want_dk or want_dg or want_dbeta) else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "dg", "dbeta", "readout_5", "ds_steps",
-                        "readout_6", "dchange", "s_steps",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dq", "dk", "dg", "dbeta", "readout_7", "ds_steps",
+                        "readout_8", "dchange_2", "s_steps",
                     ),
                     scalars=("scale",),
                     values=(
                         "tiles(split.t_2, 1)",
-                        "tiles(G, tile.g2_2)",
+                        "tiles(B, 1)",
                         "G",
                         "D",
                         "R",
@@ -9165,14 +14542,15 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(E)",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_6 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
+                            " and stride1.readout_8 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
                             " and E > 0 and E % 2 == 1 else"
                             " gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                            " stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " stride3.v, stride2.v, stride3.readout_8, stride2.readout_8, stride3.dchange_2,"
+                            " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                             " if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
-                            " stride2.do, stride3.v, stride2.v, stride3.readout_6, stride2.readout_6, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_8, stride2.readout_8,"
+                            " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"

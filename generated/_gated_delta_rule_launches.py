@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_delta_rule",
-    digest="2e71186856e6",
+    digest="96e7c67d6815",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -60,7 +60,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="chunked",
-            digest="b9c6f5ed551c",
+            digest="cd936dba4a9a",
             applies="max(next_power_of_2(D), 16) <= 256",
             preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
             knobs=(
@@ -68,9 +68,6 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (16, 32, 64, 128, 256),
                     "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                    alternatives=(
-                        "max(fit(E, min(32, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                    ),
                 ),
                 runtime.Knob(
                     "tile.t",
@@ -84,7 +81,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("warps", (2, 4, 8, 16), "8 if max(next_power_of_2(D), 16) * tile.e > 8192 else 4"),
                 runtime.Knob(
                     "stages",
-                    (1, 2, 3),
+                    (1, 2, 3, 4),
                     (
                         "2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e) * bytes_of(T) <="
                         " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T) else 1"
@@ -94,9 +91,9 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part3 if given.first else 0) + estimate.part0 + 4 *"
-                " estimate.part5 + estimate.part6 + bytes_of(U) * estimate.part5 + estimate.part7 + estimate.part6 +"
-                " estimate.part7 + estimate.part3) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part3 if given.first else 0) +"
+                " estimate.part0 + 4 * estimate.part5 + estimate.part6 + bytes_of(U) * estimate.part5 + estimate.part7"
+                " + estimate.part6 + estimate.part7 + estimate.part3) / rate.memory,"
                 " (0.0 + estimate.part8 + float(estimate.part3 if given.first else 0) * estimate.part9 +"
                 " estimate.part8 + float(4 * estimate.part5 * tiles(E, tile.e)) * 8.0 + estimate.part10 +"
                 " float(bytes_of(U) * estimate.part5 * tiles(E, tile.e)) * max(32.0 / float(bytes_of(U)), 1.0) +"
@@ -108,8 +105,9 @@ DESCRIPTION = runtime.Description(
                 " (min(estimate.part17, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
                 " (float(cdiv(estimate.part4, tile.t)) *"
-                " (600.0 / float(config.stages) + 750.0 + (200.0 + 150.0 * (2.0 + estimate.part16 + 0.0)) +"
-                " estimate.part20 + estimate.part18 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+                " ((600.0 / float(config.stages) + 750.0) * fitted.scan_chunks_latency +"
+                " (200.0 + 150.0 * (2.0 + estimate.part16 + 0.0)) * fitted.scan_inline_latency + estimate.part20 +"
+                " estimate.part18 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
             ),
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
@@ -149,10 +147,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part18",
                     (
                         "(float(tile.t * tile.e * 30 + estimate.part15 * tile.e + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16) * 3) +"
+                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue +"
                         " (float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part16) +"
-                        " float(tile.t * max(next_power_of_2(D), 16) * 6)) + 4.0 * max(estimate.part17 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 6)) * fitted.scan_inline_issue + 4.0 *"
+                        " max(estimate.part17 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part19", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
@@ -165,6 +163,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_chunks_latency", "2.0"),
+                ("fitted.scan_inline_latency", "3.0"),
+                ("fitted.scan_chunks_issue", "1.2"),
+                ("fitted.scan_inline_issue", "2.0"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G + R + E"),
@@ -207,6 +210,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "config.overlap",
                         "2 * config.warps * gpu.warp_size",
+                        "gpu.capability == 90 and tile.e >= 64",
                         "tile.e",
                         "divides(tile.e, E)",
                         "max(next_power_of_2(D), 16)",
@@ -255,7 +259,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="chunked_staged",
-            digest="a5c29caccde2",
+            digest="b094d084cea4",
             applies="max(next_power_of_2(D), 16) <= 256",
             preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
             knobs=(
@@ -263,9 +267,6 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (16, 32, 64, 128, 256),
                     "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                    alternatives=(
-                        "max(fit(E, min(32, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                    ),
                 ),
                 runtime.Knob(
                     "tile.t",
@@ -279,7 +280,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("warps", (2, 4, 8, 16), "8 if max(next_power_of_2(D), 16) * tile.e > 8192 else 4"),
                 runtime.Knob(
                     "stages",
-                    (1, 2, 3),
+                    (1, 2, 3, 4),
                     (
                         "2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e + 128) * bytes_of(T) <="
                         " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T) else 1"
@@ -289,34 +290,34 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + estimate.part0 + 4 * estimate.part2 + estimate.part4 + bytes_of(U)"
-                " * estimate.part2 + estimate.part4 + estimate.part8) / rate.memory,"
-                " (0.0 + estimate.part9 + estimate.part9 +"
-                " (estimate.part11 if abs(estimate.part11) >= 4.611686018427388e+18 else float(4 * estimate.part2)) *"
-                " 8.0 + float(estimate.part4) * estimate.part12 + float(bytes_of(U) * estimate.part2) *"
-                " estimate.part13 + float(estimate.part4) * estimate.part12 + float(estimate.part8)) / rate.l2,"
-                " estimate.part14 * (estimate.part17 + estimate.part19) / rate.clock,"
-                " max(estimate.part14 / max(min(min(rate.registers /"
-                " (min(estimate.part16, 255.0) * float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0) * (1.0 * (200.0 + 150.0 * (2.0 + estimate.part15 + 0.0) + 600.0 + estimate.part19"
-                " + estimate.part17 * 1.0) + 600.0) / rate.clock) if B + 1 - 1 > 0 else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part21 if given.first else 0) + estimate.part0 + 4 *"
-                " estimate.part2 + estimate.part4 + bytes_of(U) * estimate.part2 + estimate.part22 + estimate.part4 +"
-                " estimate.part22 + estimate.part21 + estimate.part8) / rate.memory,"
-                " (0.0 + estimate.part23 + float(estimate.part21 if given.first else 0) * estimate.part24 +"
-                " estimate.part23 + float(4 * estimate.part2 * tiles(E, tile.e)) * 8.0 + estimate.part25 +"
-                " float(bytes_of(U) * estimate.part2 * tiles(E, tile.e)) * estimate.part13 + estimate.part26 +"
-                " estimate.part25 + estimate.part26 +"
-                " (estimate.part27 if abs(estimate.part27) >= 4.611686018427388e+18 else float(estimate.part21)) *"
-                " estimate.part24 + float(estimate.part8 * tiles(E, tile.e))) / rate.l2,"
-                " float(estimate.part28 * cdiv(estimate.part1, tile.t)) * (estimate.part31 + estimate.part32) /"
-                " rate.clock, max(float(estimate.part28) /"
-                " max(min(min(rate.registers / (min(estimate.part30, 255.0) * float(config.warps * gpu.warp_size)),"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part0 + 4 * estimate.part2 +"
+                " estimate.part4 + bytes_of(U) * estimate.part2 + estimate.part4 + estimate.part7) / rate.memory,"
+                " (0.0 + estimate.part8 + estimate.part8 +"
+                " (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(4 * estimate.part2)) *"
+                " 8.0 + float(estimate.part4) * estimate.part11 + float(bytes_of(U) * estimate.part2) *"
+                " estimate.part12 + float(estimate.part4) * estimate.part11 + float(estimate.part7)) / rate.l2,"
+                " estimate.part13 * (estimate.part16 + estimate.part18) / rate.clock,"
+                " max(estimate.part13 / max(min(min(rate.registers /"
+                " (min(estimate.part15, 255.0) * float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0) * (1.0 * ((200.0 + 150.0 * (2.0 + estimate.part14 + 0.0) + 600.0) *"
+                " fitted.scan_factors_latency + estimate.part18 + estimate.part16 * 1.0) + 600.0) / rate.clock)"
+                " if B + 1 > 1 else 0.0) + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part20 if given.first else 0) +"
+                " estimate.part0 + 4 * estimate.part2 + estimate.part4 + bytes_of(U) * estimate.part2 +"
+                " estimate.part21 + estimate.part4 + estimate.part21 + estimate.part20 + estimate.part7) /"
+                " rate.memory, (0.0 + estimate.part22 + float(estimate.part20 if given.first else 0) * estimate.part23"
+                " + estimate.part22 + float(4 * estimate.part2 * tiles(E, tile.e)) * 8.0 + estimate.part24 +"
+                " float(bytes_of(U) * estimate.part2 * tiles(E, tile.e)) * estimate.part12 + estimate.part25 +"
+                " estimate.part24 + estimate.part25 +"
+                " (estimate.part26 if abs(estimate.part26) >= 4.611686018427388e+18 else float(estimate.part20)) *"
+                " estimate.part23 + float(estimate.part7 * tiles(E, tile.e))) / rate.l2,"
+                " float(estimate.part27 * cdiv(estimate.part1, tile.t)) * (estimate.part30 + estimate.part31) /"
+                " rate.clock, max(float(estimate.part27) /"
+                " max(min(min(rate.registers / (min(estimate.part29, 255.0) * float(config.warps * gpu.warp_size)),"
                 " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
                 " * (float(cdiv(estimate.part1, tile.t)) *"
-                " (600.0 / float(config.stages) + 750.0 + estimate.part32 + estimate.part31 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+                " ((600.0 / float(config.stages) + 750.0) * fitted.scan_chunks_latency + estimate.part31 +"
+                " estimate.part30 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
             ),
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
@@ -325,75 +326,79 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part3", "B * G * R * D"),
                 ("estimate.part4", "bytes_of(T) * min(estimate.part3 * estimate.part1, N * G * D)"),
                 ("estimate.part5", "N // tile.t + (B + 1 - 1)"),
-                ("estimate.part6", "estimate.part5 * G * R * tile.t"),
-                ("estimate.part7", "bytes_of(T) * estimate.part6 * tile.t"),
+                ("estimate.part6", "bytes_of(T) * estimate.part5 * G * R * tile.t * tile.t"),
                 (
-                    "estimate.part8",
+                    "estimate.part7",
                     (
-                        "4 * estimate.part6 + 4 * estimate.part6 + 4 * estimate.part5 * G * R + 4 * estimate.part6 + 4"
-                        " * estimate.part6 + 4 * estimate.part6 + estimate.part7 + estimate.part7"
+                        "4 * estimate.part5 * G * R * max(next_power_of_2(tile.t + 6 * tile.t), 64) + estimate.part6 +"
+                        " estimate.part6"
                     ),
                 ),
-                ("estimate.part9", "float(estimate.part0 * tiles(G * R, 1)) * 8.0"),
-                ("estimate.part10", "float(B) * float(G * R)"),
-                ("estimate.part11", "4.0 * min(estimate.part10 * float(estimate.part1), float(N) * float(G * R))"),
-                ("estimate.part12", "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"),
-                ("estimate.part13", "max(32.0 / float(bytes_of(U)), 1.0)"),
-                ("estimate.part14", "float(cdiv(tiles(estimate.part5, 1) * tiles(G * R, 1), gpu.sms))"),
-                ("estimate.part15", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                ("estimate.part8", "float(estimate.part0 * tiles(G * R, 1)) * 8.0"),
+                ("estimate.part9", "float(B) * float(G * R)"),
+                ("estimate.part10", "4.0 * min(estimate.part9 * float(estimate.part1), float(N) * float(G * R))"),
+                ("estimate.part11", "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"),
+                ("estimate.part12", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                ("estimate.part13", "float(cdiv(tiles(estimate.part5, 1) * tiles(G * R, 1), gpu.sms))"),
+                ("estimate.part14", "2.0 * (log2(float(tile.t)) - 1.0)"),
                 (
-                    "estimate.part16",
+                    "estimate.part15",
                     (
                         "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
                         " float(4 * gpu.warp_size)"
                     ),
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part16",
                     (
-                        "(float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part15) +"
-                        " float(tile.t * max(next_power_of_2(D), 16) * 6) + 4.0 * max(estimate.part16 - 255.0, 0.0) *"
-                        " float(4 * gpu.warp_size)) / rate.lanes"
+                        "((float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part14) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 6)) * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part15 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part18", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                ("estimate.part17", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
-                        "(float(estimate.part18 * tile.t) *"
-                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part15 * float(tile.t)) + 0.0) / rate.mma"
+                        "(float(estimate.part17 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part14 * float(tile.t)) + 0.0) / rate.mma"
                     ),
                 ),
-                ("estimate.part20", "B * G * R * E"),
-                ("estimate.part21", "4 * min(estimate.part20 * D, estimate.part3 * E)"),
-                ("estimate.part22", "bytes_of(T) * min(estimate.part20 * estimate.part1, N * G * R * E)"),
-                ("estimate.part23", "float(estimate.part0 * tiles(G * R, 1) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part24", "max(32.0 / float(4 * tile.e), 1.0)"),
-                ("estimate.part25", "float(estimate.part4 * tiles(E, tile.e)) * estimate.part12"),
-                ("estimate.part26", "float(estimate.part22) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
+                ("estimate.part19", "B * G * R * E"),
+                ("estimate.part20", "4 * min(estimate.part19 * D, estimate.part3 * E)"),
+                ("estimate.part21", "bytes_of(T) * min(estimate.part19 * estimate.part1, N * G * R * E)"),
+                ("estimate.part22", "float(estimate.part0 * tiles(G * R, 1) * tiles(E, tile.e)) * 8.0"),
+                ("estimate.part23", "max(32.0 / float(4 * tile.e), 1.0)"),
+                ("estimate.part24", "float(estimate.part4 * tiles(E, tile.e)) * estimate.part11"),
+                ("estimate.part25", "float(estimate.part21) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
                 (
-                    "estimate.part27",
-                    "4.0 * min(estimate.part10 * float(E) * float(D), estimate.part10 * float(D) * float(E))",
+                    "estimate.part26",
+                    "4.0 * min(estimate.part9 * float(E) * float(D), estimate.part9 * float(D) * float(E))",
                 ),
-                ("estimate.part28", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e), gpu.sms)"),
-                ("estimate.part29", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part27", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e), gpu.sms)"),
+                ("estimate.part28", "3 * max(next_power_of_2(D), 16)"),
                 (
-                    "estimate.part30",
+                    "estimate.part29",
                     (
                         "32.0 + float(max(next_power_of_2(D), 16) * tile.e + 2 * tile.t * tile.e) /"
                         " float(config.warps * gpu.warp_size)"
                     ),
                 ),
                 (
-                    "estimate.part31",
+                    "estimate.part30",
                     (
-                        "(float(tile.t * tile.e * 30 + estimate.part29 * tile.e + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16) * 3) + 4.0 * max(estimate.part30 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        "(float(tile.t * tile.e * 30 + estimate.part28 * tile.e + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue + 4.0 *"
+                        " max(estimate.part29 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part32", "float(estimate.part18 * tile.e * (estimate.part29 + 2 * tile.t)) / rate.mma"),
+                ("estimate.part31", "float(estimate.part17 * tile.e * (estimate.part28 + 2 * tile.t)) / rate.mma"),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_factors_latency", "2.0"),
+                ("fitted.scan_chunks_latency", "2.0"),
+                ("fitted.scan_factors_issue", "2.0"),
+                ("fitted.scan_chunks_issue", "1.2"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G + R + E"),
@@ -417,34 +422,9 @@ DESCRIPTION = runtime.Description(
             ),
             scratch=(
                 runtime.Tensor(
-                    "chunk_sum",
+                    "chunk_vectors",
                     "f32",
-                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "1"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_sum_2",
-                    "f32",
-                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "1"),
-                    role="scratch",
-                ),
-                runtime.Tensor("chunk_decay", "f32", ("N // tile.t + (B + 1 - 1)", "G * R", "1", "1"), role="scratch"),
-                runtime.Tensor(
-                    "chunk_from_start",
-                    "f32",
-                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "1"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_from_start_2",
-                    "f32",
-                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "1"),
-                    role="scratch",
-                ),
-                runtime.Tensor(
-                    "chunk_to_end",
-                    "f32",
-                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "1"),
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "max(next_power_of_2(tile.t + 6 * tile.t), 64)", "1"),
                     role="scratch",
                 ),
                 runtime.Tensor(
@@ -463,13 +443,10 @@ DESCRIPTION = runtime.Description(
             launches=(
                 runtime.Launch(
                     "gated_delta_rule_chunked_staged_factors",
-                    programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 - 1 > 0 else 0",
+                    programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=(
-                        "q", "k", "g", "beta", "cu", "chunk_sum", "chunk_sum_2", "chunk_decay", "chunk_from_start",
-                        "chunk_from_start_2", "chunk_to_end", "chunk_scores", "chunk_inverse",
-                    ),
+                    tensors=("q", "k", "g", "beta", "cu", "chunk_vectors", "chunk_scores", "chunk_inverse"),
                     scalars=(),
                     values=(
                         "tiles(G * R, 1)",
@@ -508,10 +485,17 @@ DESCRIPTION = runtime.Description(
                         ),
                         "config.overlap",
                         "tile.t",
-                        "R",
-                        "dtype(T)",
-                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "0",
+                        "tile.t",
                         "normalise",
+                        "R",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "tile.t + 5 * tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -521,9 +505,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "k", "v", "g", "beta", "cu", "first", "o", "last", "chunk_inverse", "chunk_sum",
-                        "chunk_from_start", "chunk_scores", "chunk_from_start_2", "chunk_sum_2", "chunk_decay",
-                        "chunk_to_end",
+                        "q", "k", "v", "g", "beta", "cu", "first", "o", "last", "chunk_inverse", "chunk_vectors",
+                        "chunk_scores",
                     ),
                     scalars=("scale",),
                     values=(
@@ -539,6 +522,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "config.overlap",
                         "2 * config.warps * gpu.warp_size",
+                        "gpu.capability == 90 and tile.e >= 64",
                         "tile.e",
                         "divides(tile.e, E)",
                         "max(next_power_of_2(D), 16)",
@@ -573,10 +557,17 @@ DESCRIPTION = runtime.Description(
                         "dtype(T)",
                         "given.first",
                         "config.stages",
-                        "normalise",
+                        "tile.t",
+                        "tile.t + tile.t",
                         "R",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "tile.t + 2 * tile.t",
+                        "0",
+                        "tile.t + 5 * tile.t",
                         "gpu.reuses_registers",
+                        "normalise",
                     ),
                     options=(
                         ("debug", "True"),
@@ -586,8 +577,551 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="chunked_hopper",
+            digest="6bc5e133a156",
+            applies=(
+                "max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90 and bytes_of(T) == 2 and D > 0"
+                " and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0 and aligned.k and stride1.k == 1"
+                " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.v and stride1.v == 1"
+                " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+                " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+                " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.o and stride1.o == 1"
+                " and describable(256, stride3.o, bytes.o) and stride2.o * bytes.o % 16 == 0"
+                " and (span.o + 256 * stride3.o) * bytes.o < 17179869184"
+                " and (span.o * bytes.o >= 262144 or gpu.capability <= 90)"
+            ),
+            preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (64, 128),
+                    "64",
+                    alternatives=(
+                        "128 if E > 64 else 64",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.t",
+                    (16, 32, 64, 128),
+                    (
+                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64),"
+                        " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
+                        " ((max(next_power_of_2(D), 16) * 2 + tile.e + 128) * bytes_of(T))), 16)"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "max(min((gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 * bytes_of(T)) //"
+                        " (tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) *"
+                        " bytes_of(T) + tile.t * tile.e * bytes_of(T) + 4 *"
+                        " (max(next_power_of_2(tile.t + 6 * tile.t), 64) // 4) * 4 + tile.t * tile.t * bytes_of(T) +"
+                        " tile.t * tile.t * bytes_of(T)), 3), 1)"
+                    ),
+                ),
+                runtime.Knob("warps", (4, 8), "4"),
+                runtime.Knob("loads", ("pointers", "tma"), "'pointers'"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8, estimate.part14, estimate.part15 * (estimate.part20 + estimate.part23) /"
+                " rate.clock, max(estimate.part15 /"
+                " max(min(min(rate.registers / (min(estimate.part19, 255.0) * float(4 * gpu.warp_size)),"
+                " estimate.part24), 32.0), 1.0), 1.0) *"
+                " (1.0 * (estimate.part25 * fitted.scan_factors_latency + estimate.part23 + estimate.part20 * 1.0) +"
+                " 600.0) / rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8, estimate.part14, estimate.part15 * (estimate.part27 + estimate.part23) /"
+                " rate.clock, max(estimate.part15 /"
+                " max(min(min(rate.registers / (min(estimate.part26, 255.0) * float(config.warps * gpu.warp_size)),"
+                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * (estimate.part25 * fitted.scan_fetched_factors_latency + estimate.part23 + estimate.part27 *"
+                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads == 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part29 if given.first else 0) +"
+                " estimate.part0 + 4 * estimate.part2 + estimate.part4 + bytes_of(U) * estimate.part2 +"
+                " estimate.part30 + estimate.part4 + estimate.part30 + estimate.part29 + estimate.part7) /"
+                " rate.memory, (0.0 + estimate.part31 + float(estimate.part29 if given.first else 0) * estimate.part32"
+                " + estimate.part31 + float(4 * estimate.part2 * tiles(E, tile.e)) * 8.0 + estimate.part33 +"
+                " float(bytes_of(U) * estimate.part2 * tiles(E, tile.e)) * estimate.part13 + estimate.part34 +"
+                " estimate.part33 + estimate.part34 +"
+                " (estimate.part35 if abs(estimate.part35) >= 4.611686018427388e+18 else float(estimate.part29)) *"
+                " estimate.part32 + float(estimate.part7 * tiles(E, tile.e))) / rate.l2,"
+                " float(estimate.part36 * cdiv(estimate.part1, tile.t)) * (estimate.part38 + estimate.part39) /"
+                " rate.clock, max(float(estimate.part36) /"
+                " max(min(min(rate.registers / (min(estimate.part37, 255.0) * float(4 * gpu.warp_size)),"
+                " estimate.part24), 1.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part1, tile.t)) *"
+                " (750.0 * fitted.scan_hopper_latency + estimate.part39 + estimate.part38 * 1.0) + 600.0) /"
+                " rate.clock)) + (fitted.nest_launch + 600.0) / rate.clock"
+            ),
+            terms=(
+                ("estimate.part0", "4 * min(B, B + 1)"),
+                ("estimate.part1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "min(B * G * R * estimate.part1, N * G * R)"),
+                ("estimate.part3", "B * G * R * D"),
+                ("estimate.part4", "bytes_of(T) * min(estimate.part3 * estimate.part1, N * G * D)"),
+                ("estimate.part5", "N // tile.t + (B + 1 - 1)"),
+                ("estimate.part6", "bytes_of(T) * estimate.part5 * G * R * tile.t * tile.t"),
+                (
+                    "estimate.part7",
+                    (
+                        "4 * estimate.part5 * G * R * max(next_power_of_2(tile.t + 6 * tile.t), 64) + estimate.part6 +"
+                        " estimate.part6"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "fitted.scan_dram * float(estimate.part0 + estimate.part0 + 4 * estimate.part2 +"
+                        " estimate.part4 + bytes_of(U) * estimate.part2 + estimate.part4 + estimate.part7) /"
+                        " rate.memory"
+                    ),
+                ),
+                ("estimate.part9", "float(estimate.part0 * tiles(G * R, 1)) * 8.0"),
+                ("estimate.part10", "float(B) * float(G * R)"),
+                ("estimate.part11", "4.0 * min(estimate.part10 * float(estimate.part1), float(N) * float(G * R))"),
+                ("estimate.part12", "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"),
+                ("estimate.part13", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                (
+                    "estimate.part14",
+                    (
+                        "(0.0 + estimate.part9 + estimate.part9 +"
+                        " (estimate.part11 if abs(estimate.part11) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part2)) * 8.0 + float(estimate.part4) * estimate.part12 +"
+                        " float(bytes_of(U) * estimate.part2) * estimate.part13 + float(estimate.part4) *"
+                        " estimate.part12 + float(estimate.part7)) / rate.l2"
+                    ),
+                ),
+                ("estimate.part15", "float(cdiv(tiles(estimate.part5, 1) * tiles(G * R, 1), gpu.sms))"),
+                ("estimate.part16", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part17",
+                    (
+                        "float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part16) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 6)"
+                    ),
+                ),
+                ("estimate.part18", "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)"),
+                ("estimate.part19", "32.0 + estimate.part18 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part20",
+                    (
+                        "(estimate.part17 * fitted.scan_factors_issue + 4.0 * max(estimate.part19 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part21", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                ("estimate.part22", "2 * max(next_power_of_2(D), 16)"),
+                (
+                    "estimate.part23",
+                    (
+                        "(float(estimate.part21 * tile.t) * (float(estimate.part22) + estimate.part16 * float(tile.t))"
+                        " + 0.0) / rate.mma"
+                    ),
+                ),
+                ("estimate.part24", "rate.threads / float(4 * gpu.warp_size)"),
+                ("estimate.part25", "200.0 + 150.0 * (2.0 + estimate.part16 + 0.0) + 600.0"),
+                ("estimate.part26", "32.0 + estimate.part18 / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part27",
+                    (
+                        "(estimate.part17 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part26 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part28", "B * G * R * E"),
+                ("estimate.part29", "4 * min(estimate.part28 * D, estimate.part3 * E)"),
+                ("estimate.part30", "bytes_of(T) * min(estimate.part28 * estimate.part1, N * G * R * E)"),
+                ("estimate.part31", "float(estimate.part0 * tiles(G * R, 1) * tiles(E, tile.e)) * 8.0"),
+                ("estimate.part32", "max(32.0 / float(4 * tile.e), 1.0)"),
+                ("estimate.part33", "float(estimate.part4 * tiles(E, tile.e)) * estimate.part12"),
+                ("estimate.part34", "float(estimate.part30) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
+                (
+                    "estimate.part35",
+                    "4.0 * min(estimate.part10 * float(E) * float(D), estimate.part10 * float(D) * float(E))",
+                ),
+                ("estimate.part36", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e), gpu.sms)"),
+                ("estimate.part37", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part38",
+                    (
+                        "(float(tile.t * tile.e * 8 + estimate.part22 * tile.e) * fitted.scan_hopper_issue + 4.0 *"
+                        " max(estimate.part37 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part39",
+                    "float(estimate.part21 * tile.e * (3 * max(next_power_of_2(D), 16) + 2 * tile.t)) / rate.mma",
+                ),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_factors_latency", "2.0"),
+                ("fitted.scan_fetched_factors_latency", "1.5"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_hopper_latency", "1.1"),
+                ("fitted.scan_factors_issue", "2.0"),
+                ("fitted.scan_fetched_factors_issue", "1.5"),
+                ("fitted.scan_hopper_issue", "0.8"),
+                ("invariance.batch", "N + B"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "G + R + E"),
+            ),
+            legal=(
+                (
+                    "config.stages * (tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.e * bytes_of(T) + 4 *"
+                    " (max(next_power_of_2(tile.t + 6 * tile.t), 64) // 4) * 4 + tile.t * tile.t * bytes_of(T) +"
+                    " tile.t * tile.t * bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 *"
+                    " bytes_of(T)"
+                ),
+                "max(next_power_of_2(tile.t + 6 * tile.t), 64) <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+                (
+                    "config.loads != 'tma' or gpu.capability == 90 and (T == 'bf16' or T == 'f16')"
+                    " and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and G > 0 and D > 0"
+                    " and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+                    " and gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T), 1) >= 1"
+                ),
+            ),
+            sensible=(
+                "tile.e <= (128 if E > 64 else 64)",
+                "tile.t == 64 or tile.t <= 32",
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "chunk_vectors",
+                    "f32",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "max(next_power_of_2(tile.t + 6 * tile.t), 64)", "1"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "chunk_scores",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "chunk_inverse",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                ),
+                runtime.Tensor("is_redone", "i32", ("B", "G * R", "cdiv(E, 64)"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "gated_delta_rule_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 > 1"
+                        " and config.loads != 'tma' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "k", "g", "beta", "cu", "chunk_vectors", "chunk_scores", "chunk_inverse"),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap",
+                        "tile.t",
+                        "0",
+                        "tile.t",
+                        "normalise",
+                        "R",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "tile.t + 5 * tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 > 1"
+                        " and config.loads == 'tma' else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "k", "g", "beta", "cu", "chunk_vectors", "chunk_scores", "chunk_inverse"),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "min(max(next_power_of_2(D), 16), 64) * 4 // config.warps",
+                        "config.warps",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(D), 16) * bytes_of(T) +"
+                            " tile.t * max(next_power_of_2(D), 16) * bytes_of(T), 1), max(next_power_of_2(D), 16) //"
+                            " max(next_power_of_2(D), 16))"
+                        ),
+                        "tile.t",
+                        "max(next_power_of_2(D), 16)",
+                        "R",
+                        "max(next_power_of_2(D), 16)",
+                        "0",
+                        "tile.t",
+                        "normalise",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "tile.t + 5 * tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_chunked_hopper_chunks",
+                    programs="tiles(B, 1) * tiles(G * R, 1) * tiles(E, tile.e)",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "q", "k", "v", "cu", "first", "o", "last", "is_redone", "chunk_vectors", "chunk_scores",
+                        "chunk_inverse",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, tile.e)", "tiles(G * R, 1)", "tile.t", "G", "E", "D", "N", "dtype(T)",
+                        "config.stages", "tile.t", "max(next_power_of_2(D), 16)", "tile.e",
+                        "max(next_power_of_2(tile.t + 6 * tile.t), 64)", "tile.t", "tile.e // 64", "64",
+                        "config.overlap", "dtype(call.int)", "tile.t", "R", "tile.e", "4",
+                        "max(next_power_of_2(D), 16)", "given.first", "tile.t", "0", "tile.t + tile.t",
+                        "tile.t + 3 * tile.t", "tile.t + 4 * tile.t", "tile.t + 5 * tile.t", "tile.t + 2 * tile.t",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "v",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
+                            block=("1", "1", "tile.t", "tile.e"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_vectors",
+                            when="True",
+                            shape=(
+                                "(N // tile.t + (B + 1 - 1)) * G * R * 4",
+                                "max(next_power_of_2(tile.t + 6 * tile.t), 64) // 4",
+                            ),
+                            strides=("max(next_power_of_2(tile.t + 6 * tile.t), 64) // 4", "1"),
+                            block=("4", "max(next_power_of_2(tile.t + 6 * tile.t), 64) // 4"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_scores",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_inverse",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "o",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride3.o", "stride1.o"),
+                            block=("1", "1", "tile.t", "64"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_delta_rule_chunked_hopper_redo",
+                    programs="(tiles(B, 1) + 1) * tiles(G * R, 1) * tiles(E, 64)",
+                    checkers="tiles(B + 1, 8 * gpu.warp_size)",
+                    is_rare=True,
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "k", "v", "g", "beta", "cu", "first", "o", "last", "is_redone"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, 64)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "D",
+                        "tiles(B + 1, 8 * gpu.warp_size)",
+                        "B + 1",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "8 * gpu.warp_size",
+                        "64",
+                        "divides(64, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "tile.t",
+                        "dtype(T)",
+                        "given.first",
+                        "R",
+                        "normalise",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="loop",
-            digest="d5eea9f3769c",
+            digest="1765036c00f9",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -611,15 +1145,22 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, max(max(64 // next_power_of_2(D), 1) // tile.e, 1))",
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "fit(16, max(launch.elements // 1024, 1))"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    (
+                        "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
+                        " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
+                    ),
+                ),
                 runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part3 if given.first else 0) + estimate.part0 + 4 *"
-                " estimate.part5 + estimate.part6 + bytes_of(U) * estimate.part5 + estimate.part7 + estimate.part6 +"
-                " estimate.part7 + estimate.part3) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part3 if given.first else 0) +"
+                " estimate.part0 + 4 * estimate.part5 + estimate.part6 + bytes_of(U) * estimate.part5 + estimate.part7"
+                " + estimate.part6 + estimate.part7 + estimate.part3) / rate.memory,"
                 " (0.0 + estimate.part8 + float(estimate.part3 if given.first else 0) * estimate.part9 +"
                 " estimate.part8 + float(4 * estimate.part5 * tiles(E, tile.e)) * max(32.0 / float(4 * tile.h), 1.0) +"
                 " estimate.part10 + float(bytes_of(U) * estimate.part5 * tiles(E, tile.e)) *"
@@ -630,8 +1171,8 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part14) / max(min(min(rate.registers /"
                 " (min(estimate.part15, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part4) * (600.0 / float(config.stages) + 320.0 + 0.0 / rate.mma + estimate.part16 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+                " (float(estimate.part4) * ((600.0 / float(config.stages) + 320.0) * fitted.scan_loop_latency + 0.0 /"
+                " rate.mma + estimate.part16 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
             ),
             terms=(
                 ("launch.elements", "tile.h * next_power_of_2(D) * tile.e"),
@@ -669,11 +1210,14 @@ DESCRIPTION = runtime.Description(
                         "(float(28 * max(tile.h, config.warps * gpu.warp_size) + 4 *"
                         " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 12 *"
                         " max(next_power_of_2(D) * tile.h, config.warps * gpu.warp_size) + 4 *"
-                        " max(tile.h * tile.e, config.warps * gpu.warp_size)) + 4.0 *"
+                        " max(tile.h * tile.e, config.warps * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
                         " max(estimate.part15 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G + R + E"),
@@ -758,9 +1302,9 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part3 if given.first else 0) + estimate.part0 + 4 *"
-                " estimate.part5 + estimate.part6 + bytes_of(U) * estimate.part5 + estimate.part7 + estimate.part6 +"
-                " estimate.part7 + estimate.part3) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part3 if given.first else 0) +"
+                " estimate.part0 + 4 * estimate.part5 + estimate.part6 + bytes_of(U) * estimate.part5 + estimate.part7"
+                " + estimate.part6 + estimate.part7 + estimate.part3) / rate.memory,"
                 " (0.0 + estimate.part8 + float(estimate.part3 if given.first else 0) * 8.0 + estimate.part8 +"
                 " float(4 * estimate.part5 * tiles(E, 1)) * 8.0 + estimate.part10 +"
                 " float(bytes_of(U) * estimate.part5 * tiles(E, 1)) * max(32.0 / float(bytes_of(U)), 1.0) +"
@@ -770,8 +1314,9 @@ DESCRIPTION = runtime.Description(
                 " rate.clock, max(float(estimate.part13) /"
                 " max(min(min(rate.registers / (min(estimate.part15, 255.0) * float(config.warps * gpu.warp_size)),"
                 " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                " * (float(estimate.part4) * (600.0 * (2.0 + float(estimate.part14) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part16 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+                " * (float(estimate.part4) * (600.0 * (2.0 + float(estimate.part14) / 4096.0) *"
+                " fitted.scan_loop_latency + 0.0 / rate.mma + estimate.part16 * max(4.0 / float(config.warps), 1.0)) +"
+                " 600.0) / rate.clock))"
             ),
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
@@ -799,11 +1344,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part16",
                     (
-                        "(float(2 * estimate.part14) + 4.0 * max(estimate.part15 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part14) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part15 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G + R + E"),

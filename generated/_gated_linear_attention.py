@@ -3,9 +3,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._gated_linear_attention_launches import DESCRIPTION
 
@@ -56,9 +59,10 @@ def gated_linear_attention_chunked(
     o_stride_0, o_stride_1, o_stride_2,
     last_stride_0, last_stride_1, last_stride_2, last_stride_3,
     e_tiles, h_tiles, E, D, checkers, points, N, B,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
-    T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr, WAIT: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    BLOCK_T: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
+    WAIT: tl.constexpr,
 ):
     """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
     o, last."""
@@ -75,49 +79,44 @@ def gated_linear_attention_chunked(
             cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
             cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
             in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
-            tl.device_assert(
-                in_range, "gated_linear_attention: 'cu' must start at 0, never decrease and end at or below N"
+            kl.require(
+                in_range, "gated_linear_attention: 'cu' must start at 0, never decrease and end at or below N", TRAPS
             )
         return
     pid = tl.program_id(0).to(INT) - checkers
     b = pid // e_tiles // h_tiles
     h = pid // e_tiles % h_tiles
     pid_e = pid % e_tiles
-    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
     e_mask = (e < E) | EVEN_E
-    d_2 = tl.arange(0, BLOCK_D).to(INT)[:, None]
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
     if b == B:
-        d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-        d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
-
         # for b < B, t in cu[b]..cu[b + 1]:
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
         for row in range(cu, N, BLOCK_T):
-            t = row + tl.arange(0, BLOCK_T).to(INT)[:, None]
+            t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
             t_mask = t < N
 
             # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
-            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & e_mask)
+            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
         return
 
     # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
     if HAS_FIRST:
         first_2 = tl.load(
             first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
-            d_mask & e_mask
+            e_mask & d_mask
         )
     else:
         first_2 = 0.0
-    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
-    s = tl.where(d_mask & e_mask, s, 0.0)
-    probe = tl.zeros((BLOCK_T, 1), tl.float32)
-    d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
+    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
@@ -127,39 +126,47 @@ def gated_linear_attention_chunked(
         steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
         t = cu + steps
         t_mask = steps < cu_next - cu
-        q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_3 * q_stride_2
-        q = tl.load(q_ptrs, t_mask & d_mask_2, other=0.0)
-        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_3 * k_stride_2
-        k = tl.load(k_ptrs, t_mask & d_mask_2, other=0.0)
-
-        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
-        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d_3 * g_stride_2, t_mask & d_mask_2)
+        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
 
         # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
-        logs = kl.log2_decays(tl.where(t_mask & d_mask_2, g, 0.0))
-        size = kl.mild_block(logs)
-        scores = kl.scores_by_blocks(q, k, logs, size, 0, T, PRECISION).to(T)
-        v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
-        v = tl.load(v_ptrs, t_mask & e_mask).to(tl.float32)
-        value = tl.where(t_mask & e_mask, v, 0.0)
-        from_start = kl.decay_from_start(logs, 0)
-        query = (q * from_start).to(T)
+        v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e * v_stride_2
+        v = tl.load(v_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, v, 0.0)
+        q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
+        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2, t_mask & d_mask)
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, False, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 0, False, T)
+        scores = kl.scores_by_blocks(q, k, late, early, logs, size, 0, False, T, PRECISION)
+        scores = kl.only_seen(scores, 0, False).to(T)
         s_in = s.to(T)
-        readout = tl.dot(scores, value.to(T), tl.dot(query, s_in, input_precision=PRECISION), input_precision=PRECISION)
+        query = (q * from_start).to(T)
+        readout = tl.dot(
+            value.to(T), scores.T, tl.dot(s_in, query.T, input_precision=PRECISION), input_precision=PRECISION
+        )
         probe += tl.sum(readout, 1, keep_dims=True)
 
         # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
-        o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-        tl.store(o_ptrs, (scale * readout).to(T), t_mask & e_mask)
+        o_ptrs = o_ptr + t_2 * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        tl.store(o_ptrs, (scale * readout).to(T), e_mask & t_mask_2)
         decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
-        s *= decay
-        to_end = kl.decay_to_end(logs)
+        s *= decay.T
         key = (k * to_end).to(T)
-        s = tl.dot(key.T, value.to(T), s, input_precision=PRECISION)
+        s = tl.dot(value.to(T), key, s, input_precision=PRECISION)
         s = kl.wait_for_dot(s, WAIT)
 
     # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
-    if kl.has_nonfinite(s, probe):
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
         tl.debug_barrier()
         d = d_2
 
@@ -167,52 +174,58 @@ def gated_linear_attention_chunked(
         if HAS_FIRST:
             first = tl.load(
                 first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
-                d_mask & e_mask
+                e_mask & d_mask
             )
         else:
             first = 0.0
-        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
         for t_2 in range(cu, cu_next):
             t = t_2.to(INT)
 
             # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
             g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
-            old = tl.exp(g) * s
 
             # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
             k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
             k = tl.load(k_ptrs, d_mask).to(tl.float32)
             v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
             v = tl.load(v_ptrs, e_mask).to(tl.float32)
-            s_next = old + k * v
 
             # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
             q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
             q = tl.load(q_ptrs, d_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, q * s_next, 0.0), 0, keep_dims=True)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s
+
+            # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
+            s_next = old + k * v
+
+            # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
+            total = tl.sum(tl.where(d_mask, q * s_next, 0.0), 1, keep_dims=True)
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
             tl.store(o_ptrs, (scale * total).to(T), e_mask)
             s = s_next
 
     # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
     last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d_2 * last_stride_2 + e * last_stride_3
-    tl.store(last_ptrs, s, d_mask & e_mask)
+    tl.store(last_ptrs, s, e_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["B", "N"])
 def gated_linear_attention_chunked_staged_factors(
-    q_ptr, k_ptr, g_ptr, cu_ptr, chunk_decay_ptr, chunk_query_ptr, chunk_key_ptr, chunk_scores_ptr,
+    q_ptr, k_ptr, g_ptr, cu_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_key_ptr, chunk_scores_ptr,
     q_stride_0, q_stride_1, q_stride_2,
     k_stride_0, k_stride_1, k_stride_2,
     g_stride_0, g_stride_1, g_stride_2,
     cu_stride_0,
-    chunk_decay_stride_0, chunk_decay_stride_1, chunk_decay_stride_2, chunk_decay_stride_3,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
     chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
     chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
     chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
     h_tiles, tile_t, D, B, N,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_D_2: tl.constexpr,
-    T: tl.constexpr, PRECISION: tl.constexpr,
+    AT: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr,
 ):
     """Works out each chunk's factors, which need neither the state nor the values."""
     pid = tl.program_id(0).to(INT)
@@ -222,8 +235,8 @@ def gated_linear_attention_chunked_staged_factors(
     b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
 
     # for b < B, t in cu[b]..cu[b + 1]:
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     if chunk * BLOCK_T >= cu_next - cu:
         return
     steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
@@ -231,10 +244,11 @@ def gated_linear_attention_chunked_staged_factors(
     t_mask = steps < cu_next - cu
     scores = tl.zeros((BLOCK_T, BLOCK_T), tl.float32)
     for first in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
-        chunk_decay_ptrs = (
-            chunk_decay_ptr + (cu // tile_t + b + chunk) * chunk_decay_stride_0 + h * chunk_decay_stride_1
-            + (tl.arange(0, BLOCK_D_2).to(INT)[:, None] + first) * chunk_decay_stride_2
-            + tl.arange(0, 1).to(INT)[None, :] * chunk_decay_stride_3
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + (first + AT) * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_D_2).to(INT)[:, None] * chunk_vectors_stride_2
+            + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
         )
         d = first + tl.arange(0, BLOCK_D_2).to(INT)[None, :]
         d_mask = d < D
@@ -245,41 +259,45 @@ def gated_linear_attention_chunked_staged_factors(
         # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
         logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
         decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
-        tl.store(chunk_decay_ptrs, decay)
-        first_term = tl.arange(0, BLOCK_D_2).to(INT)[None, :] + first
-        chunk_query_ptrs = (
+        tl.store(ptrs, decay)
+        ptrs = (
             chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_stride_2 + first_term * chunk_query_stride_3
+            + 0 * chunk_query_stride_2 + first * chunk_query_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_query_stride_3
         )
         q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
         q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
-        from_start = kl.decay_from_start(logs, 0)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, False, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 0, False, T)
         query = (q * from_start).to(T)
-        tl.store(chunk_query_ptrs, query)
-        chunk_key_ptrs = (
+        tl.store(ptrs, query)
+        ptrs = (
             chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_stride_2 + first_term * chunk_key_stride_3
+            + 0 * chunk_key_stride_2 + first * chunk_key_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_key_stride_3
         )
         k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
-        to_end = kl.decay_to_end(logs)
         key = (k * to_end).to(T)
-        tl.store(chunk_key_ptrs, key)
-        size = kl.mild_block(logs)
-        scores += kl.scores_by_blocks(q, k, logs, size, 0, T, PRECISION)
-    chunk_scores_ptrs = (
+        tl.store(ptrs, key)
+        scores += kl.scores_by_blocks(q, k, late, early, logs, size, 0, False, T, PRECISION)
+    ptrs = (
         chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
         + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
         + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
     )
-    scores = scores.to(T)
-    tl.store(chunk_scores_ptrs, scores)
+    scores = kl.only_seen(scores, 0, False).to(T)
+    tl.store(ptrs, scores)
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
 def gated_linear_attention_chunked_staged(
-    q_ptr, k_ptr, v_ptr, g_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, chunk_scores_ptr, chunk_query_ptr, chunk_decay_ptr,
-    chunk_key_ptr,
+    q_ptr, k_ptr, v_ptr, g_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, chunk_scores_ptr, chunk_query_ptr,
+    chunk_vectors_ptr, chunk_key_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2,
     k_stride_0, k_stride_1, k_stride_2,
@@ -291,15 +309,470 @@ def gated_linear_attention_chunked_staged(
     last_stride_0, last_stride_1, last_stride_2, last_stride_3,
     chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
     chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
-    chunk_decay_stride_0, chunk_decay_stride_1, chunk_decay_stride_2, chunk_decay_stride_3,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
     chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
     e_tiles, h_tiles, E, D, tile_t, checkers, points, N, B,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
-    T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr, WAIT: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    BLOCK_T: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, PRECISION: tl.constexpr,
+    AT: tl.constexpr, WAIT: tl.constexpr,
 ):
     """With each chunk's factors in scratch, each program keeps a tile of the state on chip, and takes a chunk of steps
     at a time on the tensor cores. Writes o, last."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            kl.require(
+                in_range, "gated_linear_attention: 'cu' must start at 0, never decrease and end at or below N", TRAPS
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+            o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+            t_mask = t < N
+
+            # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
+            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+
+    # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_2 = 0.0
+    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in tl.range(0, tiles, num_stages=STAGES):
+        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
+        v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+        v = tl.load(v_ptrs, e_mask & t_mask).to(tl.float32)
+        value = tl.where(e_mask & t_mask, v, 0.0)
+        ptrs = (
+            chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+            + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
+        )
+        scores = tl.load(ptrs)
+        s_in = s.to(T)
+        ptrs = (
+            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
+            + 0 * chunk_query_stride_2 + 0 * chunk_query_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_query_stride_3
+        )
+        query = tl.load(ptrs)
+        readout = tl.dot(
+            value.to(T), scores.T, tl.dot(s_in, query.T, input_precision=PRECISION), input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+
+        # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
+        o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        tl.store(o_ptrs, (scale * readout).to(T), e_mask & t_mask)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        decay = tl.load(ptrs)
+        s *= decay
+        ptrs = (
+            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
+            + 0 * chunk_key_stride_2 + 0 * chunk_key_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_key_stride_3
+        )
+        key = tl.load(ptrs)
+        s = tl.dot(value.to(T), key, s, input_precision=PRECISION)
+        s = kl.wait_for_dot(s, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
+        if HAS_FIRST:
+            first = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first = 0.0
+        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for t_2 in range(cu, cu_next):
+            t = t_2.to(INT)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+            # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
+            k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+            k = tl.load(k_ptrs, d_mask).to(tl.float32)
+            v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+            v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+            # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
+            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+            q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s
+
+            # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
+            s_next = old + k * v
+
+            # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
+            total = tl.sum(tl.where(d_mask, q * s_next, 0.0), 1, keep_dims=True)
+            o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+            tl.store(o_ptrs, (scale * total).to(T), e_mask)
+            s = s_next
+
+    # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
+    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d_2 * last_stride_2 + e * last_stride_3
+    tl.store(last_ptrs, s, e_mask & d_mask)
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def gated_linear_attention_chunked_hopper_factors(
+    q_ptr, k_ptr, g_ptr, cu_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_key_ptr, chunk_scores_ptr,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    h_tiles, tile_t, D, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_D_2: tl.constexpr, AT: tl.constexpr, PRECISION: tl.constexpr,
+    k_desc, q_desc, g_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (
+            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2),
+            hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2)
+        ),
+        True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        q_at_2 = kl.clipped_rows(q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc, q_desc, g_desc), (k_at_2, q_at_2, g_at_2))
+    scores = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        block = first_2 // BLOCK_D_2
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        chunk_vectors_first = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + (first_2 + AT) * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        )
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
+        d_mask = d < D
+        g = keys_slot[2].load(LAYOUT)
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
+        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+        hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, decay)
+        chunk_query_first = (
+            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
+            + 0 * chunk_query_stride_2 + first_2 * chunk_query_stride_3
+        )
+        q = keys_slot[1].load(LAYOUT)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, False, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 0, False, T)
+        query = (q * from_start).to(T)
+        hopper.store_tile(chunk_query_first, chunk_query_stride_2, query)
+        chunk_key_first = (
+            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
+            + 0 * chunk_key_stride_2 + first_2 * chunk_key_stride_3
+        )
+        k = keys_slot[0].load(LAYOUT)
+        key = (k * to_end).to(T)
+        hopper.store_tile(chunk_key_first, chunk_key_stride_2, key)
+        scores += kl.scores_by_blocks(q, k, late, early, logs, size, 0, False, T, PRECISION)
+        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            k_at = kl.clipped_rows(
+                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            q_at = kl.clipped_rows(
+                q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            g_at = kl.clipped_rows(
+                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (k_desc, q_desc, g_desc), (k_at, q_at, g_at))
+    chunk_scores_first = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+    )
+    scores = kl.only_seen(scores, 0, False).to(T)
+    hopper.store_tile(chunk_scores_first, chunk_scores_stride_2, scores)
+    hopper.close_ring(keys)
+
+
+@gluon.jit(do_not_specialize=["N", "H"])
+def gated_linear_attention_chunked_hopper_chunks(
+    v_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, is_redone_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_key_ptr,
+    chunk_scores_ptr,
+    scale: tl.float32,
+    v_stride_0, v_stride_1, v_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    o_stride_0, o_stride_1, o_stride_2,
+    last_stride_0, last_stride_1, last_stride_2, last_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    e_tiles, h_tiles, tile_t, E, D, N, H,
+    T: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, VECTORS: tl.constexpr,
+    WIDTH_2: tl.constexpr, WIDTH_3: tl.constexpr, CONSUMERS: tl.constexpr, WIDTH_4: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT_2: tl.constexpr, BLOCK_D: tl.constexpr,
+    HAS_FIRST: tl.constexpr, AT: tl.constexpr,
+    v_desc, chunk_vectors_desc, chunk_query_desc, chunk_key_desc, chunk_scores_desc, o_desc,
+):
+    """With each chunk's factors in scratch, one warp group loads, and each other keeps a tile of the state. Writes o,
+    last."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH), hopper.allocate_vectors(STAGES, VECTORS),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2), hopper.allocate(T, STAGES, HEIGHT, WIDTH_2),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_3)
+        ),
+        True, CONSUMERS
+    )
+    o_staging = hopper.allocate(T, CONSUMERS, HEIGHT, WIDTH_4)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_linear_attention_chunked_hopper_chunks_producer,
+                (
+                    ring, cu_ptr, v_stride_0, v_stride_1, cu_stride_0, e_tiles, h_tiles, tile_t, N, H, INT, BLOCK_T,
+                    BLOCK_E, HEIGHT_2, HEIGHT, v_desc, chunk_vectors_desc, chunk_query_desc, chunk_key_desc,
+                    chunk_scores_desc
+                )
+            ),
+            (
+                gated_linear_attention_chunked_hopper_chunks_consumer,
+                (
+                    0, ring, o_staging, cu_ptr, first_ptr, last_ptr, is_redone_ptr, scale, cu_stride_0, first_stride_0,
+                    first_stride_1, first_stride_2, first_stride_3, o_stride_0, o_stride_1, last_stride_0,
+                    last_stride_1, last_stride_2, last_stride_3, is_redone_stride_0, is_redone_stride_1,
+                    is_redone_stride_2, e_tiles, E, D, h_tiles, N, BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_FIRST, T, AT,
+                    o_desc
+                )
+            ),
+            (
+                gated_linear_attention_chunked_hopper_chunks_consumer,
+                (
+                    1, ring, o_staging, cu_ptr, first_ptr, last_ptr, is_redone_ptr, scale, cu_stride_0, first_stride_0,
+                    first_stride_1, first_stride_2, first_stride_3, o_stride_0, o_stride_1, last_stride_0,
+                    last_stride_1, last_stride_2, last_stride_3, is_redone_stride_0, is_redone_stride_1,
+                    is_redone_stride_2, e_tiles, E, D, h_tiles, N, BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_FIRST, T, AT,
+                    o_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4][:CONSUMERS],
+        hopper.repeated(232, CONSUMERS),
+    )
+
+
+@gluon.jit
+def gated_linear_attention_chunked_hopper_chunks_producer(
+    ring,
+    cu_ptr,
+    v_stride_0, v_stride_1, cu_stride_0,
+    e_tiles, h_tiles, tile_t, N, H,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT: tl.constexpr, HEIGHT_2: tl.constexpr,
+    v_desc, chunk_vectors_desc, chunk_query_desc, chunk_key_desc, chunk_scores_desc,
+):
+    """Keeps the ring full."""
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles):
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+        v_at = kl.clipped_rows(
+            v_desc, h * v_stride_1, v_stride_0, first, tl.minimum(end, N), tl.program_id(0).to(INT) % e_tiles * BLOCK_E
+        )
+        tile = (cu // tile_t + b + chunk) * H + h
+        hopper.tma_load(
+            ring, chunk, (v_desc, chunk_vectors_desc, chunk_query_desc, chunk_key_desc, chunk_scores_desc),
+            (v_at, (tile * HEIGHT, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0))
+        )
+
+
+@gluon.jit
+def gated_linear_attention_chunked_hopper_chunks_consumer(
+    CONSUMER: tl.constexpr, ring, o_staging,
+    cu_ptr, first_ptr, last_ptr, is_redone_ptr,
+    scale,
+    cu_stride_0, first_stride_0, first_stride_1, first_stride_2, first_stride_3, o_stride_0, o_stride_1, last_stride_0,
+    last_stride_1, last_stride_2, last_stride_3, is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    e_tiles, E, D, h_tiles, N,
+    BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, HAS_FIRST: tl.constexpr,
+    T: tl.constexpr, AT: tl.constexpr,
+    o_desc,
+):
+    """Takes its columns of the state through the chunks."""
+    STATE: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
+    VALUES: tl.constexpr = hopper.mma_layout(BLOCK_T, 16)
+    first_column = tl.program_id(0).to(INT) % e_tiles * BLOCK_E + CONSUMER * 64
+    e = first_column + hopper.lanes(64, 0, STATE, INT)
+    e_mask = e < E
+    d = hopper.lanes(BLOCK_D, 1, STATE, INT)
+    d_mask = d < D
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+    h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+
+    # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = tl.where(e_mask & d_mask, first_float32, gl.zeros((64, BLOCK_D), tl.float32, STATE))
+    probe = gl.zeros((64, 1), tl.float32, VALUES)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles_2 = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles_2):
+        s_in = hopper.as_operand(s, T, VALUES)
+        hopper.wait_full(ring, chunk, True)
+        tiles = hopper.tiles(ring, chunk)
+        running = hopper.wgmma(s_in, tiles[2].permute((1, 0)))
+        hopper.reclaim_staging()
+        v = hopper.load_column_slice(tiles[0], CONSUMER * 64, VALUES).to(tl.float32)
+        decay = hopper.load_row(tiles[1], AT, BLOCK_D, STATE)
+        s *= decay
+        value = hopper.as_operand(v, T, VALUES)
+        entering = hopper.finish(0, running, (s_in,))
+        running = hopper.wgmma(value, tiles[4].permute((1, 0)), entering)
+        decayed = hopper.as_operand(v, T, STATE)
+        running_2 = hopper.wgmma(decayed, tiles[3], s)
+        readout = hopper.finish(1, running, (value,))
+
+        # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
+        o_staging.index(CONSUMER).permute((1, 0)).store((scale * readout).to(T))
+        hopper.synchronise()
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        o_at = kl.clipped_rows(o_desc, h * o_stride_1, o_stride_0, first, tl.minimum(end, N), first_column)
+        hopper.store_staged(o_desc, o_at, o_staging.index(CONSUMER))
+        probe += gl.sum(readout, 1, keep_dims=True)
+        advanced = hopper.finish(0, running_2, (decayed,))
+        s = advanced
+        hopper.release(ring, chunk)
+
+    # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
+    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d * last_stride_2 + e * last_stride_3
+    tl.store(last_ptrs, s, e_mask & d_mask)
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    tl.store(
+        is_redone_ptrs + first_column // 64 * is_redone_stride_2, hopper.has_nonfinite(s, probe).to(tl.int32),
+        first_column // 64 < tl.cdiv(E, 64)
+    )
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def gated_linear_attention_chunked_hopper_redo(
+    q_ptr, k_ptr, v_ptr, g_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, is_redone_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    o_stride_0, o_stride_1, o_stride_2,
+    last_stride_0, last_stride_1, last_stride_2, last_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    e_tiles, h_tiles, E, D, checkers, points, N, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, HAS_FIRST: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes o, last."""
     checker = tl.program_id(0).to(INT)
 
     # The first programs only check subscripts.
@@ -321,10 +794,10 @@ def gated_linear_attention_chunked_staged(
     b = pid // e_tiles // h_tiles
     h = pid // e_tiles % h_tiles
     pid_e = pid % e_tiles
-    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
     e_mask = (e < E) | EVEN_E
-    d_2 = tl.arange(0, BLOCK_D).to(INT)[:, None]
-    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
@@ -332,113 +805,59 @@ def gated_linear_attention_chunked_staged(
         # for b < B, t in cu[b]..cu[b + 1]:
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
         for row in range(cu, N, BLOCK_T):
-            t = row + tl.arange(0, BLOCK_T).to(INT)[:, None]
+            t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
             t_mask = t < N
 
             # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
-            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & e_mask)
+            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
         return
-
-    # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
-    if HAS_FIRST:
-        first_2 = tl.load(
-            first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
-            d_mask & e_mask
-        )
-    else:
-        first_2 = 0.0
-    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
-    s = tl.where(d_mask & e_mask, s, 0.0)
-    probe = tl.zeros((BLOCK_T, 1), tl.float32)
-
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
-    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
-    for chunk in tl.range(0, tiles, num_stages=STAGES):
-        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
-        t = cu + steps
-        t_mask = steps < cu_next - cu
-        chunk_scores_ptrs = (
-            chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
-            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
-        )
-        scores = tl.load(chunk_scores_ptrs)
-
-        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
-        v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
-        v = tl.load(v_ptrs, t_mask & e_mask).to(tl.float32)
-        value = tl.where(t_mask & e_mask, v, 0.0)
-        chunk_query_ptrs = (
-            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_stride_2
-            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_query_stride_3
-        )
-        query = tl.load(chunk_query_ptrs)
-        s_in = s.to(T)
-        readout = tl.dot(scores, value.to(T), tl.dot(query, s_in, input_precision=PRECISION), input_precision=PRECISION)
-        probe += tl.sum(readout, 1, keep_dims=True)
-
-        # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
-        o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
-        tl.store(o_ptrs, (scale * readout).to(T), t_mask & e_mask)
-        chunk_decay_ptrs = (
-            chunk_decay_ptr + (cu // tile_t + b + chunk) * chunk_decay_stride_0 + h * chunk_decay_stride_1
-            + tl.arange(0, BLOCK_D).to(INT)[:, None] * chunk_decay_stride_2
-            + tl.arange(0, 1).to(INT)[None, :] * chunk_decay_stride_3
-        )
-        decay = tl.load(chunk_decay_ptrs)
-        s *= decay
-        chunk_key_ptrs = (
-            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_stride_2
-            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_key_stride_3
-        )
-        key = tl.load(chunk_key_ptrs)
-        s = tl.dot(key.T, value.to(T), s, input_precision=PRECISION)
-        s = kl.wait_for_dot(s, WAIT)
-
-    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
-    if kl.has_nonfinite(s, probe):
-        tl.debug_barrier()
-        d = d_2
-
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    if tl.load(is_redone_ptrs + pid_e * BLOCK_E // BLOCK_E * is_redone_stride_2) > 0:
         # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
         if HAS_FIRST:
             first = tl.load(
                 first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
-                d_mask & e_mask
+                e_mask & d_mask
             )
         else:
             first = 0.0
-        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
         for t_2 in range(cu, cu_next):
             t = t_2.to(INT)
 
             # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
             g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
-            old = tl.exp(g) * s
 
             # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
             k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
             k = tl.load(k_ptrs, d_mask).to(tl.float32)
             v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
             v = tl.load(v_ptrs, e_mask).to(tl.float32)
-            s_next = old + k * v
 
             # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
             q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
             q = tl.load(q_ptrs, d_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, q * s_next, 0.0), 0, keep_dims=True)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s
+
+            # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
+            s_next = old + k * v
+
+            # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
+            total = tl.sum(tl.where(d_mask, q * s_next, 0.0), 1, keep_dims=True)
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
             tl.store(o_ptrs, (scale * total).to(T), e_mask)
             s = s_next
 
-    # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
-    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d_2 * last_stride_2 + e * last_stride_3
-    tl.store(last_ptrs, s, d_mask & e_mask)
+        # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
+        last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d * last_stride_2 + e * last_stride_3
+        tl.store(last_ptrs, s, e_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "H", "B"])
@@ -517,18 +936,24 @@ def gated_linear_attention_loop(
 
         # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
         g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, h_mask & d_mask)
-        old = tl.exp(g) * s
 
         # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
         k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
         v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
         v = tl.load(v_ptrs, h_mask & e_mask).to(tl.float32)
-        s_next = old + k * v
 
         # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
         q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
         q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        old = tl.exp(g) * s
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0
+        s_next = old + k * v
+
+        # o[t, h, e] = scale * sum(d: q[t, h, d] * s[b, t, h, d, e])
         total = tl.sum(tl.where(d_mask, q * s_next, 0.0), 1, keep_dims=True)
         o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
         tl.store(o_ptrs, (scale * total).to(T), h_mask & e_mask)
@@ -690,4 +1115,4 @@ def gated_linear_attention_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(gated_linear_attention, DESCRIPTION, digest="d01908c3c9a0")
+KERNEL = runtime.Kernel(gated_linear_attention, DESCRIPTION, digest="629f6043cc24")

@@ -3,9 +3,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._gated_linear_attention_backward_launches import DESCRIPTION
 
@@ -71,20 +74,2231 @@ def gated_linear_attention_backward(
     )
 
 
+@triton.jit(do_not_specialize=["N", "B"])
+def gated_linear_attention_backward_s_chunked(
+    k_ptr, v_ptr, g_ptr, cu_ptr, first_ptr, s_checkpoints_2_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    e_tiles, h_tiles, E, D, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, T_OR_F32: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr, WAIT: tl.constexpr,
+):
+    """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
+    s_checkpoints_2."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+    if HAS_FIRST:
+        first_3 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_3 = 0.0
+    s = tl.broadcast_to(tl.cast(first_3 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    s_checkpoints_2_offset = h * s_checkpoints_2_stride_1
+    s_checkpoints_2_offset_2 = e * s_checkpoints_2_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        s_checkpoints_2_index = cu // tile_t + b + chunk_2
+        s_checkpoints_2_ptrs = (
+            s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+            + s_checkpoints_2_offset_2 + d_2 * s_checkpoints_2_stride_3
+        )
+        s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+        tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2, t_mask & d_mask)
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
+        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+        s *= decay.T
+        v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e * v_stride_2
+        v = tl.load(v_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, v, 0.0)
+        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        to_end = kl.decay_to_end(logs, False)
+        key = (k * to_end).to(T)
+        s = tl.dot(value.to(T), key, s, input_precision=PRECISION)
+        s = kl.wait_for_dot(s, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+        if HAS_FIRST:
+            first_2 = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first_2 = 0.0
+        s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for chunk in range(0, tiles):
+            s_checkpoints_2_index = cu // tile_t + b + chunk
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+                + s_checkpoints_2_offset_2 + d * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+            tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for t_2 in range(first, end):
+                t = t_2.to(INT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+                v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+                v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = tl.exp(g) * s
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                s_next = old + k * v
+                s = s_next
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_linear_attention_backward_s_chunked_staged_factors(
+    k_ptr, g_ptr, cu_ptr, chunk_vectors_ptr, chunk_key_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    h_tiles, tile_t, D, B, N,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_D_2: tl.constexpr,
+    AT: tl.constexpr, T: tl.constexpr,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    for first in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + (first + AT) * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_D_2).to(INT)[:, None] * chunk_vectors_stride_2
+            + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+        )
+        d = first + tl.arange(0, BLOCK_D_2).to(INT)[None, :]
+        d_mask = d < D
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, t_mask & d_mask)
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
+        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+        tl.store(ptrs, decay)
+        ptrs = (
+            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
+            + 0 * chunk_key_stride_2 + first * chunk_key_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_key_stride_3
+        )
+        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        to_end = kl.decay_to_end(logs, False)
+        key = (k * to_end).to(T)
+        tl.store(ptrs, key)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def gated_linear_attention_backward_s_chunked_staged(
+    k_ptr, v_ptr, g_ptr, cu_ptr, first_ptr, s_checkpoints_2_ptr, chunk_vectors_ptr, chunk_key_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    e_tiles, h_tiles, E, D, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr,
+    WAIT: tl.constexpr,
+):
+    """With each chunk's factors in scratch, each program keeps a tile of the state on chip, and takes a chunk of steps
+    at a time on the tensor cores. Writes s_checkpoints_2."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+    if HAS_FIRST:
+        first_3 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_3 = 0.0
+    s = tl.broadcast_to(tl.cast(first_3 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    s_checkpoints_2_offset = h * s_checkpoints_2_stride_1
+    s_checkpoints_2_offset_2 = e * s_checkpoints_2_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        s_checkpoints_2_index = cu // tile_t + b + chunk_2
+        s_checkpoints_2_ptrs = (
+            s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+            + s_checkpoints_2_offset_2 + d_2 * s_checkpoints_2_stride_3
+        )
+        s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+        tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        decay = tl.load(ptrs)
+        s *= decay
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+        v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+        v = tl.load(v_ptrs, e_mask & t_mask).to(tl.float32)
+        value = tl.where(e_mask & t_mask, v, 0.0)
+        ptrs = (
+            chunk_key_ptr + (cu // tile_t + b + chunk_2) * chunk_key_stride_0 + h * chunk_key_stride_1
+            + 0 * chunk_key_stride_2 + 0 * chunk_key_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_key_stride_3
+        )
+        key = tl.load(ptrs)
+        s = tl.dot(value.to(T), key, s, input_precision=PRECISION)
+        s = kl.wait_for_dot(s, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+        if HAS_FIRST:
+            first_2 = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first_2 = 0.0
+        s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for chunk in range(0, tiles):
+            s_checkpoints_2_index = cu // tile_t + b + chunk
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+                + s_checkpoints_2_offset_2 + d * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+            tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for t_2 in range(first, end):
+                t = t_2.to(INT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+                v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+                v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = tl.exp(g) * s
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                s_next = old + k * v
+                s = s_next
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def gated_linear_attention_backward_s_chunked_hopper_factors(
+    k_ptr, g_ptr, cu_ptr, chunk_vectors_ptr, chunk_key_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    h_tiles, tile_t, D, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr, BLOCK_D_2: tl.constexpr, AT: tl.constexpr,
+    k_desc, g_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2)), True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc, g_desc), (k_at_2, g_at_2))
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        block = first_2 // BLOCK_D_2
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        chunk_vectors_first = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + (first_2 + AT) * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        )
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
+        d_mask = d < D
+        g = keys_slot[1].load(LAYOUT)
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
+        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+        hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, decay)
+        chunk_key_first = (
+            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
+            + 0 * chunk_key_stride_2 + first_2 * chunk_key_stride_3
+        )
+        k = keys_slot[0].load(LAYOUT)
+        to_end = kl.decay_to_end(logs, False)
+        key = (k * to_end).to(T)
+        hopper.store_tile(chunk_key_first, chunk_key_stride_2, key)
+        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            k_at = kl.clipped_rows(
+                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            g_at = kl.clipped_rows(
+                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (k_desc, g_desc), (k_at, g_at))
+    hopper.close_ring(keys)
+
+
+@gluon.jit(do_not_specialize=["N", "H"])
+def gated_linear_attention_backward_s_chunked_hopper_chunks(
+    v_ptr, cu_ptr, first_ptr, is_redone_ptr, chunk_vectors_ptr, chunk_key_ptr, s_checkpoints_2_ptr,
+    v_stride_0, v_stride_1, v_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    e_tiles, h_tiles, tile_t, E, D, N, H,
+    T: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, VECTORS: tl.constexpr,
+    WIDTH_2: tl.constexpr, CONSUMERS: tl.constexpr, T_OR_F32: tl.constexpr, HEIGHT_2: tl.constexpr,
+    OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT_3: tl.constexpr,
+    BLOCK_D: tl.constexpr, HAS_FIRST: tl.constexpr, AT: tl.constexpr,
+    v_desc, chunk_vectors_desc, chunk_key_desc, s_checkpoints_2_desc,
+):
+    """With each chunk's factors in scratch, one warp group loads, and each other keeps a tile of the state. Writes
+    s_checkpoints_2."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH), hopper.allocate_vectors(STAGES, VECTORS),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2)
+        ),
+        True, CONSUMERS
+    )
+    s_checkpoints_2_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT_2, WIDTH_2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_linear_attention_backward_s_chunked_hopper_chunks_producer,
+                (
+                    ring, cu_ptr, v_stride_0, v_stride_1, cu_stride_0, e_tiles, h_tiles, tile_t, N, H, INT, BLOCK_T,
+                    BLOCK_E, HEIGHT_3, HEIGHT, v_desc, chunk_vectors_desc, chunk_key_desc
+                )
+            ),
+            (
+                gated_linear_attention_backward_s_chunked_hopper_chunks_consumer,
+                (
+                    0, ring, s_checkpoints_2_staging, cu_ptr, first_ptr, is_redone_ptr, cu_stride_0, first_stride_0,
+                    first_stride_1, first_stride_2, first_stride_3, is_redone_stride_0, is_redone_stride_1,
+                    is_redone_stride_2, e_tiles, E, D, h_tiles, tile_t, N, H, BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_FIRST,
+                    T, T_OR_F32, AT, s_checkpoints_2_desc
+                )
+            ),
+            (
+                gated_linear_attention_backward_s_chunked_hopper_chunks_consumer,
+                (
+                    1, ring, s_checkpoints_2_staging, cu_ptr, first_ptr, is_redone_ptr, cu_stride_0, first_stride_0,
+                    first_stride_1, first_stride_2, first_stride_3, is_redone_stride_0, is_redone_stride_1,
+                    is_redone_stride_2, e_tiles, E, D, h_tiles, tile_t, N, H, BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_FIRST,
+                    T, T_OR_F32, AT, s_checkpoints_2_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4][:CONSUMERS],
+        hopper.repeated(232, CONSUMERS),
+    )
+
+
+@gluon.jit
+def gated_linear_attention_backward_s_chunked_hopper_chunks_producer(
+    ring,
+    cu_ptr,
+    v_stride_0, v_stride_1, cu_stride_0,
+    e_tiles, h_tiles, tile_t, N, H,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT: tl.constexpr, HEIGHT_2: tl.constexpr,
+    v_desc, chunk_vectors_desc, chunk_key_desc,
+):
+    """Keeps the ring full."""
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles):
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+        v_at = kl.clipped_rows(
+            v_desc, h * v_stride_1, v_stride_0, first, tl.minimum(end, N), tl.program_id(0).to(INT) % e_tiles * BLOCK_E
+        )
+        tile = (cu // tile_t + b + chunk) * H + h
+        hopper.tma_load(
+            ring, chunk, (v_desc, chunk_vectors_desc, chunk_key_desc), (v_at, (tile * HEIGHT, 0), (tile * HEIGHT_2, 0))
+        )
+
+
+@gluon.jit
+def gated_linear_attention_backward_s_chunked_hopper_chunks_consumer(
+    CONSUMER: tl.constexpr, ring, s_checkpoints_2_staging,
+    cu_ptr, first_ptr, is_redone_ptr,
+    cu_stride_0, first_stride_0, first_stride_1, first_stride_2, first_stride_3, is_redone_stride_0, is_redone_stride_1,
+    is_redone_stride_2,
+    e_tiles, E, D, h_tiles, tile_t, N, H,
+    BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, HAS_FIRST: tl.constexpr,
+    T: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr,
+    s_checkpoints_2_desc,
+):
+    """Takes its columns of the state through the chunks."""
+    STATE: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
+    VALUES: tl.constexpr = hopper.mma_layout(BLOCK_T, 16)
+    first_column = tl.program_id(0).to(INT) % e_tiles * BLOCK_E + CONSUMER * 64
+    e = first_column + hopper.lanes(64, 0, STATE, INT)
+    e_mask = e < E
+    d = hopper.lanes(BLOCK_D, 1, STATE, INT)
+    d_mask = d < D
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+    h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+
+    # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+    if HAS_FIRST:
+        first = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first = 0.0
+    first_float32 = tl.cast(first if HAS_FIRST else 0.0, tl.float32)
+    s = tl.where(e_mask & d_mask, first_float32, gl.zeros((64, BLOCK_D), tl.float32, STATE))
+    probe = gl.zeros((64, 1), tl.float32, VALUES)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles_2 = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles_2):
+        s_in = hopper.as_operand(s, T, VALUES)
+        hopper.wait_full(ring, chunk, True)
+        tiles = hopper.tiles(ring, chunk)
+        hopper.reclaim_staging()
+        s_checkpoints_2_staging.index(CONSUMER).store(s.to(T_OR_F32))
+        v = hopper.load_column_slice(tiles[0], CONSUMER * 64, VALUES).to(tl.float32)
+        decay = hopper.load_row(tiles[1], AT, BLOCK_D, STATE)
+        s *= decay
+        value = hopper.as_operand(v, T, VALUES)
+        decayed = hopper.as_operand(v, T, STATE)
+        running = hopper.wgmma(decayed, tiles[2], s)
+        hopper.synchronise()
+        tile = (cu // tile_t + b + chunk) * H + h
+        hopper.store_staged(s_checkpoints_2_desc, (tile, first_column, 0), s_checkpoints_2_staging.index(CONSUMER))
+        advanced = hopper.finish(0, running, (decayed,))
+        s = advanced
+        hopper.release(ring, chunk)
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    tl.store(
+        is_redone_ptrs + first_column // 64 * is_redone_stride_2, hopper.has_nonfinite(s, probe).to(tl.int32),
+        first_column // 64 < tl.cdiv(E, 64)
+    )
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def gated_linear_attention_backward_s_chunked_hopper_redo(
+    k_ptr, v_ptr, g_ptr, cu_ptr, first_ptr, is_redone_ptr, s_checkpoints_2_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    e_tiles, h_tiles, E, D, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    T_OR_F32: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes s_checkpoints_2."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    if tl.load(is_redone_ptrs + pid_e * BLOCK_E // BLOCK_E * is_redone_stride_2) > 0:
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+        if HAS_FIRST:
+            first_2 = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first_2 = 0.0
+        s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+        tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+        for chunk in range(0, tiles):
+            s_checkpoints_2_index = cu // tile_t + b + chunk
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + h * s_checkpoints_2_stride_1
+                + e * s_checkpoints_2_stride_2 + d * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+            tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for t_2 in range(first, end):
+                t = t_2.to(INT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+                v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+                v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = tl.exp(g) * s
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                s_next = old + k * v
+                s = s_next
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_linear_attention_backward_ds_chunked(
+    do_ptr, dlast_ptr, q_ptr, k_ptr, g_ptr, cu_ptr, dv_ptr, dfirst_ptr, ds_checkpoints_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    e_tiles, h_tiles, E, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DV: tl.constexpr,
+    T: tl.constexpr, HAS_DLAST: tl.constexpr, STAGES: tl.constexpr, T_OR_F32: tl.constexpr, PRECISION: tl.constexpr,
+    WAIT: tl.constexpr, HAS_DFIRST: tl.constexpr,
+):
+    """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
+    dv, dfirst, ds_checkpoints."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            if HAS_DV:
+                t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+                dv_ptrs = dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+                t_mask = t < N
+
+                # dv[t, h, e] = sum(d: dold * k[t, h, d])
+                tl.store(dv_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+
+    # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+    if HAS_DLAST:
+        dlast_2 = tl.load(
+            dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d_2 * dlast_stride_2 + e * dlast_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        dlast_2 = 0.0
+    ds = tl.broadcast_to(tl.cast(dlast_2 if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    ds = tl.where(e_mask & d_mask, ds, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    ds_checkpoints_offset = h * ds_checkpoints_stride_1
+    ds_checkpoints_offset_2 = e * ds_checkpoints_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        number = tiles - 1 - chunk_2
+        ds_checkpoints_index = cu // tile_t + b + number
+        ds_checkpoints_ptrs = (
+            ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+            + ds_checkpoints_offset_2 + d_2 * ds_checkpoints_stride_3
+        )
+        ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+        tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+
+        # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+        do_ptrs = do_ptr + t_2 * do_stride_0 + h * do_stride_1 + e * do_stride_2
+        do = tl.load(do_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, scale * do, 0.0)
+        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask).to(tl.float32)
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2, t_mask & d_mask)
+        vector = tl.where(t_mask & d_mask, q * tl.exp(g), 0.0)
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, True, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, True, T)
+        scores = kl.scores_by_blocks(k, vector, late, early, logs, size, 1, True, T, PRECISION)
+        scores = kl.only_seen(scores, 1, True).to(T)
+        ds_in = ds.to(T)
+        query = (k * from_start).to(T)
+        readout = tl.dot(
+            value.to(T), scores.T, tl.dot(ds_in, query.T, input_precision=PRECISION), input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        total = tl.sum(tl.where(d_mask, q * k.to(tl.float32), 0.0), 1, keep_dims=True)
+        scalar = tl.where(t_mask, total, 0.0)
+        if HAS_DV:
+            # dv[t, h, e] = sum(d: dold * k[t, h, d])
+            dv_ptrs = dv_ptr + t_2 * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+            tl.store(dv_ptrs, (readout + do * scale * scalar.T).to(T), e_mask & t_mask_2)
+        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+        ds *= decay.T
+        key = (vector * to_end).to(T)
+        ds = tl.dot(value.to(T), key, ds, input_precision=PRECISION)
+        ds = kl.wait_for_dot(ds, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(ds, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        if HAS_DLAST:
+            dlast = tl.load(
+                dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d * dlast_stride_2 + e * dlast_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            dlast = 0.0
+        ds = tl.broadcast_to(tl.cast(dlast if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for chunk in range(0, tiles):
+            number = tiles - 1 - chunk
+            ds_checkpoints_index = cu // tile_t + b + number
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+                + ds_checkpoints_offset_2 + d * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+            tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+            first = cu + number * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for step in range(first, end):
+                t = (end - 1 - (step - first)).to(INT)
+
+                # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+                do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                do = tl.load(do_ptrs, e_mask).to(tl.float32)
+                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+                dold = ds + do * scale * q
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+                ds_next = dold * tl.exp(g)
+
+                # dv[t, h, e] = sum(d: dold * k[t, h, d])
+                total = tl.sum(tl.where(d_mask, dold * k, 0.0), 1, keep_dims=True)
+                if HAS_DV:
+                    # dv[t, h, e] = sum(d: dold * k[t, h, d])
+                    tl.store(dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2, total.to(T), e_mask)
+                ds = ds_next
+    if HAS_DFIRST:
+        # dfirst[b, h, d, e] = ds[b, cu[b], h, d, e]
+        dfirst_ptrs = (
+            dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d_2 * dfirst_stride_2 + e * dfirst_stride_3
+        )
+        tl.store(dfirst_ptrs, ds, e_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_linear_attention_backward_ds_chunked_staged_factors(
+    q_ptr, k_ptr, g_ptr, cu_ptr, chunk_vectors_2_ptr, chunk_query_ptr, chunk_key_2_ptr, chunk_scores_ptr,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_key_2_stride_0, chunk_key_2_stride_1, chunk_key_2_stride_2, chunk_key_2_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    h_tiles, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D_2: tl.constexpr, AT: tl.constexpr, T: tl.constexpr,
+    PRECISION: tl.constexpr, AT_2: tl.constexpr,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+
+    # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+    q_ptrs_2 = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+    q_2 = tl.load(q_ptrs_2, t_mask & d_mask_2).to(tl.float32)
+    k_ptrs_2 = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs_2, t_mask & d_mask_2, other=0.0)
+    total = tl.sum(tl.where(d_mask_2, q_2 * k_2.to(tl.float32), 0.0), 1, keep_dims=True)
+    scores = tl.zeros((BLOCK_T, BLOCK_T), tl.float32)
+    for first in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + (first + AT) * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_D_2).to(INT)[:, None] * chunk_vectors_2_stride_2
+            + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+        )
+        d = first + tl.arange(0, BLOCK_D_2).to(INT)[None, :]
+        d_mask = d < D
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, t_mask & d_mask)
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
+        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+        tl.store(ptrs, decay)
+        ptrs = (
+            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
+            + 0 * chunk_query_stride_2 + first * chunk_query_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_query_stride_3
+        )
+        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, True, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, True, T)
+        query = (k * from_start).to(T)
+        tl.store(ptrs, query)
+
+        # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+        ptrs = (
+            chunk_key_2_ptr + (cu // tile_t + b + chunk) * chunk_key_2_stride_0 + h * chunk_key_2_stride_1
+            + 0 * chunk_key_2_stride_2 + first * chunk_key_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_2_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_key_2_stride_3
+        )
+        q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask).to(tl.float32)
+        vector = tl.where(t_mask & d_mask, q * tl.exp(g), 0.0)
+        key = (vector * to_end).to(T)
+        tl.store(ptrs, key)
+        scores += kl.scores_by_blocks(k, vector, late, early, logs, size, 1, True, T, PRECISION)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, total, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
+    )
+    scores = kl.only_seen(scores, 1, True).to(T)
+    tl.store(ptrs, scores)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_linear_attention_backward_ds_chunked_staged(
+    do_ptr, dlast_ptr, q_ptr, k_ptr, g_ptr, cu_ptr, dv_ptr, dfirst_ptr, ds_checkpoints_ptr, chunk_scores_ptr,
+    chunk_query_ptr, chunk_vectors_2_ptr, chunk_key_2_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_key_2_stride_0, chunk_key_2_stride_1, chunk_key_2_stride_2, chunk_key_2_stride_3,
+    e_tiles, h_tiles, E, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DV: tl.constexpr,
+    T: tl.constexpr, HAS_DLAST: tl.constexpr, STAGES: tl.constexpr, T_OR_F32: tl.constexpr, PRECISION: tl.constexpr,
+    AT: tl.constexpr, AT_2: tl.constexpr, WAIT: tl.constexpr, HAS_DFIRST: tl.constexpr,
+):
+    """With each chunk's factors in scratch, each program keeps a tile of the state on chip, and takes a chunk of steps
+    at a time on the tensor cores. Writes dv, dfirst, ds_checkpoints."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            if HAS_DV:
+                t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+                dv_ptrs = dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+                t_mask = t < N
+
+                # dv[t, h, e] = sum(d: dold * k[t, h, d])
+                tl.store(dv_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+
+    # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+    if HAS_DLAST:
+        dlast_2 = tl.load(
+            dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d_2 * dlast_stride_2 + e * dlast_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        dlast_2 = 0.0
+    ds = tl.broadcast_to(tl.cast(dlast_2 if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    ds = tl.where(e_mask & d_mask, ds, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    ds_checkpoints_offset = h * ds_checkpoints_stride_1
+    ds_checkpoints_offset_2 = e * ds_checkpoints_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        number = tiles - 1 - chunk_2
+        ds_checkpoints_index = cu // tile_t + b + number
+        ds_checkpoints_ptrs = (
+            ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+            + ds_checkpoints_offset_2 + d_2 * ds_checkpoints_stride_3
+        )
+        ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+        tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+
+        # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+        do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+        do = tl.load(do_ptrs, e_mask & t_mask).to(tl.float32)
+        value = tl.where(e_mask & t_mask, scale * do, 0.0)
+        ptrs = (
+            chunk_scores_ptr + (cu // tile_t + b + number) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+            + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
+        )
+        scores = tl.load(ptrs)
+        ds_in = ds.to(T)
+        ptrs = (
+            chunk_query_ptr + (cu // tile_t + b + number) * chunk_query_stride_0 + h * chunk_query_stride_1
+            + 0 * chunk_query_stride_2 + 0 * chunk_query_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_query_stride_3
+        )
+        query = tl.load(ptrs)
+        readout = tl.dot(
+            value.to(T), scores.T, tl.dot(ds_in, query.T, input_precision=PRECISION), input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar = tl.load(ptrs)
+        if HAS_DV:
+            # dv[t, h, e] = sum(d: dold * k[t, h, d])
+            dv_ptrs = dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+            tl.store(dv_ptrs, (readout + do * scale * scalar).to(T), e_mask & t_mask)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        decay = tl.load(ptrs)
+        ds *= decay
+        ptrs = (
+            chunk_key_2_ptr + (cu // tile_t + b + number) * chunk_key_2_stride_0 + h * chunk_key_2_stride_1
+            + 0 * chunk_key_2_stride_2 + 0 * chunk_key_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_2_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_key_2_stride_3
+        )
+        key = tl.load(ptrs)
+        ds = tl.dot(value.to(T), key, ds, input_precision=PRECISION)
+        ds = kl.wait_for_dot(ds, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(ds, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        if HAS_DLAST:
+            dlast = tl.load(
+                dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d * dlast_stride_2 + e * dlast_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            dlast = 0.0
+        ds = tl.broadcast_to(tl.cast(dlast if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for chunk in range(0, tiles):
+            number = tiles - 1 - chunk
+            ds_checkpoints_index = cu // tile_t + b + number
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+                + ds_checkpoints_offset_2 + d * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+            tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+            first = cu + number * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for step in range(first, end):
+                t = (end - 1 - (step - first)).to(INT)
+
+                # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+                do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                do = tl.load(do_ptrs, e_mask).to(tl.float32)
+                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+                dold = ds + do * scale * q
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+                ds_next = dold * tl.exp(g)
+
+                # dv[t, h, e] = sum(d: dold * k[t, h, d])
+                total = tl.sum(tl.where(d_mask, dold * k, 0.0), 1, keep_dims=True)
+                if HAS_DV:
+                    # dv[t, h, e] = sum(d: dold * k[t, h, d])
+                    tl.store(dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2, total.to(T), e_mask)
+                ds = ds_next
+    if HAS_DFIRST:
+        # dfirst[b, h, d, e] = ds[b, cu[b], h, d, e]
+        dfirst_ptrs = (
+            dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d_2 * dfirst_stride_2 + e * dfirst_stride_3
+        )
+        tl.store(dfirst_ptrs, ds, e_mask & d_mask)
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def gated_linear_attention_backward_ds_chunked_hopper_factors(
+    q_ptr, k_ptr, g_ptr, cu_ptr, chunk_vectors_2_ptr, chunk_query_ptr, chunk_key_2_ptr, chunk_scores_ptr,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_key_2_stride_0, chunk_key_2_stride_1, chunk_key_2_stride_2, chunk_key_2_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    h_tiles, D, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_D_2: tl.constexpr,
+    AT: tl.constexpr, PRECISION: tl.constexpr, AT_2: tl.constexpr,
+    q_desc, g_desc, k_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (
+            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2),
+            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2)
+        ),
+        True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        q_at_2 = kl.clipped_rows(q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (q_desc, g_desc, k_desc), (q_at_2, g_at_2, k_at_2))
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
+    t = cu + steps
+    t_mask_2 = steps < cu_next - cu
+    d_2 = hopper.lanes(BLOCK_D, 1, BY_ROWS, INT)
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+
+    # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+    q_2 = tl.load(q_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+
+    # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+    total = tl.sum(tl.where(d_mask_2, q_2 * k_2, 0.0), 1, keep_dims=True)
+    total = kl.laid_out_as(total, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+    scores = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        block = first_2 // BLOCK_D_2
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        chunk_vectors_2_first = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + (first_2 + AT) * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        )
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
+        d_mask = d < D
+        g = keys_slot[1].load(LAYOUT)
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
+        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+        hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, decay)
+        chunk_query_first = (
+            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
+            + 0 * chunk_query_stride_2 + first_2 * chunk_query_stride_3
+        )
+        k = keys_slot[2].load(LAYOUT)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, True, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, True, T)
+        query = (k * from_start).to(T)
+        hopper.store_tile(chunk_query_first, chunk_query_stride_2, query)
+        chunk_key_2_first = (
+            chunk_key_2_ptr + (cu // tile_t + b + chunk) * chunk_key_2_stride_0 + h * chunk_key_2_stride_1
+            + 0 * chunk_key_2_stride_2 + first_2 * chunk_key_2_stride_3
+        )
+        q = keys_slot[0].load(LAYOUT)
+        vector = tl.where(t_mask & d_mask, q.to(tl.float32) * tl.exp(g.to(tl.float32)), 0.0)
+        key = (vector * to_end).to(T)
+        hopper.store_tile(chunk_key_2_first, chunk_key_2_stride_2, key)
+        scores += kl.scores_by_blocks(k, vector, late, early, logs, size, 1, True, T, PRECISION)
+        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            q_at = kl.clipped_rows(
+                q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            g_at = kl.clipped_rows(
+                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            k_at = kl.clipped_rows(
+                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (q_desc, g_desc, k_desc), (q_at, g_at, k_at))
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, total, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_scores_first = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+    )
+    scores = kl.only_seen(scores, 1, True).to(T)
+    hopper.store_tile(chunk_scores_first, chunk_scores_stride_2, scores)
+    hopper.close_ring(keys)
+
+
+@gluon.jit(do_not_specialize=["N", "H"])
+def gated_linear_attention_backward_ds_chunked_hopper_chunks(
+    do_ptr, dlast_ptr, cu_ptr, dv_ptr, dfirst_ptr, is_redone_2_ptr, chunk_vectors_2_ptr, chunk_query_ptr,
+    chunk_key_2_ptr, chunk_scores_ptr, ds_checkpoints_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_key_2_stride_0, chunk_key_2_stride_1, chunk_key_2_stride_2, chunk_key_2_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    e_tiles, h_tiles, tile_t, E, D, N, H,
+    T: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, VECTORS: tl.constexpr,
+    WIDTH_2: tl.constexpr, WIDTH_3: tl.constexpr, CONSUMERS: tl.constexpr, WIDTH_4: tl.constexpr,
+    T_OR_F32: tl.constexpr, HEIGHT_2: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_T: tl.constexpr,
+    BLOCK_E: tl.constexpr, HEIGHT_3: tl.constexpr, BLOCK_D: tl.constexpr, HAS_DLAST: tl.constexpr, AT: tl.constexpr,
+    HAS_DV: tl.constexpr, AT_2: tl.constexpr, HAS_DFIRST: tl.constexpr,
+    do_desc, chunk_vectors_2_desc, chunk_query_desc, chunk_key_2_desc, chunk_scores_desc, dv_desc, ds_checkpoints_desc,
+):
+    """With each chunk's factors in scratch, one warp group loads, and each other keeps a tile of the state. Writes dv,
+    dfirst, ds_checkpoints."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH), hopper.allocate_vectors(STAGES, VECTORS),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2), hopper.allocate(T, STAGES, HEIGHT, WIDTH_2),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_3)
+        ),
+        True, CONSUMERS
+    )
+    dv_staging = hopper.allocate(T, CONSUMERS, HEIGHT, WIDTH_4)
+    ds_checkpoints_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT_2, WIDTH_2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                gated_linear_attention_backward_ds_chunked_hopper_chunks_producer,
+                (
+                    ring, cu_ptr, do_stride_0, do_stride_1, cu_stride_0, e_tiles, h_tiles, tile_t, N, H, INT, BLOCK_T,
+                    BLOCK_E, HEIGHT_3, HEIGHT, do_desc, chunk_vectors_2_desc, chunk_query_desc, chunk_key_2_desc,
+                    chunk_scores_desc
+                )
+            ),
+            (
+                gated_linear_attention_backward_ds_chunked_hopper_chunks_consumer,
+                (
+                    0, ring, ds_checkpoints_staging, dv_staging, dlast_ptr, cu_ptr, dfirst_ptr, is_redone_2_ptr, scale,
+                    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3, cu_stride_0, dv_stride_0,
+                    dv_stride_1, dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+                    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2, e_tiles, E, D, h_tiles, tile_t, N,
+                    H, BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_DLAST, T, T_OR_F32, AT, HAS_DV, AT_2, HAS_DFIRST, dv_desc,
+                    ds_checkpoints_desc
+                )
+            ),
+            (
+                gated_linear_attention_backward_ds_chunked_hopper_chunks_consumer,
+                (
+                    1, ring, ds_checkpoints_staging, dv_staging, dlast_ptr, cu_ptr, dfirst_ptr, is_redone_2_ptr, scale,
+                    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3, cu_stride_0, dv_stride_0,
+                    dv_stride_1, dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+                    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2, e_tiles, E, D, h_tiles, tile_t, N,
+                    H, BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_DLAST, T, T_OR_F32, AT, HAS_DV, AT_2, HAS_DFIRST, dv_desc,
+                    ds_checkpoints_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4][:CONSUMERS],
+        hopper.repeated(232, CONSUMERS),
+    )
+
+
+@gluon.jit
+def gated_linear_attention_backward_ds_chunked_hopper_chunks_producer(
+    ring,
+    cu_ptr,
+    do_stride_0, do_stride_1, cu_stride_0,
+    e_tiles, h_tiles, tile_t, N, H,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT: tl.constexpr, HEIGHT_2: tl.constexpr,
+    do_desc, chunk_vectors_2_desc, chunk_query_desc, chunk_key_2_desc, chunk_scores_desc,
+):
+    """Keeps the ring full."""
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles):
+        number = tiles - 1 - chunk
+        first = cu + number * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+        do_at = kl.clipped_rows(
+            do_desc, h * do_stride_1, do_stride_0, first, tl.minimum(end, N),
+            tl.program_id(0).to(INT) % e_tiles * BLOCK_E
+        )
+        tile = (cu // tile_t + b + number) * H + h
+        hopper.tma_load(
+            ring, chunk, (do_desc, chunk_vectors_2_desc, chunk_query_desc, chunk_key_2_desc, chunk_scores_desc),
+            (do_at, (tile * HEIGHT, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0))
+        )
+
+
+@gluon.jit
+def gated_linear_attention_backward_ds_chunked_hopper_chunks_consumer(
+    CONSUMER: tl.constexpr, ring, ds_checkpoints_staging, dv_staging,
+    dlast_ptr, cu_ptr, dfirst_ptr, is_redone_2_ptr,
+    scale,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3, cu_stride_0, dv_stride_0, dv_stride_1,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3, is_redone_2_stride_0, is_redone_2_stride_1,
+    is_redone_2_stride_2,
+    e_tiles, E, D, h_tiles, tile_t, N, H,
+    BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, HAS_DLAST: tl.constexpr,
+    T: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr, HAS_DV: tl.constexpr, AT_2: tl.constexpr,
+    HAS_DFIRST: tl.constexpr,
+    dv_desc, ds_checkpoints_desc,
+):
+    """Takes its columns of the state through the chunks."""
+    STATE: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
+    VALUES: tl.constexpr = hopper.mma_layout(BLOCK_T, 16)
+    first_column = tl.program_id(0).to(INT) % e_tiles * BLOCK_E + CONSUMER * 64
+    e_2 = first_column + hopper.lanes(64, 0, STATE, INT)
+    e_mask_2 = e_2 < E
+    d = hopper.lanes(BLOCK_D, 1, STATE, INT)
+    d_mask = d < D
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+    h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+
+    # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+    if HAS_DLAST:
+        dlast = tl.load(
+            dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d * dlast_stride_2 + e_2 * dlast_stride_3,
+            e_mask_2 & d_mask
+        )
+    else:
+        dlast = 0.0
+    dlast_float32 = tl.cast(dlast if HAS_DLAST else 0.0, tl.float32)
+    ds = tl.where(e_mask_2 & d_mask, dlast_float32, gl.zeros((64, BLOCK_D), tl.float32, STATE))
+    probe = gl.zeros((64, 1), tl.float32, VALUES)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles_2 = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles_2):
+        number = tiles_2 - 1 - chunk
+        steps = number * BLOCK_T + hopper.lanes(BLOCK_T, 1, VALUES, INT)
+        t_mask = steps < cu_next - cu
+        ds_in = hopper.as_operand(ds, T, VALUES)
+        hopper.wait_full(ring, chunk, True)
+        tiles = hopper.tiles(ring, chunk)
+        running = hopper.wgmma(ds_in, tiles[2].permute((1, 0)))
+        hopper.reclaim_staging()
+        ds_checkpoints_staging.index(CONSUMER).store(ds.to(T_OR_F32))
+        e = first_column + hopper.lanes(64, 0, VALUES, INT)
+        e_mask = e < E
+        do = hopper.load_column_slice(tiles[0], CONSUMER * 64, VALUES).to(tl.float32)
+        value = tl.where(e_mask & t_mask, scale * do, gl.zeros((64, BLOCK_T), tl.float32, VALUES))
+        decay = hopper.load_row(tiles[1], AT, BLOCK_D, STATE)
+        ds *= decay
+        value_2 = hopper.as_operand(value, T, VALUES)
+        entering = hopper.finish(0, running, (ds_in,))
+        running = hopper.wgmma(value_2, tiles[4].permute((1, 0)), entering)
+        decayed = hopper.as_operand(value, T, STATE)
+        running_2 = hopper.wgmma(decayed, tiles[3], ds)
+        readout = hopper.finish(1, running, (value_2,))
+        if HAS_DV:
+            scalar = hopper.load_row(tiles[1], AT_2, BLOCK_T, VALUES)
+
+            # dv[t, h, e] = sum(d: dold * k[t, h, d])
+            dv_out = (readout + do * scale * scalar).to(T)
+            dv_staging.index(CONSUMER).permute((1, 0)).store(dv_out)
+        hopper.synchronise()
+        first = cu + number * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        if HAS_DV:
+            dv_at = kl.clipped_rows(dv_desc, h * dv_stride_1, dv_stride_0, first, tl.minimum(end, N), first_column)
+            hopper.store_staged(dv_desc, dv_at, dv_staging.index(CONSUMER))
+        tile = (cu // tile_t + b + number) * H + h
+        hopper.store_staged(ds_checkpoints_desc, (tile, first_column, 0), ds_checkpoints_staging.index(CONSUMER))
+        probe += gl.sum(readout, 1, keep_dims=True)
+        advanced = hopper.finish(0, running_2, (decayed,))
+        ds = advanced
+        hopper.release(ring, chunk)
+    if HAS_DFIRST:
+        # dfirst[b, h, d, e] = ds[b, cu[b], h, d, e]
+        dfirst_ptrs = (
+            dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d * dfirst_stride_2 + e_2 * dfirst_stride_3
+        )
+        tl.store(dfirst_ptrs, ds, e_mask_2 & d_mask)
+    is_redone_2_ptrs = is_redone_2_ptr + b * is_redone_2_stride_0 + h * is_redone_2_stride_1
+    tl.store(
+        is_redone_2_ptrs + first_column // 64 * is_redone_2_stride_2, hopper.has_nonfinite(ds, probe).to(tl.int32),
+        first_column // 64 < tl.cdiv(E, 64)
+    )
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_linear_attention_backward_ds_chunked_hopper_redo(
+    do_ptr, dlast_ptr, q_ptr, k_ptr, g_ptr, cu_ptr, dv_ptr, dfirst_ptr, is_redone_2_ptr, ds_checkpoints_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    e_tiles, h_tiles, E, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DV: tl.constexpr,
+    T: tl.constexpr, HAS_DLAST: tl.constexpr, T_OR_F32: tl.constexpr, HAS_DFIRST: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dv, dfirst, ds_checkpoints."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            if HAS_DV:
+                t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+                dv_ptrs = dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+                t_mask = t < N
+
+                # dv[t, h, e] = sum(d: dold * k[t, h, d])
+                tl.store(dv_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+    is_redone_2_ptrs = is_redone_2_ptr + b * is_redone_2_stride_0 + h * is_redone_2_stride_1
+    if tl.load(is_redone_2_ptrs + pid_e * BLOCK_E // BLOCK_E * is_redone_2_stride_2) > 0:
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        if HAS_DLAST:
+            dlast = tl.load(
+                dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d * dlast_stride_2 + e * dlast_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            dlast = 0.0
+        ds = tl.broadcast_to(tl.cast(dlast if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+        tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+        for chunk in range(0, tiles):
+            number = tiles - 1 - chunk
+            ds_checkpoints_index = cu // tile_t + b + number
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + h * ds_checkpoints_stride_1
+                + e * ds_checkpoints_stride_2 + d * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+            tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+            first = cu + number * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for step in range(first, end):
+                t = (end - 1 - (step - first)).to(INT)
+
+                # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+                do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                do = tl.load(do_ptrs, e_mask).to(tl.float32)
+                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+                dold = ds + do * scale * q
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+                ds_next = dold * tl.exp(g)
+
+                # dv[t, h, e] = sum(d: dold * k[t, h, d])
+                total = tl.sum(tl.where(d_mask, dold * k, 0.0), 1, keep_dims=True)
+                if HAS_DV:
+                    # dv[t, h, e] = sum(d: dold * k[t, h, d])
+                    tl.store(dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2, total.to(T), e_mask)
+                ds = ds_next
+        if HAS_DFIRST:
+            # dfirst[b, h, d, e] = ds[b, cu[b], h, d, e]
+            dfirst_ptrs = (
+                dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d * dfirst_stride_2 + e * dfirst_stride_3
+            )
+            tl.store(dfirst_ptrs, ds, e_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def gated_linear_attention_backward_checkpointed_chunks_chunks(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, s_checkpoints_2_ptr, ds_checkpoints_ptr,
+    is_redone_3_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    is_redone_3_stride_0, is_redone_3_stride_1,
+    h_tiles, E, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, PRECISION: tl.constexpr, T: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_D_2: tl.constexpr, HAS_DQ: tl.constexpr, HAS_DK: tl.constexpr, HAS_DG: tl.constexpr,
+):
+    """With the state saved as each chunk starts, each program sums one chunk along the rows, on the tensor cores.
+    Writes dq, dk, dg."""
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+    v = tl.load(v_ptrs, t_mask & e_mask, other=0.0)
+    do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+    do = tl.load(do_ptrs, t_mask & e_mask, other=0.0)
+    total = tl.sum(tl.where(e_mask, v.to(tl.float32) * do.to(tl.float32), 0.0), 1, keep_dims=True)
+    total_2 = tl.sum(tl.where(e_mask, do.to(tl.float32) * v.to(tl.float32), 0.0), 1, keep_dims=True)
+    scores = kl.with_range(kl.only_seen(tl.dot(do, v.T, input_precision=PRECISION), 1, False), T)
+    scores_2 = kl.with_range(kl.only_seen(tl.dot(v, do.T, input_precision=PRECISION), 1, True), T)
+    probe = tl.zeros((BLOCK_T, 1), tl.float32)
+    e = tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    s_checkpoints_2_index = cu // tile_t + b + chunk
+    s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    ds_checkpoints_index = cu // tile_t + b + chunk
+    ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    scale_2 = tl.where(t_mask, tl.cast(1.0, tl.float32), 0.0)
+    scale_3 = tl.where(t_mask, scale, 0.0)
+    for first in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        d = first + tl.arange(0, BLOCK_D_2).to(INT)[None, :]
+        d_mask = d < D
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, t_mask & d_mask)
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
+        logs = kl.divisible_decays(logs)
+        size = kl.cancelling_block(logs, T)
+        size = size
+        s_checkpoints_2_ptrs = (
+            s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + h * s_checkpoints_2_stride_1
+            + e * s_checkpoints_2_stride_2 + d * s_checkpoints_2_stride_3
+        )
+        s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+        s_checkpoints_2 = tl.load(s_checkpoints_2_ptrs, s_checkpoints_2_mask, other=0.0)
+        ds_checkpoints_ptrs = (
+            ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + h * ds_checkpoints_stride_1
+            + e * ds_checkpoints_stride_2 + d * ds_checkpoints_stride_3
+        )
+        ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+        ds_checkpoints = tl.load(ds_checkpoints_ptrs, ds_checkpoints_mask, other=0.0)
+        s_checkpoints_2_times_ds_checkpoints = s_checkpoints_2.to(tl.float32) * ds_checkpoints.to(tl.float32)
+        overlap = tl.sum(s_checkpoints_2_times_ds_checkpoints, 0, keep_dims=True)
+        overlap_times_logs = overlap * tl.exp2(tl.sum(logs, 0, keep_dims=True))
+        product = tl.broadcast_to(overlap_times_logs, (BLOCK_T, BLOCK_D_2))
+        if size == BLOCK_T:
+            ones = kl.triangle(logs, 0, False, tl.float16)
+            late, early, from_start, to_end = kl.split_decays(logs, size, True, ones, 1, False, T)
+            k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+            k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+            scaled_keys = kl.with_range(k * scale_2 * early, T)
+            read = (
+                tl.dot(do, s_checkpoints_2.to(T), input_precision=PRECISION) * from_start
+                + tl.dot(
+                    scores, scaled_keys, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * late
+            )
+            ones_2 = kl.triangle(logs, 1, True, tl.bfloat16)
+
+            # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+            q = tl.load(q_ptrs, t_mask & d_mask).to(tl.float32)
+            vector = tl.where(t_mask & d_mask, q * tl.exp(g), 0.0)
+            scaled_keys_2 = kl.with_range(vector * scale_3 * late, T)
+            product = kl.add_rows(
+                ones_2, tl.dot(do, s_checkpoints_2.to(T), input_precision=PRECISION) * vector * scale_3 * from_start,
+                product
+                - tl.dot(
+                    scores, scaled_keys, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * scaled_keys_2
+            )
+            read_2 = (
+                tl.dot(v, ds_checkpoints.to(T), input_precision=PRECISION) * to_end
+                + tl.dot(
+                    scores_2, scaled_keys_2, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * early
+            )
+            ones_3 = kl.triangle(logs, 1, False, tl.bfloat16)
+            product = kl.add_rows(
+                ones_3,
+                tl.dot(v, ds_checkpoints.to(T), input_precision=PRECISION) * k * scale_2 * to_end
+                + (
+                    tl.dot(
+                        scores_2, scaled_keys_2, input_precision=PRECISION,
+                        max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * scaled_keys
+                    - tl.dot(
+                        scores, scaled_keys, input_precision=PRECISION,
+                        max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * scaled_keys_2
+                ),
+                product
+            )
+        else:
+            ones = kl.triangle(logs, 0, False, tl.float16)
+            late_2, early_2, from_start_2, to_end_2 = kl.split_decays(logs, size, False, ones, 1, False, T)
+            k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+            k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+            scaled_keys_3 = kl.with_range(k * scale_2 * early_2, T)
+            read = (
+                tl.dot(do, s_checkpoints_2.to(T), input_precision=PRECISION) * from_start_2
+                + tl.dot(
+                    kl.in_blocks(scores, size, 0), scaled_keys_3, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * late_2
+            )
+            ones_2 = kl.triangle(logs, 1, True, tl.bfloat16)
+
+            # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+            q = tl.load(q_ptrs, t_mask & d_mask).to(tl.float32)
+            vector = tl.where(t_mask & d_mask, q * tl.exp(g), 0.0)
+            scaled_keys_4 = kl.with_range(vector * scale_3 * late_2, T)
+            product = kl.add_rows(
+                ones_2, tl.dot(do, s_checkpoints_2.to(T), input_precision=PRECISION) * vector * scale_3 * from_start_2,
+                product
+                - tl.dot(
+                    kl.in_blocks(scores, size, 0), scaled_keys_3, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * scaled_keys_4
+            )
+            read_2 = (
+                tl.dot(v, ds_checkpoints.to(T), input_precision=PRECISION) * to_end_2
+                + tl.dot(
+                    kl.in_blocks(scores_2, size, 0), scaled_keys_4, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * early_2
+            )
+            ones_3 = kl.triangle(logs, 1, False, tl.bfloat16)
+            product = kl.add_rows(
+                ones_3,
+                tl.dot(v, ds_checkpoints.to(T), input_precision=PRECISION) * k * scale_2 * to_end_2
+                + (
+                    tl.dot(
+                        kl.in_blocks(scores_2, size, 0), scaled_keys_4, input_precision=PRECISION,
+                        max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * scaled_keys_3
+                    - tl.dot(
+                        kl.in_blocks(scores, size, 0), scaled_keys_3, input_precision=PRECISION,
+                        max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * scaled_keys_4
+                ),
+                product
+            )
+            half = size
+            while tl.condition(half < BLOCK_T, disable_licm=True):
+                decays = kl.decays_to_middle(logs, half, 1, False)
+                read += (
+                    tl.dot(
+                        kl.in_blocks(scores, half, half), kl.with_range(k * scale_2 * decays, T),
+                        input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * decays
+                )
+                read_2 += (
+                    tl.dot(
+                        kl.in_blocks(scores_2, half, half), kl.with_range(vector * scale_3 * decays, T),
+                        input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * decays
+                )
+                product = kl.add_around(
+                    product,
+                    tl.dot(
+                        kl.in_blocks(scores_2, half, half), kl.with_range(vector * scale_3 * decays, T),
+                        input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * decays * (k * scale_2)
+                    + tl.dot(
+                        kl.in_blocks(scores, half, half), kl.with_range(k * scale_2 * decays, T),
+                        input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * decays * (vector * scale_3),
+                    half
+                )
+                half *= 2
+        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        if HAS_DQ:
+            # dq[t, h, d] = sum(e: do[t, h, e] * s[b, t, h, d, e]) * scale
+            dq_ptrs = dq_ptr + t * dq_stride_0 + h * dq_stride_1 + d * dq_stride_2
+            read_plus_total = read * tl.exp(g) + total * k.to(tl.float32)
+            tl.store(dq_ptrs, (read_plus_total * scale).to(T), t_mask & d_mask)
+        if HAS_DQ:
+            read_plus_total = read * tl.exp(g) + total * k.to(tl.float32)
+            probe += tl.sum(tl.where(t_mask & d_mask, read_plus_total, 0.0), 1, keep_dims=True)
+
+        # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+        q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask).to(tl.float32)
+        if HAS_DK:
+            # dk[t, h, d] = sum(e: dold * v[t, h, e])
+            dk_ptrs = dk_ptr + t * dk_stride_0 + h * dk_stride_1 + d * dk_stride_2
+            tl.store(dk_ptrs, (read_2 + total_2 * scale * q).to(T), t_mask & d_mask)
+        if HAS_DK:
+            read_term = tl.where(t_mask & d_mask, read_2 + total_2 * scale * q, 0.0)
+            probe += tl.sum(read_term, 1, keep_dims=True)
+        product *= tl.exp2(logs * -1)
+        if HAS_DG:
+            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+            dg_ptrs = dg_ptr + t * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
+            product_plus_q = product + read * scale * q
+            tl.store(dg_ptrs, product_plus_q * tl.exp(g), t_mask & d_mask)
+        if HAS_DG:
+            product_plus_q = product + read * scale * q
+            probe += tl.sum(tl.where(t_mask & d_mask, product_plus_q, 0.0), 1, keep_dims=True)
+    is_redone_3_index = cu // tile_t + b + chunk
+
+    # A dot spreads NaN and infinity to steps that never see them, so a later launch redoes such a chunk.
+    is_redone_3_ptrs = is_redone_3_ptr + is_redone_3_index * is_redone_3_stride_0 + h * is_redone_3_stride_1
+    is_redone_3_mask = is_redone_3_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    is_redone_3_mask &= tile_t != 0
+    tl.store(is_redone_3_ptrs, kl.has_nonfinite(probe).to(tl.int32), is_redone_3_mask)
+
+
+@gluon.jit(do_not_specialize=["B", "N", "H"])
+def gated_linear_attention_backward_checkpointed_chunks_chunks_2(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, is_redone_3_ptr, s_checkpoints_2_ptr,
+    ds_checkpoints_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    is_redone_3_stride_0, is_redone_3_stride_1,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    h_tiles, E, tile_t, D, B, N, H,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, T: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, SLOTS: tl.constexpr, WIDTH_3: tl.constexpr, T_OR_F32: tl.constexpr,
+    HEIGHT_2: tl.constexpr, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_D_2: tl.constexpr, HAS_DQ: tl.constexpr,
+    HAS_DK: tl.constexpr, HAS_DG: tl.constexpr,
+    v_desc, do_desc, g_desc, k_desc, q_desc, s_checkpoints_2_desc, ds_checkpoints_desc,
+):
+    """With the state saved as each chunk starts, each program sums one chunk along the rows, on the tensor cores.
+    Writes dq, dk, dg."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    e = hopper.lanes(BLOCK_E, 1, LAYOUT, INT)
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    values = hopper.make_ring((hopper.allocate(T, 1, HEIGHT, WIDTH_2), hopper.allocate(T, 1, HEIGHT, WIDTH_2)), True, 1)
+    keys = hopper.make_ring(
+        (
+            hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_3), hopper.allocate(T, SLOTS, HEIGHT, WIDTH_3),
+            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_3)
+        ),
+        True, 1
+    )
+    checkpoints = hopper.make_ring(
+        (hopper.allocate(T_OR_F32, SLOTS, HEIGHT_2, WIDTH_3), hopper.allocate(T_OR_F32, SLOTS, HEIGHT_2, WIDTH_3)),
+        True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    v_at = kl.clipped_rows(v_desc, h * v_stride_1, v_stride_0, first, tl.minimum(end, N), 0 * BLOCK)
+    do_at = kl.clipped_rows(do_desc, h * do_stride_1, do_stride_0, first, tl.minimum(end, N), 0 * BLOCK)
+    hopper.tma_load(values, 0, (v_desc, do_desc), (v_at, do_at))
+    for slot in tl.static_range(SLOTS):
+        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        q_at_2 = kl.clipped_rows(q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (g_desc, k_desc, q_desc), (g_at_2, k_at_2, q_at_2))
+        tile = (cu // tile_t + b + chunk) * H + h
+        hopper.tma_load(
+            checkpoints, slot, (s_checkpoints_2_desc, ds_checkpoints_desc),
+            ((tile, 0, slot * BLOCK), (tile, 0, slot * BLOCK))
+        )
+    hopper.wait_full(values, 0, True)
+    values_slot = hopper.tiles(values, 0)
+    v = values_slot[0].load(LAYOUT)
+    do = values_slot[1].load(LAYOUT)
+    total = tl.sum(tl.where(e_mask, v.to(tl.float32) * do.to(tl.float32), 0.0), 1, keep_dims=True)
+    total_2 = tl.sum(tl.where(e_mask, do.to(tl.float32) * v.to(tl.float32), 0.0), 1, keep_dims=True)
+    products = kl.wgmma_now(values_slot[1], values_slot[0].permute((1, 0)), None, LAYOUT)
+    scores = kl.with_range(kl.only_seen(products, 1, False), T)
+    products = kl.wgmma_now(values_slot[0], values_slot[1].permute((1, 0)), None, LAYOUT)
+    scores_2 = kl.with_range(kl.only_seen(products, 1, True), T)
+    probe = gl.zeros((BLOCK_T, 1), tl.float32, LAYOUT)
+    scale_2 = tl.where(t_mask, tl.cast(1.0, tl.float32), 0.0)
+    scale_3 = tl.where(t_mask, scale, 0.0)
+    tile = (cu // tile_t + b + chunk) * H + h
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        block = first_2 // BLOCK_D_2
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        hopper.wait_full(checkpoints, block, True)
+        checkpoints_slot = hopper.tiles(checkpoints, block)
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
+        d_mask = d < D
+        g = keys_slot[0].load(LAYOUT)
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
+        logs = kl.divisible_decays(logs)
+        size = kl.cancelling_block(logs, T)
+        size = size
+        s_checkpoints_2 = checkpoints_slot[0].load(LAYOUT)
+        ds_checkpoints = checkpoints_slot[1].load(LAYOUT)
+        s_checkpoints_2_times_ds_checkpoints = s_checkpoints_2.to(tl.float32) * ds_checkpoints.to(tl.float32)
+        overlap = tl.sum(s_checkpoints_2_times_ds_checkpoints, 0, keep_dims=True)
+        overlap_times_logs = overlap * tl.exp2(tl.sum(logs, 0, keep_dims=True))
+        product = tl.broadcast_to(overlap_times_logs, (BLOCK_T, BLOCK_D_2))
+        if size == BLOCK_T:
+            entering = kl.wgmma_now(values_slot[1], checkpoints_slot[0], None, LAYOUT)
+            ones = kl.triangle(logs, 0, False, tl.float16)
+            late, early, from_start, to_end = kl.split_decays(logs, size, True, ones, 1, False, T)
+            k = keys_slot[1].load(LAYOUT)
+            scaled_keys = kl.with_range(k * scale_2 * early, T)
+            weighted = kl.wgmma_now(scores, scaled_keys, None, LAYOUT)
+            read = entering * from_start + weighted * late
+            ones_2 = kl.triangle(logs, 1, True, tl.bfloat16)
+            q = keys_slot[2].load(LAYOUT)
+            dg = tl.exp(g.to(tl.float32))
+            vector = tl.where(t_mask & d_mask, q.to(tl.float32) * dg, 0.0)
+            entering_times_scale = entering * vector * scale_3
+            terms = entering_times_scale * from_start
+            scaled_keys_2 = kl.with_range(vector * scale_3 * late, T)
+            ending = weighted * scaled_keys_2
+            product = kl.add_rows(ones_2, terms, product - ending)
+            entering_2 = kl.wgmma_now(values_slot[0], checkpoints_slot[1], None, LAYOUT)
+            weighted = kl.wgmma_now(scores_2, scaled_keys_2, None, LAYOUT)
+            read_2 = entering_2 * to_end + weighted * early
+            ones_3 = kl.triangle(logs, 1, False, tl.bfloat16)
+            entering_times_scale_2 = entering_2 * k * scale_2
+            terms = entering_times_scale_2 * to_end + (weighted * scaled_keys - ending)
+            product = kl.add_rows(ones_3, terms, product)
+        else:
+            entering = kl.wgmma_now(values_slot[1], checkpoints_slot[0], None, LAYOUT)
+            ones = kl.triangle(logs, 0, False, tl.float16)
+            late_2, early_2, from_start_2, to_end_2 = kl.split_decays(logs, size, False, ones, 1, False, T)
+            k = keys_slot[1].load(LAYOUT)
+            scaled_keys_3 = kl.with_range(k * scale_2 * early_2, T)
+            weighted_2 = kl.wgmma_now(kl.in_blocks(scores, size, 0), scaled_keys_3, None, LAYOUT)
+            read = entering * from_start_2 + weighted_2 * late_2
+            ones_2 = kl.triangle(logs, 1, True, tl.bfloat16)
+            q = keys_slot[2].load(LAYOUT)
+            dg = tl.exp(g.to(tl.float32))
+            vector = tl.where(t_mask & d_mask, q.to(tl.float32) * dg, 0.0)
+            entering_times_scale = entering * vector * scale_3
+            terms_2 = entering_times_scale * from_start_2
+            scaled_keys_4 = kl.with_range(vector * scale_3 * late_2, T)
+            ending_2 = weighted_2 * scaled_keys_4
+            product = kl.add_rows(ones_2, terms_2, product - ending_2)
+            entering_2 = kl.wgmma_now(values_slot[0], checkpoints_slot[1], None, LAYOUT)
+            weighted_2 = kl.wgmma_now(kl.in_blocks(scores_2, size, 0), scaled_keys_4, None, LAYOUT)
+            read_2 = entering_2 * to_end_2 + weighted_2 * early_2
+            ones_3 = kl.triangle(logs, 1, False, tl.bfloat16)
+            entering_times_scale_2 = entering_2 * k * scale_2
+            terms_2 = entering_times_scale_2 * to_end_2 + (weighted_2 * scaled_keys_3 - ending_2)
+            product = kl.add_rows(ones_3, terms_2, product)
+            half = size
+            while tl.condition(half < BLOCK_T, disable_licm=True):
+                decays = kl.decays_to_middle(logs, half, 1, False)
+                across = (
+                    kl.wgmma_now(kl.in_blocks(scores, half, half), kl.with_range(k * scale_2 * decays, T), None, LAYOUT)
+                    * decays
+                )
+                read += across
+                across_2 = (
+                    kl.wgmma_now(
+                        kl.in_blocks(scores_2, half, half), kl.with_range(vector * scale_3 * decays, T), None, LAYOUT
+                    )
+                    * decays
+                )
+                read_2 += across_2
+                product = kl.add_around(product, across_2 * (k * scale_2) + across * (vector * scale_3), half)
+                half *= 2
+        k = keys_slot[1].load(LAYOUT)
+        if HAS_DQ:
+            # dq[t, h, d] = sum(e: do[t, h, e] * s[b, t, h, d, e]) * scale
+            dq_ptrs = dq_ptr + t * dq_stride_0 + h * dq_stride_1 + d * dq_stride_2
+            dg = tl.exp(g.to(tl.float32))
+            read_plus_total = read * dg + total * k.to(tl.float32)
+            tl.store(dq_ptrs, (read_plus_total * scale).to(T), t_mask & d_mask)
+        if HAS_DQ:
+            dg = tl.exp(g.to(tl.float32))
+            read_plus_total = read * dg + total * k.to(tl.float32)
+            probe += tl.sum(tl.where(t_mask & d_mask, read_plus_total, 0.0), 1, keep_dims=True)
+        q = keys_slot[2].load(LAYOUT)
+        if HAS_DK:
+            # dk[t, h, d] = sum(e: dold * v[t, h, e])
+            dk_ptrs = dk_ptr + t * dk_stride_0 + h * dk_stride_1 + d * dk_stride_2
+            tl.store(dk_ptrs, (read_2 + total_2 * scale * q.to(tl.float32)).to(T), t_mask & d_mask)
+        if HAS_DK:
+            read_term = tl.where(t_mask & d_mask, read_2 + total_2 * scale * q.to(tl.float32), 0.0)
+            probe += tl.sum(read_term, 1, keep_dims=True)
+        product *= tl.exp2(logs * -1)
+        if HAS_DG:
+            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+            dg_ptrs = dg_ptr + t * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
+            product_plus_read = product + read * scale * q.to(tl.float32)
+            dg = tl.exp(g.to(tl.float32))
+            tl.store(dg_ptrs, product_plus_read * dg, t_mask & d_mask)
+        if HAS_DG:
+            product_plus_read = product + read * scale * q.to(tl.float32)
+            probe += tl.sum(tl.where(t_mask & d_mask, product_plus_read, 0.0), 1, keep_dims=True)
+        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            hopper.release(checkpoints, block)
+            g_at = kl.clipped_rows(
+                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            k_at = kl.clipped_rows(
+                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            q_at = kl.clipped_rows(
+                q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (g_desc, k_desc, q_desc), (g_at, k_at, q_at))
+            hopper.tma_load(
+                checkpoints, block + SLOTS, (s_checkpoints_2_desc, ds_checkpoints_desc),
+                ((tile, 0, (block + SLOTS) * BLOCK), (tile, 0, (block + SLOTS) * BLOCK))
+            )
+    is_redone_3_index = cu // tile_t + b + chunk
+
+    # A dot spreads NaN and infinity to steps that never see them, so a later launch redoes such a chunk.
+    is_redone_3_ptrs = is_redone_3_ptr + is_redone_3_index * is_redone_3_stride_0 + h * is_redone_3_stride_1
+    is_redone_3_mask = is_redone_3_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    is_redone_3_mask &= tile_t != 0
+    tl.store(is_redone_3_ptrs, kl.has_nonfinite(probe).to(tl.int32), is_redone_3_mask)
+    hopper.close_ring(values)
+    hopper.close_ring(keys)
+    hopper.close_ring(checkpoints)
+
+
+@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def gated_linear_attention_backward_checkpointed_chunks_redo(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, cu_ptr, dq_ptr, dk_ptr, dg_ptr, is_redone_3_ptr, s_checkpoints_2_ptr,
+    ds_checkpoints_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    is_redone_3_stride_0, is_redone_3_stride_1,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    h_tiles, D, E, tile_t, checkers, points, N, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr,
+    USED_E: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr, HAS_DG: tl.constexpr,
+    BLOCK_T: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dq, dk, dg."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                in_range, "gated_linear_attention_backward: 'cu' must start at 0, never decrease and end at or below N"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // h_tiles
+    h = pid % h_tiles
+    d = tl.arange(0, BLOCK_D).to(INT)[:, None]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N):
+            if HAS_DQ:
+                # dq[t, h, d] = sum(e: do[t, h, e] * s[b, t, h, d, e]) * scale
+                dq_ptrs = dq_ptr + row * dq_stride_0 + h * dq_stride_1 + d * dq_stride_2
+                tl.store(dq_ptrs, tl.cast(0.0, tl.float32).to(T), d_mask)
+            if HAS_DK:
+                # dk[t, h, d] = sum(e: dold * v[t, h, e])
+                dk_ptrs = dk_ptr + row * dk_stride_0 + h * dk_stride_1 + d * dk_stride_2
+                tl.store(dk_ptrs, tl.cast(0.0, tl.float32).to(T), d_mask)
+            if HAS_DG:
+                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                dg_ptrs = dg_ptr + row * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
+                tl.store(dg_ptrs, tl.cast(0.0, tl.float32), d_mask)
+        return
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    is_redone_3_index_2 = cu // tile_t + b + tl.cast(0, tl.int32)
+    is_redone_3_ptrs_2 = is_redone_3_ptr + is_redone_3_index_2 * is_redone_3_stride_0 + h * is_redone_3_stride_1
+    if kl.are_all_zero(is_redone_3_ptrs_2, is_redone_3_stride_0, tiles):
+        return
+    for chunk in range(0, tiles):
+        is_redone_3_index = cu // tile_t + b + chunk
+        is_redone_3_ptrs = is_redone_3_ptr + is_redone_3_index * is_redone_3_stride_0 + h * is_redone_3_stride_1
+        is_redone_3_index_test = is_redone_3_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        is_redone_3 = tl.load(is_redone_3_ptrs, is_redone_3_index_test & (tile_t != 0), other=0).to(INT)
+        if is_redone_3 > 0:
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + is_redone_3_index * s_checkpoints_2_stride_0 + h * s_checkpoints_2_stride_1
+                + e * s_checkpoints_2_stride_2 + d * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_mask = d_mask & e_mask & is_redone_3_index_test & (tile_t != 0)
+            s_checkpoints_2 = tl.load(s_checkpoints_2_ptrs, s_checkpoints_2_mask).to(tl.float32)
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + is_redone_3_index * ds_checkpoints_stride_0 + h * ds_checkpoints_stride_1
+                + e * ds_checkpoints_stride_2 + d * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_mask = d_mask & e_mask & is_redone_3_index_test & (tile_t != 0)
+            ds_checkpoints = tl.load(ds_checkpoints_ptrs, ds_checkpoints_mask).to(tl.float32)
+            for t_4 in range(first, end):
+                t_2 = t_4.to(INT)
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                s = s_checkpoints_2
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+                ds = ds_checkpoints
+                for t_3 in range(first, t_2):
+                    t = t_3.to(INT)
+
+                    # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                    g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                    # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                    k = tl.load(k_ptrs, d_mask).to(tl.float32)
+                    v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+                    v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+                    # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                    old = tl.exp(g) * s
+
+                    # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                    s_next = old + k * v
+                    s = s_next
+                for step in range(t_2 + 1, end):
+                    t = (end - 1 - (step - (t_2 + 1))).to(INT)
+
+                    # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+                    do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                    do = tl.load(do_ptrs, e_mask).to(tl.float32)
+                    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                    q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                    # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                    g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                    # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+                    dold = ds + do * scale * q
+
+                    # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+                    ds_next = dold * tl.exp(g)
+                    ds = ds_next
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t_2 * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                k_ptrs = k_ptr + t_2 * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+                v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e * v_stride_2
+                v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+                # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+                do_ptrs = do_ptr + t_2 * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                do = tl.load(do_ptrs, e_mask).to(tl.float32)
+                q_ptrs = q_ptr + t_2 * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = tl.exp(g) * s
+
+                # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
+                s_next = old + k * v
+
+                # dq[t, h, d] = sum(e: do[t, h, e] * s[b, t, h, d, e]) * scale
+                total = tl.sum(tl.where(e_mask, do * s_next, 0.0), 1, keep_dims=True)
+
+                # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+                dold = ds + do * scale * q
+
+                # dk[t, h, d] = sum(e: dold * v[t, h, e])
+                total_2 = tl.sum(tl.where(e_mask, dold * v, 0.0), 1, keep_dims=True)
+
+                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                total_3 = tl.sum(tl.where(e_mask, dold * s, 0.0), 1, keep_dims=True)
+                if HAS_DQ:
+                    # dq[t, h, d] = sum(e: do[t, h, e] * s[b, t, h, d, e]) * scale
+                    dq_ptrs = dq_ptr + t_2 * dq_stride_0 + h * dq_stride_1 + d * dq_stride_2
+                    tl.store(dq_ptrs, (total * scale).to(T), d_mask)
+                if HAS_DK:
+                    # dk[t, h, d] = sum(e: dold * v[t, h, e])
+                    tl.store(dk_ptr + t_2 * dk_stride_0 + h * dk_stride_1 + d * dk_stride_2, total_2.to(T), d_mask)
+                if HAS_DG:
+                    # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                    dg_ptrs = dg_ptr + t_2 * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
+                    tl.store(dg_ptrs, total_3 * tl.exp(g), d_mask)
+
+
 @triton.jit(do_not_specialize=["N", "split_t"])
 def gated_linear_attention_backward_s_scan_totals(
-    k_ptr, v_ptr, g_ptr, cu_ptr, s_parts_ptr, s_decays_ptr,
+    k_ptr, v_ptr, g_ptr, cu_ptr, s_parts_ptr, s_decays_ptr, s_exponents_ptr,
     k_stride_0, k_stride_1, k_stride_2,
     v_stride_0, v_stride_1, v_stride_2,
     g_stride_0, g_stride_1, g_stride_2,
     cu_stride_0,
     s_parts_stride_0, s_parts_stride_1, s_parts_stride_2, s_parts_stride_3, s_parts_stride_4,
     s_decays_stride_0, s_decays_stride_1, s_decays_stride_2, s_decays_stride_3, s_decays_stride_4,
+    s_exponents_stride_0, s_exponents_stride_1, s_exponents_stride_2, s_exponents_stride_3, s_exponents_stride_4,
     t_part_tiles, e_tiles, d_tiles, h_tiles, D, E, N, split_t,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Combines each part's steps into one. Writes s_parts, s_decays."""
+    """Combines each part's steps into one. Writes s_parts, s_decays, s_exponents."""
     pid = tl.program_id(0).to(INT)
     pid_d = pid // t_part_tiles // e_tiles
     b = pid_d // d_tiles // h_tiles
@@ -99,6 +2313,7 @@ def gated_linear_attention_backward_s_scan_totals(
     kl.pdl_wait(OVERLAP)
     total = tl.full((1, BLOCK_D, BLOCK_E), 0.0, tl.float32)
     decays = tl.full((1, BLOCK_D, BLOCK_E), 1, tl.float32)
+    exponents = tl.zeros((1, BLOCK_D, BLOCK_E), tl.float32)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
@@ -113,7 +2328,7 @@ def gated_linear_attention_backward_s_scan_totals(
         # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
         g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, t_mask & d_mask)
         decay = tl.broadcast_to(tl.where(t_mask, tl.exp(g), 1.0), (BLOCK_T, BLOCK_D, BLOCK_E))
-        decays *= kl.prod(decay, 0, keep_dims=True)
+        decays, exponents = kl.wide_product(decays, exponents, decay, 0)
 
         # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
         k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
@@ -133,11 +2348,16 @@ def gated_linear_attention_backward_s_scan_totals(
         + t_part * s_decays_stride_4
     )
     tl.store(tl.broadcast_to(s_decays_ptrs, (1, BLOCK_D, BLOCK_E)), decays, d_mask & e_mask)
+    s_exponents_ptrs = (
+        s_exponents_ptr + b * s_exponents_stride_0 + h * s_exponents_stride_1 + d * s_exponents_stride_2
+        + e * s_exponents_stride_3 + t_part * s_exponents_stride_4
+    )
+    tl.store(tl.broadcast_to(s_exponents_ptrs, (1, BLOCK_D, BLOCK_E)), exponents, d_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["N", "split_t", "B"])
 def gated_linear_attention_backward_s_scan(
-    k_ptr, v_ptr, g_ptr, cu_ptr, first_ptr, s_decays_ptr, s_parts_ptr, s_checkpoints_ptr,
+    k_ptr, v_ptr, g_ptr, cu_ptr, first_ptr, s_decays_ptr, s_parts_ptr, s_exponents_ptr, s_checkpoints_ptr,
     k_stride_0, k_stride_1, k_stride_2,
     v_stride_0, v_stride_1, v_stride_2,
     g_stride_0, g_stride_1, g_stride_2,
@@ -145,11 +2365,12 @@ def gated_linear_attention_backward_s_scan(
     first_stride_0, first_stride_1, first_stride_2, first_stride_3,
     s_decays_stride_0, s_decays_stride_1, s_decays_stride_2, s_decays_stride_3, s_decays_stride_4,
     s_parts_stride_0, s_parts_stride_1, s_parts_stride_2, s_parts_stride_3, s_parts_stride_4,
+    s_exponents_stride_0, s_exponents_stride_1, s_exponents_stride_2, s_exponents_stride_3, s_exponents_stride_4,
     s_checkpoints_stride_0, s_checkpoints_stride_1, s_checkpoints_stride_2, s_checkpoints_stride_3,
     t_part_tiles, e_tiles, d_tiles, h_tiles, D, E, N, split_t, B,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, OVERLAP: tl.constexpr,
     HAS_FIRST: tl.constexpr, HAS_S_PARTS: tl.constexpr, BLOCK_T_EARLIER: tl.constexpr, HAS_S_DECAYS: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    HAS_S_EXPONENTS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Each program scans a tile of steps at a time. Writes s_checkpoints."""
     pid = tl.program_id(0).to(INT)
@@ -204,7 +2425,18 @@ def gated_linear_attention_backward_s_scan(
             s_parts_t_earlier = 0.0
         s_parts_t_earlier_term = tl.where(t_earlier_mask, s_parts_t_earlier, 0.0)
         term_2 = tl.broadcast_to(s_parts_t_earlier_term, (BLOCK_T_EARLIER, BLOCK_D, BLOCK_E))
-        parts = kl.scan_affine(s, decay_2, term_2, 0, False, PARTS=True)
+        s_exponents_offset = t_earlier * s_exponents_stride_4
+        s_exponents_t_earlier_mask = t_earlier_mask & d_mask & e_mask
+        if HAS_S_EXPONENTS:
+            s_exponents_t_earlier = tl.load(
+                s_exponents_ptr + b * s_exponents_stride_0 + h * s_exponents_stride_1 + d * s_exponents_stride_2
+                + e * s_exponents_stride_3 + s_exponents_offset,
+                s_exponents_t_earlier_mask
+            )
+        else:
+            s_exponents_t_earlier = 0.0
+        exponents = tl.where(t_earlier_mask & d_mask & e_mask, s_exponents_t_earlier, 0.0)
+        parts = kl.scan_affine(s, decay_2, term_2, 0, False, exponents=exponents)
         s = kl.last_step(parts, 0, False)
 
     # for b < B, t in cu[b]..cu[b + 1]:
@@ -349,13 +2581,17 @@ def gated_linear_attention_backward_s_loop(
 
         # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
         g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
-        old = tl.exp(g) * s
 
         # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
         k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, d_mask).to(tl.float32)
         v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
         v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        old = tl.exp(g) * s
+
+        # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
         s_next = old + k * v
         s_checkpoints_index = (
             t - cu
@@ -564,13 +2800,17 @@ def gated_linear_attention_backward_checkpointed_loop(
 
             # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
             g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, h_mask & d_mask)
-            old = tl.exp(g) * s
 
             # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
             k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
             k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
             v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
             v = tl.load(v_ptrs, h_mask & e_mask).to(tl.float32)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s
+
+            # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
             s_next = old + k * v
             s_chunk_index = (
                 t - cu
@@ -617,13 +2857,9 @@ def gated_linear_attention_backward_checkpointed_loop(
             do = tl.load(do_ptrs, h_mask & e_mask).to(tl.float32)
             q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
             q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
-            dold = ds + do * scale * q
 
             # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
             g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, h_mask & d_mask)
-
-            # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
-            ds_next = dold * tl.exp(g)
             s_chunk_index = (
                 t - cu
                 & (
@@ -638,8 +2874,6 @@ def gated_linear_attention_backward_checkpointed_loop(
                 )
                 - 1
             )
-
-            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
             s_chunk_ptrs = (
                 s_chunk_ptr + s_chunk_index * s_chunk_stride_0 + b * s_chunk_stride_1 + s_chunk_offset
                 + s_chunk_offset_2 + s_chunk_offset_3
@@ -656,13 +2890,21 @@ def gated_linear_attention_backward_checkpointed_loop(
                 )
             )
             s_chunk = tl.load(s_chunk_ptrs, h_mask & d_mask & e_mask & s_chunk_index_test)
-            old = tl.exp(g) * s_chunk
 
             # state s[b, t, h, d, e] = old + k[t, h, d] * v[t, h, e] from first[b, h, d, e] ?? 0.0
             k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
             k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
             v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
             v = tl.load(v_ptrs, h_mask & e_mask).to(tl.float32)
+
+            # let dold = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * q[t, h, d]
+            dold = ds + do * scale * q
+
+            # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+            ds_next = dold * tl.exp(g)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s_chunk
 
             # dq[t, h, d] = sum(e: do[t, h, e] * s[b, t, h, d, e]) * scale
             total = tl.sum(tl.where(e_mask, do * (old + k * v), 0.0), 2, keep_dims=True)
@@ -907,7 +3149,7 @@ def gated_linear_attention_backward_s_copies_stepwise(
     INT: tl.constexpr, OVERLAP: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr, BLOCK_E: tl.constexpr,
     HAS_FIRST: tl.constexpr,
 ):
-    """Each program steps through its sequences, with the state in scratch. Writes s_copies, s_steps, dq."""
+    """Each program steps through its sequences, with the state in scratch. Writes s_copies, dq, s_steps."""
     pid = tl.program_id(0).to(INT)
     b = pid // d_tiles // h_tiles
     h = pid // d_tiles % h_tiles
@@ -949,22 +3191,6 @@ def gated_linear_attention_backward_s_copies_stepwise(
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    for e_start_2 in range(0, E, BLOCK_E):
-        e = e_start_2 + tl.arange(0, BLOCK_E).to(INT)
-        e_mask = e < E
-        s_steps_next_ptrs = (
-            s_steps_ptr + (b + (cu - 1) + 1) * s_steps_stride_0 + h * s_steps_stride_1 + d * s_steps_stride_2
-            + e * s_steps_stride_3
-        )
-        s_copies_ptrs = (
-            s_copies_ptr + b * s_copies_stride_1 + h * s_copies_stride_2 + d * s_copies_stride_3 + e * s_copies_stride_4
-        )
-        tl.store(s_steps_next_ptrs, tl.load(s_copies_ptrs, e_mask, other=0.0), e_mask)
-
-    # The program's other threads read this, or overwrite what it read.
-    tl.debug_barrier()
-
-    # for b < B, t in cu[b]..cu[b + 1]:
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     for t_2 in range(cu, cu_next):
         t = t_2.to(INT)
@@ -1028,15 +3254,14 @@ def gated_linear_attention_backward_s_copies_stepwise(
         for e_start in range(0, E, BLOCK_E):
             e = e_start + tl.arange(0, BLOCK_E).to(INT)
             e_mask = e < E
-            s_steps_next_ptrs = (
-                s_steps_ptr + (b + t + 1) * s_steps_stride_0 + h * s_steps_stride_1 + d * s_steps_stride_2
-                + e * s_steps_stride_3
+            s_steps_ptrs = (
+                s_steps_ptr + t * s_steps_stride_0 + h * s_steps_stride_1 + d * s_steps_stride_2 + e * s_steps_stride_3
             )
             s_copies_ptrs = (
-                s_copies_ptr + (t - cu + 1 & 1) * s_copies_stride_0 + b * s_copies_stride_1 + h * s_copies_stride_2
+                s_copies_ptr + (t - cu + 1 + 1 & 1) * s_copies_stride_0 + b * s_copies_stride_1 + h * s_copies_stride_2
                 + d * s_copies_stride_3 + e * s_copies_stride_4
             )
-            tl.store(s_steps_next_ptrs, tl.load(s_copies_ptrs, e_mask, other=0.0), e_mask)
+            tl.store(s_steps_ptrs, tl.load(s_copies_ptrs, e_mask, other=0.0), e_mask)
         tl.debug_barrier()
 
 
@@ -1277,15 +3502,15 @@ def gated_linear_attention_backward_stepwise(
                 ds_copies = tl.load(ds_copies_ptrs, d_mask & e_mask)
                 do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
                 do = tl.load(do_ptrs, e_mask).to(tl.float32)
-                s_steps_next_ptrs = (
-                    s_steps_ptr + (b + (t - 1) + 1) * s_steps_stride_0 + h * s_steps_stride_1 + d * s_steps_stride_2
+                s_steps_ptrs = (
+                    s_steps_ptr + t * s_steps_stride_0 + h * s_steps_stride_1 + d * s_steps_stride_2
                     + e * s_steps_stride_3
                 )
-                s_steps_next = tl.load(s_steps_next_ptrs, d_mask & e_mask)
+                s_steps = tl.load(s_steps_ptrs, d_mask & e_mask)
                 dold = ds_copies + do * scale * q
 
                 # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
-                total_acc = tl.where(e_mask, total_acc + dold * s_steps_next, total_acc)
+                total_acc = tl.where(e_mask, total_acc + dold * s_steps, total_acc)
             total = tl.sum(total_acc, 1, keep_dims=True)
             if HAS_DG:
                 # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
@@ -1316,4 +3541,4 @@ def gated_linear_attention_backward_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(gated_linear_attention_backward, DESCRIPTION, digest="3c93843ae866")
+KERNEL = runtime.Kernel(gated_linear_attention_backward, DESCRIPTION, digest="7b7d4221f7da")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear_attention_backward",
-    digest="3c93843ae866",
+    digest="7b7d4221f7da",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -46,14 +46,2594 @@ DESCRIPTION = runtime.Description(
                 " else 3 if N >> 5 >= B + 1 - 1 else 2)) - 1)"
             ),
             "N + N",
-            "B + N + 1 + 1",
             "abs(B + 1)",
         ),
     ),
     variants=(
         runtime.Variant(
+            name="checkpointed_chunks",
+            digest="74cce53cc0b2",
+            applies=(
+                "max(next_power_of_2(D), 16) <= 256"
+                " and max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) <= 65536"
+                " and max(next_power_of_2(D), 16) <= 512 and max(next_power_of_2(E), 16) <= 512"
+            ),
+            preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
+            knobs=(
+                runtime.Knob(
+                    "tile.t",
+                    (16, 32, 64, 128),
+                    (
+                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64), gpu.shared_bytes //"
+                        " (2 * (2 * max(next_power_of_2(D), 16) + 2 * max(next_power_of_2(E), 16)) * bytes_of(T))), 16)"
+                    ),
+                ),
+                runtime.Knob(
+                    "variant_1",
+                    ("chunked", "chunked_staged", "chunked_hopper"),
+                    (
+                        "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                        " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                        " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                    ),
+                    alternatives=(
+                        (
+                            "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
+                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0"
+                            " and D % 8 == 0 and aligned.v and stride1.v == 1"
+                            " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+                            " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+                            " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.e_1",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_1 == 'chunked'"
+                        " else max(fit(E, min(64, gpu.shared_bytes //"
+                        " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_1 == 'chunked_staged' else 64"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))),"
+                            " 16) if config.variant_1 == 'chunked'"
+                            " else max(fit(E, min(64, gpu.shared_bytes //"
+                            " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                            " if config.variant_1 == 'chunked_staged' else 128 if E > 64 else 64"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
+                runtime.Knob("loads_1", ("pointers", "tma"), "'pointers'", group="_1"),
+                runtime.Knob(
+                    "warps_1",
+                    (2, 4, 8, 16),
+                    (
+                        "(8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
+                        " if config.variant_1 == 'chunked'"
+                        " else (8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
+                        " if config.variant_1 == 'chunked_staged' else 4"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "stages_1",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_1 == 'chunked'"
+                        " else (2 if 3 * tile.t * (max(next_power_of_2(D), 16) + tile.e_1) * bytes_of(T) <="
+                        " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T) else 1)"
+                        " if config.variant_1 == 'chunked_staged'"
+                        " else max(min((gpu.shared_bytes - 2048 - tile.e_1 // 64 * 64 * max(next_power_of_2(D), 16) *"
+                        " bytes_of(T_OR_F32)) // (tile.t * tile.e_1 * bytes_of(T) + 4 *"
+                        " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4) * 4 + tile.t *"
+                        " max(next_power_of_2(D), 16) * bytes_of(T)), 3), 1)"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "variant_2",
+                    ("chunked", "chunked_staged", "chunked_hopper"),
+                    (
+                        "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                        " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                        " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                    ),
+                    alternatives=(
+                        (
+                            "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
+                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0"
+                            " and D % 8 == 0 and aligned.do and stride1.do == 1"
+                            " and describable(256, stride3.do, bytes.do) and stride2.do * bytes.do % 16 == 0"
+                            " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                            " and (span.do * bytes.do >= 262144 or gpu.capability <= 90)"
+                            " and (not want_dv or aligned.dv and stride1.dv == 1 and E > 0"
+                            " and describable(256, stride3.dv, bytes.dv) and stride2.dv * bytes.dv % 16 == 0"
+                            " and (span.dv + 256 * stride3.dv) * bytes.dv < 17179869184"
+                            " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90))"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.e_2",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_2 == 'chunked'"
+                        " else max(fit(E, min(64, gpu.shared_bytes //"
+                        " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_2 == 'chunked_staged' else 64"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))),"
+                            " 16) if config.variant_2 == 'chunked'"
+                            " else max(fit(E, min(64, gpu.shared_bytes //"
+                            " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                            " if config.variant_2 == 'chunked_staged' else 128 if E > 64 else 64"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob("overlap_2", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_2"),
+                runtime.Knob("loads_2", ("pointers", "tma"), "'pointers'", group="_2"),
+                runtime.Knob(
+                    "warps_2",
+                    (2, 4, 8, 16),
+                    (
+                        "(8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
+                        " if config.variant_2 == 'chunked'"
+                        " else (8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
+                        " if config.variant_2 == 'chunked_staged' else 4"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'chunked'"
+                        " else (2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e_2 + 64) * bytes_of(T) <="
+                        " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T) else 1)"
+                        " if config.variant_2 == 'chunked_staged'"
+                        " else max(min((gpu.shared_bytes - 2048 - tile.e_2 // 64 *"
+                        " (tile.t * 64 * bytes_of(T) + 64 * max(next_power_of_2(D), 16) * bytes_of(T_OR_F32))) //"
+                        " (tile.t * tile.e_2 * bytes_of(T) + 4 *"
+                        " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) // 4) * 4 + tile.t *"
+                        " max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) *"
+                        " bytes_of(T) + tile.t * tile.t * bytes_of(T)), 3), 1)"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.d",
+                    (16, 32, 64, 128),
+                    "fit(max(next_power_of_2(D), 16), 16 if max(next_power_of_2(E), 16) * bytes_of(T) > 512 else 32)",
+                ),
+                runtime.Knob("warps", (4, 8), "4"),
+                runtime.Knob("stages", (1, 2, 3), "1"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob("loads", ("pointers", "tma"), "'pointers'"),
+            ),
+            estimate=(
+                "(0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_1 + estimate.part2_chunked_1 +"
+                " estimate.part0_chunked_1 + 4 * estimate.part4_chunked_1 + bytes_of(T) * estimate.part4_chunked_1 +"
+                " estimate.part5_chunked_1 + estimate.part6_chunked_1) / rate.memory,"
+                " (0.0 + estimate.part7_chunked_1 + float(estimate.part2_chunked_1) *"
+                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part7_chunked_1 +"
+                " float(4 * estimate.part4_chunked_1 * tiles(E, tile.e_1)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(bytes_of(T) * estimate.part4_chunked_1 * tiles(E, tile.e_1)) *"
+                " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) + float(estimate.part5_chunked_1)"
+                " * max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) + float(estimate.part6_chunked_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0)) / rate.l2,"
+                " float(estimate.part8_chunked_1 * cdiv(estimate.part3_chunked_1, tile.t)) *"
+                " (estimate.part10_chunked_1 + estimate.part11_chunked_1) / rate.clock,"
+                " max(float(estimate.part8_chunked_1) /"
+                " max(min(min(rate.registers / (min(estimate.part9_chunked_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part3_chunked_1, tile.t)) *"
+                " ((600.0 / float(config.stages_1) + 150.0) * fitted.scan_chunks_latency + 350.0 *"
+                " fitted.scan_inline_latency + estimate.part11_chunked_1 + estimate.part10_chunked_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) if config.variant_1 == 'chunked'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_1 +"
+                " estimate.part0_chunked_staged_1 + 4 * estimate.part2_chunked_staged_1 + bytes_of(T) *"
+                " estimate.part2_chunked_staged_1 + estimate.part4_chunked_staged_1) / rate.memory,"
+                " (0.0 + estimate.part5_chunked_staged_1 + estimate.part5_chunked_staged_1 +"
+                " (estimate.part6_chunked_staged_1 if abs(estimate.part6_chunked_staged_1) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part2_chunked_staged_1)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(bytes_of(T) * estimate.part2_chunked_staged_1) *"
+                " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part4_chunked_staged_1)) / rate.l2, estimate.part7_chunked_staged_1 *"
+                " (estimate.part9_chunked_staged_1 + estimate.part10_chunked_staged_1) / rate.clock,"
+                " max(estimate.part7_chunked_staged_1 /"
+                " max(min(min(rate.registers / (min(estimate.part8_chunked_staged_1, 255.0) *"
+                " float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part10_chunked_staged_1 +"
+                " estimate.part9_chunked_staged_1 * 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_1 +"
+                " estimate.part12_chunked_staged_1 + estimate.part0_chunked_staged_1 +"
+                " estimate.part13_chunked_staged_1 + estimate.part14_chunked_staged_1 +"
+                " estimate.part4_chunked_staged_1) / rate.memory,"
+                " (0.0 + estimate.part15_chunked_staged_1 + float(estimate.part12_chunked_staged_1) *"
+                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part15_chunked_staged_1 +"
+                " float(estimate.part13_chunked_staged_1) * max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+                " float(estimate.part14_chunked_staged_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part4_chunked_staged_1 * tiles(E, tile.e_1))) / rate.l2,"
+                " float(estimate.part16_chunked_staged_1 * cdiv(estimate.part1_chunked_staged_1, tile.t)) *"
+                " (estimate.part18_chunked_staged_1 + estimate.part19_chunked_staged_1) / rate.clock,"
+                " max(float(estimate.part16_chunked_staged_1) /"
+                " max(min(min(rate.registers / (min(estimate.part17_chunked_staged_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part1_chunked_staged_1, tile.t)) *"
+                " ((600.0 / float(config.stages_1) + 150.0) * fitted.scan_chunks_latency +"
+                " estimate.part19_chunked_staged_1 + estimate.part18_chunked_staged_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))"
+                " if config.variant_1 == 'chunked_staged'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part5_chunked_hopper_1, estimate.part8_chunked_hopper_1,"
+                " estimate.part9_chunked_hopper_1 *"
+                " (estimate.part13_chunked_hopper_1 + estimate.part14_chunked_hopper_1) / rate.clock,"
+                " max(estimate.part9_chunked_hopper_1 /"
+                " max(min(min(rate.registers / (min(estimate.part12_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part15_chunked_hopper_1), 32.0), 1.0), 1.0) *"
+                " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part14_chunked_hopper_1 +"
+                " estimate.part13_chunked_hopper_1 * 1.0) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_1 != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part5_chunked_hopper_1, estimate.part8_chunked_hopper_1,"
+                " estimate.part9_chunked_hopper_1 *"
+                " (estimate.part17_chunked_hopper_1 + estimate.part14_chunked_hopper_1) / rate.clock,"
+                " max(estimate.part9_chunked_hopper_1 /"
+                " max(min(min(rate.registers / (min(estimate.part16_chunked_hopper_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0) * (1.0 * (950.0 * fitted.scan_fetched_factors_latency +"
+                " estimate.part14_chunked_hopper_1 + estimate.part17_chunked_hopper_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_1 == 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_1 +"
+                " estimate.part19_chunked_hopper_1 + estimate.part0_chunked_hopper_1 +"
+                " estimate.part20_chunked_hopper_1 + estimate.part21_chunked_hopper_1 +"
+                " estimate.part4_chunked_hopper_1) / rate.memory,"
+                " (0.0 + estimate.part22_chunked_hopper_1 + float(estimate.part19_chunked_hopper_1) *"
+                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part22_chunked_hopper_1 +"
+                " float(estimate.part20_chunked_hopper_1) * max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+                " float(estimate.part21_chunked_hopper_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part4_chunked_hopper_1 * tiles(E, tile.e_1))) / rate.l2,"
+                " float(estimate.part23_chunked_hopper_1 * cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
+                " (estimate.part25_chunked_hopper_1 + estimate.part26_chunked_hopper_1) / rate.clock,"
+                " max(float(estimate.part23_chunked_hopper_1) /"
+                " max(min(min(rate.registers / (min(estimate.part24_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part15_chunked_hopper_1), 1.0), 1.0), 1.0 +"
+                " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
+                " (150.0 * fitted.scan_hopper_latency + estimate.part26_chunked_hopper_1 +"
+                " estimate.part25_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_2 +"
+                " (estimate.part2_chunked_2 if given.dlast else 0) + estimate.part0_chunked_2 +"
+                " estimate.part4_chunked_2 + bytes_of(T) * estimate.part5_chunked_2 + 4 * estimate.part5_chunked_2 +"
+                " bytes_of(T) * estimate.part5_chunked_2 + (estimate.part4_chunked_2 if want_dv else 0) +"
+                " estimate.part6_chunked_2 + estimate.part7_chunked_2) / rate.memory,"
+                " (0.0 + estimate.part8_chunked_2 + float(estimate.part2_chunked_2 if given.dlast else 0) *"
+                " estimate.part9_chunked_2 + estimate.part8_chunked_2 + float(estimate.part4_chunked_2) *"
+                " estimate.part10_chunked_2 + estimate.part11_chunked_2 +"
+                " float(4 * estimate.part5_chunked_2 * tiles(E, tile.e_2)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part11_chunked_2 +"
+                " float(estimate.part4_chunked_2 if want_dv else 0) * estimate.part10_chunked_2 +"
+                " float(estimate.part6_chunked_2) * estimate.part9_chunked_2 + float(estimate.part7_chunked_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0)) / rate.l2,"
+                " float(estimate.part12_chunked_2 * cdiv(estimate.part3_chunked_2, tile.t)) *"
+                " (estimate.part14_chunked_2 + estimate.part16_chunked_2) / rate.clock,"
+                " max(float(estimate.part12_chunked_2) /"
+                " max(min(min(rate.registers / (min(estimate.part13_chunked_2, 255.0) *"
+                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part3_chunked_2, tile.t)) *"
+                " ((600.0 / float(config.stages_2) + 450.0) * fitted.scan_chunks_latency + 950.0 *"
+                " fitted.scan_inline_latency + estimate.part16_chunked_2 + estimate.part14_chunked_2 *"
+                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock)) if config.variant_2 == 'chunked'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_2 +"
+                " estimate.part0_chunked_staged_2 + bytes_of(T) * estimate.part2_chunked_staged_2 + 4 *"
+                " estimate.part2_chunked_staged_2 + bytes_of(T) * estimate.part2_chunked_staged_2 +"
+                " estimate.part5_chunked_staged_2) / rate.memory,"
+                " (0.0 + estimate.part6_chunked_staged_2 + estimate.part6_chunked_staged_2 +"
+                " estimate.part7_chunked_staged_2 +"
+                " (estimate.part8_chunked_staged_2 if abs(estimate.part8_chunked_staged_2) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part2_chunked_staged_2)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part7_chunked_staged_2 +"
+                " float(estimate.part5_chunked_staged_2)) / rate.l2, estimate.part9_chunked_staged_2 *"
+                " (estimate.part11_chunked_staged_2 + estimate.part13_chunked_staged_2) / rate.clock,"
+                " max(estimate.part9_chunked_staged_2 /"
+                " max(min(min(rate.registers / (min(estimate.part10_chunked_staged_2, 255.0) *"
+                " float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * (1550.0 * fitted.scan_factors_latency + estimate.part13_chunked_staged_2 +"
+                " estimate.part11_chunked_staged_2 * 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_2 +"
+                " (estimate.part15_chunked_staged_2 if given.dlast else 0) + estimate.part0_chunked_staged_2 +"
+                " estimate.part16_chunked_staged_2 + (estimate.part16_chunked_staged_2 if want_dv else 0) +"
+                " estimate.part17_chunked_staged_2 + estimate.part18_chunked_staged_2 +"
+                " estimate.part5_chunked_staged_2) / rate.memory,"
+                " (0.0 + estimate.part19_chunked_staged_2 +"
+                " float(estimate.part15_chunked_staged_2 if given.dlast else 0) * estimate.part20_chunked_staged_2 +"
+                " estimate.part19_chunked_staged_2 + float(estimate.part16_chunked_staged_2) *"
+                " estimate.part21_chunked_staged_2 + float(estimate.part16_chunked_staged_2 if want_dv else 0) *"
+                " estimate.part21_chunked_staged_2 + float(estimate.part17_chunked_staged_2) *"
+                " estimate.part20_chunked_staged_2 + float(estimate.part18_chunked_staged_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part5_chunked_staged_2 * tiles(E, tile.e_2))) / rate.l2,"
+                " float(estimate.part22_chunked_staged_2 * cdiv(estimate.part1_chunked_staged_2, tile.t)) *"
+                " (estimate.part24_chunked_staged_2 + estimate.part25_chunked_staged_2) / rate.clock,"
+                " max(float(estimate.part22_chunked_staged_2) /"
+                " max(min(min(rate.registers / (min(estimate.part23_chunked_staged_2, 255.0) *"
+                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part1_chunked_staged_2, tile.t)) *"
+                " ((600.0 / float(config.stages_2) + 450.0) * fitted.scan_chunks_latency +"
+                " estimate.part25_chunked_staged_2 + estimate.part24_chunked_staged_2 *"
+                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock))"
+                " if config.variant_2 == 'chunked_staged'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part6_chunked_hopper_2, estimate.part10_chunked_hopper_2,"
+                " estimate.part11_chunked_hopper_2 *"
+                " (estimate.part15_chunked_hopper_2 + estimate.part17_chunked_hopper_2) / rate.clock,"
+                " max(estimate.part11_chunked_hopper_2 /"
+                " max(min(min(rate.registers / (min(estimate.part14_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part18_chunked_hopper_2), 32.0), 1.0), 1.0) *"
+                " (1.0 * (1550.0 * fitted.scan_factors_latency + estimate.part17_chunked_hopper_2 +"
+                " estimate.part15_chunked_hopper_2 * 1.0) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_2 != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part6_chunked_hopper_2, estimate.part10_chunked_hopper_2,"
+                " estimate.part11_chunked_hopper_2 *"
+                " (estimate.part20_chunked_hopper_2 + estimate.part17_chunked_hopper_2) / rate.clock,"
+                " max(estimate.part11_chunked_hopper_2 /"
+                " max(min(min(rate.registers / (min(estimate.part19_chunked_hopper_2, 255.0) *"
+                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0) * (1.0 * (1550.0 * fitted.scan_fetched_factors_latency +"
+                " estimate.part17_chunked_hopper_2 + estimate.part20_chunked_hopper_2 *"
+                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_2 == 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_2 +"
+                " (estimate.part22_chunked_hopper_2 if given.dlast else 0) + estimate.part0_chunked_hopper_2 +"
+                " estimate.part23_chunked_hopper_2 + (estimate.part23_chunked_hopper_2 if want_dv else 0) +"
+                " estimate.part24_chunked_hopper_2 + estimate.part25_chunked_hopper_2 +"
+                " estimate.part5_chunked_hopper_2) / rate.memory,"
+                " (0.0 + estimate.part26_chunked_hopper_2 +"
+                " float(estimate.part22_chunked_hopper_2 if given.dlast else 0) * estimate.part27_chunked_hopper_2 +"
+                " estimate.part26_chunked_hopper_2 + float(estimate.part23_chunked_hopper_2) *"
+                " estimate.part28_chunked_hopper_2 + float(estimate.part23_chunked_hopper_2 if want_dv else 0) *"
+                " estimate.part28_chunked_hopper_2 + float(estimate.part24_chunked_hopper_2) *"
+                " estimate.part27_chunked_hopper_2 + float(estimate.part25_chunked_hopper_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part5_chunked_hopper_2 * tiles(E, tile.e_2))) / rate.l2,"
+                " float(estimate.part29_chunked_hopper_2 * cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
+                " (estimate.part31_chunked_hopper_2 + estimate.part32_chunked_hopper_2) / rate.clock,"
+                " max(float(estimate.part29_chunked_hopper_2) /"
+                " max(min(min(rate.registers / (min(estimate.part30_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part18_chunked_hopper_2), 1.0), 1.0), 1.0 +"
+                " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
+                " (450.0 * fitted.scan_hopper_latency + estimate.part32_chunked_hopper_2 +"
+                " estimate.part31_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part9, estimate.part17, estimate.part18 * (estimate.part21 + estimate.part22) /"
+                " rate.clock, max(estimate.part18 /"
+                " max(min(min(rate.registers / (min(estimate.part20, 255.0) * float(config.warps * gpu.warp_size)),"
+                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * ((600.0 + float(max(next_power_of_2(D), 16)) / float(tile.d) * 1200.0) *"
+                " fitted.scan_rows_latency + estimate.part22 + estimate.part21 * max(4.0 / float(config.warps), 1.0))"
+                " + 600.0) / rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part9, estimate.part17, estimate.part18 * (estimate.part25 + estimate.part22) /"
+                " rate.clock, max(estimate.part18 /"
+                " max(min(min(rate.registers / (min(estimate.part24, 255.0) * float(8 * gpu.warp_size)), rate.threads"
+                " / float(8 * gpu.warp_size)), 1.0), 1.0), 1.0) *"
+                " (1.0 * ((600.0 + float(max(next_power_of_2(D), 16)) / float(estimate.part23) * 1200.0) *"
+                " fitted.scan_fetched_rows_latency + estimate.part22 + estimate.part25 * 1.0) + 600.0) / rate.clock)"
+                " if B + 1 > 1 and config.loads == 'tma' else 0.0) + (fitted.nest_launch + 600.0) / rate.clock)"
+            ),
+            terms=(
+                ("T_OR_F32", "'bf16' if T == 'bf16' else 'f32'"),
+                ("aligned.s_checkpoints_2", "True"),
+                ("bytes.s_checkpoints_2", "bytes_of(T_OR_F32)"),
+                ("stride4.s_checkpoints_2", "H * E * D if N // tile.t + (B + 1 - 1) > 1 else 0"),
+                ("stride3.s_checkpoints_2", "E * D if H > 1 else 0"),
+                ("stride2.s_checkpoints_2", "D if E > 1 else 0"),
+                ("stride1.s_checkpoints_2", "1 if D > 1 else 0"),
+                ("span.s_checkpoints_2", "(N // tile.t + (B + 1 - 1)) * H * E * D"),
+                ("aligned.ds_checkpoints", "True"),
+                ("bytes.ds_checkpoints", "bytes_of(T_OR_F32)"),
+                ("stride4.ds_checkpoints", "H * E * D if N // tile.t + (B + 1 - 1) > 1 else 0"),
+                ("stride3.ds_checkpoints", "E * D if H > 1 else 0"),
+                ("stride2.ds_checkpoints", "D if E > 1 else 0"),
+                ("stride1.ds_checkpoints", "1 if D > 1 else 0"),
+                ("span.ds_checkpoints", "(N // tile.t + (B + 1 - 1)) * H * E * D"),
+                ("estimate.part0_chunked_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_1", "B * H * E * D"),
+                ("estimate.part2_chunked_1", "4 * min(estimate.part1_chunked_1, B * H * D * E) if given.first else 0"),
+                ("estimate.part3_chunked_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part4_chunked_1", "min(B * H * D * estimate.part3_chunked_1, N * H * D)"),
+                ("estimate.part5_chunked_1", "bytes_of(T) * min(B * H * E * estimate.part3_chunked_1, N * H * E)"),
+                (
+                    "estimate.part6_chunked_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part1_chunked_1 * cdiv(estimate.part3_chunked_1, tile.t),"
+                        " (N // tile.t + (B + 1 - 1)) * H * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part7_chunked_1",
+                    "float(estimate.part0_chunked_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
+                ),
+                ("estimate.part8_chunked_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
+                (
+                    "estimate.part9_chunked_1",
+                    (
+                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t * tile.e_1 + 3 * tile.t *"
+                        " tile.t + 3 * tile.t * max(next_power_of_2(D), 16)) / float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part10_chunked_1",
+                    (
+                        "(float(tile.t * tile.e_1 * 18 + 3 * max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16)) * fitted.scan_chunks_issue +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 12) * fitted.scan_inline_issue + 4.0 *"
+                        " max(estimate.part9_chunked_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
+                        " rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part11_chunked_1",
+                    (
+                        "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t * tile.e_1 * max(next_power_of_2(D), 16) + 4"
+                        " * tile.t * tile.t * max(next_power_of_2(D), 16)) / rate.mma"
+                    ),
+                ),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_chunks_latency", "2.0"),
+                ("fitted.scan_inline_latency", "3.0"),
+                ("fitted.scan_chunks_issue", "1.2"),
+                ("fitted.scan_inline_issue", "2.0"),
+                ("estimate.part0_chunked_staged_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_staged_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_staged_1", "min(B * H * D * estimate.part1_chunked_staged_1, N * H * D)"),
+                ("estimate.part3_chunked_staged_1", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part4_chunked_staged_1",
+                    (
+                        "4 * estimate.part3_chunked_staged_1 * H *"
+                        " max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) + bytes_of(T) *"
+                        " estimate.part3_chunked_staged_1 * H * tile.t * max(next_power_of_2(D), 16)"
+                    ),
+                ),
+                ("estimate.part5_chunked_staged_1", "float(estimate.part0_chunked_staged_1 * tiles(H, 1)) * 8.0"),
+                (
+                    "estimate.part6_chunked_staged_1",
+                    (
+                        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_staged_1), float(N * H) *"
+                        " float(D))"
+                    ),
+                ),
+                (
+                    "estimate.part7_chunked_staged_1",
+                    "float(cdiv(tiles(estimate.part3_chunked_staged_1, 1) * tiles(H, 1), gpu.sms))",
+                ),
+                (
+                    "estimate.part8_chunked_staged_1",
+                    (
+                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
+                        " float(4 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part9_chunked_staged_1",
+                    (
+                        "(float(tile.t * max(next_power_of_2(D), 16) * 12) * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part8_chunked_staged_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part10_chunked_staged_1",
+                    "float(4 * tile.t * tile.t * max(next_power_of_2(D), 16)) / rate.mma",
+                ),
+                ("estimate.part11_chunked_staged_1", "B * H * E * D"),
+                (
+                    "estimate.part12_chunked_staged_1",
+                    "4 * min(estimate.part11_chunked_staged_1, B * H * D * E) if given.first else 0",
+                ),
+                (
+                    "estimate.part13_chunked_staged_1",
+                    "bytes_of(T) * min(B * H * E * estimate.part1_chunked_staged_1, N * H * E)",
+                ),
+                (
+                    "estimate.part14_chunked_staged_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part11_chunked_staged_1 *"
+                        " cdiv(estimate.part1_chunked_staged_1, tile.t), estimate.part3_chunked_staged_1 * H * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part15_chunked_staged_1",
+                    "float(estimate.part0_chunked_staged_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
+                ),
+                ("estimate.part16_chunked_staged_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
+                (
+                    "estimate.part17_chunked_staged_1",
+                    (
+                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t * tile.e_1) /"
+                        " float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part18_chunked_staged_1",
+                    (
+                        "(float(tile.t * tile.e_1 * 18 + 3 * max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16)) * fitted.scan_chunks_issue + 4.0 *"
+                        " max(estimate.part17_chunked_staged_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part19_chunked_staged_1",
+                    (
+                        "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t * tile.e_1 * max(next_power_of_2(D), 16)) /"
+                        " rate.mma"
+                    ),
+                ),
+                ("fitted.scan_factors_latency", "2.0"),
+                ("fitted.scan_factors_issue", "2.0"),
+                ("estimate.part0_chunked_hopper_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_hopper_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_hopper_1", "min(B * H * D * estimate.part1_chunked_hopper_1, N * H * D)"),
+                ("estimate.part3_chunked_hopper_1", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part4_chunked_hopper_1",
+                    (
+                        "4 * estimate.part3_chunked_hopper_1 * H *"
+                        " max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) + bytes_of(T) *"
+                        " estimate.part3_chunked_hopper_1 * H * tile.t * max(next_power_of_2(D), 16)"
+                    ),
+                ),
+                (
+                    "estimate.part5_chunked_hopper_1",
+                    (
+                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_1 + estimate.part0_chunked_hopper_1 +"
+                        " 4 * estimate.part2_chunked_hopper_1 + bytes_of(T) * estimate.part2_chunked_hopper_1 +"
+                        " estimate.part4_chunked_hopper_1) / rate.memory"
+                    ),
+                ),
+                ("estimate.part6_chunked_hopper_1", "float(estimate.part0_chunked_hopper_1 * tiles(H, 1)) * 8.0"),
+                (
+                    "estimate.part7_chunked_hopper_1",
+                    (
+                        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_1), float(N * H) *"
+                        " float(D))"
+                    ),
+                ),
+                (
+                    "estimate.part8_chunked_hopper_1",
+                    (
+                        "(0.0 + estimate.part6_chunked_hopper_1 + estimate.part6_chunked_hopper_1 +"
+                        " (estimate.part7_chunked_hopper_1"
+                        " if abs(estimate.part7_chunked_hopper_1) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part2_chunked_hopper_1)) *"
+                        " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                        " float(bytes_of(T) * estimate.part2_chunked_hopper_1) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
+                        " float(estimate.part4_chunked_hopper_1)) / rate.l2"
+                    ),
+                ),
+                (
+                    "estimate.part9_chunked_hopper_1",
+                    "float(cdiv(tiles(estimate.part3_chunked_hopper_1, 1) * tiles(H, 1), gpu.sms))",
+                ),
+                ("estimate.part10_chunked_hopper_1", "float(tile.t * max(next_power_of_2(D), 16) * 12)"),
+                (
+                    "estimate.part11_chunked_hopper_1",
+                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
+                ),
+                (
+                    "estimate.part12_chunked_hopper_1",
+                    "32.0 + estimate.part11_chunked_hopper_1 / float(4 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part13_chunked_hopper_1",
+                    (
+                        "(estimate.part10_chunked_hopper_1 * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part12_chunked_hopper_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part14_chunked_hopper_1",
+                    "float(4 * tile.t * tile.t * max(next_power_of_2(D), 16)) / rate.mma",
+                ),
+                ("estimate.part15_chunked_hopper_1", "rate.threads / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part16_chunked_hopper_1",
+                    "32.0 + estimate.part11_chunked_hopper_1 / float(config.warps_1 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part17_chunked_hopper_1",
+                    (
+                        "(estimate.part10_chunked_hopper_1 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part16_chunked_hopper_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                ("estimate.part18_chunked_hopper_1", "B * H * E * D"),
+                (
+                    "estimate.part19_chunked_hopper_1",
+                    "4 * min(estimate.part18_chunked_hopper_1, B * H * D * E) if given.first else 0",
+                ),
+                (
+                    "estimate.part20_chunked_hopper_1",
+                    "bytes_of(T) * min(B * H * E * estimate.part1_chunked_hopper_1, N * H * E)",
+                ),
+                (
+                    "estimate.part21_chunked_hopper_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part18_chunked_hopper_1 *"
+                        " cdiv(estimate.part1_chunked_hopper_1, tile.t), estimate.part3_chunked_hopper_1 * H * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part22_chunked_hopper_1",
+                    "float(estimate.part0_chunked_hopper_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
+                ),
+                ("estimate.part23_chunked_hopper_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
+                ("estimate.part24_chunked_hopper_1", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part25_chunked_hopper_1",
+                    (
+                        "(float(tile.t * tile.e_1 * 3 + 3 * max(next_power_of_2(D), 16) * tile.e_1) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part24_chunked_hopper_1 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part26_chunked_hopper_1",
+                    (
+                        "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t * tile.e_1 * max(next_power_of_2(D), 16)) /"
+                        " rate.mma"
+                    ),
+                ),
+                ("fitted.scan_fetched_factors_latency", "1.5"),
+                ("fitted.scan_hopper_latency", "1.1"),
+                ("fitted.scan_fetched_factors_issue", "1.5"),
+                ("fitted.scan_hopper_issue", "0.8"),
+                ("estimate.part0_chunked_2", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_2", "B * H * E * D"),
+                ("estimate.part2_chunked_2", "4 * min(estimate.part1_chunked_2, B * H * D * E)"),
+                ("estimate.part3_chunked_2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part4_chunked_2", "bytes_of(T) * min(B * H * E * estimate.part3_chunked_2, N * H * E)"),
+                ("estimate.part5_chunked_2", "min(B * H * D * estimate.part3_chunked_2, N * H * D)"),
+                ("estimate.part6_chunked_2", "estimate.part2_chunked_2 if given.first and want_dfirst else 0"),
+                (
+                    "estimate.part7_chunked_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part1_chunked_2 * cdiv(estimate.part3_chunked_2, tile.t),"
+                        " (N // tile.t + (B + 1 - 1)) * H * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part8_chunked_2",
+                    "float(estimate.part0_chunked_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0",
+                ),
+                ("estimate.part9_chunked_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
+                ("estimate.part10_chunked_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
+                (
+                    "estimate.part11_chunked_2",
+                    (
+                        "float(bytes_of(T) * estimate.part5_chunked_2 * tiles(E, tile.e_2)) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
+                    ),
+                ),
+                ("estimate.part12_chunked_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
+                (
+                    "estimate.part13_chunked_2",
+                    (
+                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t * tile.e_2 + 3 * tile.t *"
+                        " tile.t + 3 * tile.t * max(next_power_of_2(D), 16)) / float(config.warps_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part14_chunked_2",
+                    (
+                        "(float(tile.t * tile.e_2 * 24 + 3 * max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16) * 2) * fitted.scan_chunks_issue +"
+                        " float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 51) *"
+                        " fitted.scan_inline_issue + 4.0 * max(estimate.part13_chunked_2 - 255.0, 0.0) *"
+                        " float(config.warps_2 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part15_chunked_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part16_chunked_2",
+                    (
+                        "float(estimate.part15_chunked_2 * tile.e_2 * (2 * max(next_power_of_2(D), 16) + tile.t) +"
+                        " estimate.part15_chunked_2 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t * tile.t *"
+                        " max(next_power_of_2(D), 16)) / rate.mma"
+                    ),
+                ),
+                ("estimate.part0_chunked_staged_2", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_staged_2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_staged_2", "min(B * H * D * estimate.part1_chunked_staged_2, N * H * D)"),
+                ("estimate.part3_chunked_staged_2", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part4_chunked_staged_2",
+                    "bytes_of(T) * estimate.part3_chunked_staged_2 * H * tile.t * max(next_power_of_2(D), 16)",
+                ),
+                (
+                    "estimate.part5_chunked_staged_2",
+                    (
+                        "4 * estimate.part3_chunked_staged_2 * H *"
+                        " max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) +"
+                        " estimate.part4_chunked_staged_2 + estimate.part4_chunked_staged_2 + bytes_of(T) *"
+                        " estimate.part3_chunked_staged_2 * H * tile.t * tile.t"
+                    ),
+                ),
+                ("estimate.part6_chunked_staged_2", "float(estimate.part0_chunked_staged_2 * tiles(H, 1)) * 8.0"),
+                (
+                    "estimate.part7_chunked_staged_2",
+                    (
+                        "float(bytes_of(T) * estimate.part2_chunked_staged_2) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part8_chunked_staged_2",
+                    (
+                        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_staged_2), float(N * H) *"
+                        " float(D))"
+                    ),
+                ),
+                (
+                    "estimate.part9_chunked_staged_2",
+                    "float(cdiv(tiles(estimate.part3_chunked_staged_2, 1) * tiles(H, 1), gpu.sms))",
+                ),
+                (
+                    "estimate.part10_chunked_staged_2",
+                    (
+                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
+                        " float(4 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part11_chunked_staged_2",
+                    (
+                        "(float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 51) *"
+                        " fitted.scan_factors_issue + 4.0 * max(estimate.part10_chunked_staged_2 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part12_chunked_staged_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part13_chunked_staged_2",
+                    (
+                        "float(estimate.part12_chunked_staged_2 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t *"
+                        " tile.t * max(next_power_of_2(D), 16)) / rate.mma"
+                    ),
+                ),
+                ("estimate.part14_chunked_staged_2", "B * H * E * D"),
+                ("estimate.part15_chunked_staged_2", "4 * min(estimate.part14_chunked_staged_2, B * H * D * E)"),
+                (
+                    "estimate.part16_chunked_staged_2",
+                    "bytes_of(T) * min(B * H * E * estimate.part1_chunked_staged_2, N * H * E)",
+                ),
+                (
+                    "estimate.part17_chunked_staged_2",
+                    "estimate.part15_chunked_staged_2 if given.first and want_dfirst else 0",
+                ),
+                (
+                    "estimate.part18_chunked_staged_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part14_chunked_staged_2 *"
+                        " cdiv(estimate.part1_chunked_staged_2, tile.t), estimate.part3_chunked_staged_2 * H * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part19_chunked_staged_2",
+                    "float(estimate.part0_chunked_staged_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0",
+                ),
+                ("estimate.part20_chunked_staged_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
+                ("estimate.part21_chunked_staged_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
+                ("estimate.part22_chunked_staged_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
+                (
+                    "estimate.part23_chunked_staged_2",
+                    (
+                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t * tile.e_2) /"
+                        " float(config.warps_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part24_chunked_staged_2",
+                    (
+                        "(float(tile.t * tile.e_2 * 24 + 3 * max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16) * 2) * fitted.scan_chunks_issue + 4.0 *"
+                        " max(estimate.part23_chunked_staged_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part25_chunked_staged_2",
+                    (
+                        "float(estimate.part12_chunked_staged_2 * tile.e_2 *"
+                        " (2 * max(next_power_of_2(D), 16) + tile.t)) / rate.mma"
+                    ),
+                ),
+                ("estimate.part0_chunked_hopper_2", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_hopper_2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_hopper_2", "min(B * H * D * estimate.part1_chunked_hopper_2, N * H * D)"),
+                ("estimate.part3_chunked_hopper_2", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part4_chunked_hopper_2",
+                    "bytes_of(T) * estimate.part3_chunked_hopper_2 * H * tile.t * max(next_power_of_2(D), 16)",
+                ),
+                (
+                    "estimate.part5_chunked_hopper_2",
+                    (
+                        "4 * estimate.part3_chunked_hopper_2 * H *"
+                        " max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) +"
+                        " estimate.part4_chunked_hopper_2 + estimate.part4_chunked_hopper_2 + bytes_of(T) *"
+                        " estimate.part3_chunked_hopper_2 * H * tile.t * tile.t"
+                    ),
+                ),
+                (
+                    "estimate.part6_chunked_hopper_2",
+                    (
+                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_2 + estimate.part0_chunked_hopper_2 +"
+                        " bytes_of(T) * estimate.part2_chunked_hopper_2 + 4 * estimate.part2_chunked_hopper_2 +"
+                        " bytes_of(T) * estimate.part2_chunked_hopper_2 + estimate.part5_chunked_hopper_2) /"
+                        " rate.memory"
+                    ),
+                ),
+                ("estimate.part7_chunked_hopper_2", "float(estimate.part0_chunked_hopper_2 * tiles(H, 1)) * 8.0"),
+                (
+                    "estimate.part8_chunked_hopper_2",
+                    (
+                        "float(bytes_of(T) * estimate.part2_chunked_hopper_2) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part9_chunked_hopper_2",
+                    (
+                        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_2), float(N * H) *"
+                        " float(D))"
+                    ),
+                ),
+                (
+                    "estimate.part10_chunked_hopper_2",
+                    (
+                        "(0.0 + estimate.part7_chunked_hopper_2 + estimate.part7_chunked_hopper_2 +"
+                        " estimate.part8_chunked_hopper_2 +"
+                        " (estimate.part9_chunked_hopper_2"
+                        " if abs(estimate.part9_chunked_hopper_2) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part2_chunked_hopper_2)) *"
+                        " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part8_chunked_hopper_2 +"
+                        " float(estimate.part5_chunked_hopper_2)) / rate.l2"
+                    ),
+                ),
+                (
+                    "estimate.part11_chunked_hopper_2",
+                    "float(cdiv(tiles(estimate.part3_chunked_hopper_2, 1) * tiles(H, 1), gpu.sms))",
+                ),
+                (
+                    "estimate.part12_chunked_hopper_2",
+                    "float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 51)",
+                ),
+                (
+                    "estimate.part13_chunked_hopper_2",
+                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
+                ),
+                (
+                    "estimate.part14_chunked_hopper_2",
+                    "32.0 + estimate.part13_chunked_hopper_2 / float(4 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part15_chunked_hopper_2",
+                    (
+                        "(estimate.part12_chunked_hopper_2 * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part14_chunked_hopper_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part16_chunked_hopper_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part17_chunked_hopper_2",
+                    (
+                        "float(estimate.part16_chunked_hopper_2 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t *"
+                        " tile.t * max(next_power_of_2(D), 16)) / rate.mma"
+                    ),
+                ),
+                ("estimate.part18_chunked_hopper_2", "rate.threads / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part19_chunked_hopper_2",
+                    "32.0 + estimate.part13_chunked_hopper_2 / float(config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part20_chunked_hopper_2",
+                    (
+                        "(estimate.part12_chunked_hopper_2 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part19_chunked_hopper_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                ("estimate.part21_chunked_hopper_2", "B * H * E * D"),
+                ("estimate.part22_chunked_hopper_2", "4 * min(estimate.part21_chunked_hopper_2, B * H * D * E)"),
+                (
+                    "estimate.part23_chunked_hopper_2",
+                    "bytes_of(T) * min(B * H * E * estimate.part1_chunked_hopper_2, N * H * E)",
+                ),
+                (
+                    "estimate.part24_chunked_hopper_2",
+                    "estimate.part22_chunked_hopper_2 if given.first and want_dfirst else 0",
+                ),
+                (
+                    "estimate.part25_chunked_hopper_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part21_chunked_hopper_2 *"
+                        " cdiv(estimate.part1_chunked_hopper_2, tile.t), estimate.part3_chunked_hopper_2 * H * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part26_chunked_hopper_2",
+                    "float(estimate.part0_chunked_hopper_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0",
+                ),
+                ("estimate.part27_chunked_hopper_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
+                ("estimate.part28_chunked_hopper_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
+                ("estimate.part29_chunked_hopper_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
+                ("estimate.part30_chunked_hopper_2", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part31_chunked_hopper_2",
+                    (
+                        "(float(tile.t * tile.e_2 * 5 + 3 * max(next_power_of_2(D), 16) * tile.e_2) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part30_chunked_hopper_2 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part32_chunked_hopper_2",
+                    (
+                        "float(estimate.part16_chunked_hopper_2 * tile.e_2 *"
+                        " (2 * max(next_power_of_2(D), 16) + tile.t)) / rate.mma"
+                    ),
+                ),
+                ("estimate.part0", "4 * min(B, B + 1)"),
+                ("estimate.part1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part3",
+                    (
+                        "bytes_of(T_OR_F32) * min(B * H * D * E * cdiv(estimate.part1, tile.t), estimate.part2 * H * E"
+                        " * D)"
+                    ),
+                ),
+                ("estimate.part4", "min(B * H * D * estimate.part1, N * H * D)"),
+                ("estimate.part5", "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)"),
+                ("estimate.part6", "bytes_of(T) * estimate.part4 if want_dq else 0"),
+                ("estimate.part7", "bytes_of(T) * estimate.part4 if want_dk else 0"),
+                ("estimate.part8", "4 * estimate.part4 if want_dg else 0"),
+                (
+                    "estimate.part9",
+                    (
+                        "fitted.scan_dram * float(estimate.part0 + estimate.part0 + estimate.part3 + estimate.part3 +"
+                        " 4 * estimate.part4 + bytes_of(T) * estimate.part4 + estimate.part5 + estimate.part5 +"
+                        " bytes_of(T) * estimate.part4 + estimate.part6 + estimate.part7 + estimate.part8) /"
+                        " rate.memory"
+                    ),
+                ),
+                ("estimate.part10", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
+                (
+                    "estimate.part11",
+                    "float(estimate.part3) * max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0)",
+                ),
+                (
+                    "estimate.part12",
+                    "4.0 * min(float(B * H) * float(D) * float(estimate.part1), float(N * H) * float(D))",
+                ),
+                ("estimate.part13", "max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0)"),
+                ("estimate.part14", "max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"),
+                ("estimate.part15", "float(bytes_of(T) * estimate.part4) * estimate.part14"),
+                (
+                    "estimate.part16",
+                    "float(estimate.part5) * max(32.0 / float(bytes_of(T) * max(next_power_of_2(E), 16)), 1.0)",
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "(0.0 + estimate.part10 + estimate.part10 + estimate.part11 + estimate.part11 +"
+                        " (estimate.part12 if abs(estimate.part12) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part4)) * estimate.part13 + estimate.part15 + estimate.part16 +"
+                        " estimate.part16 + estimate.part15 + float(estimate.part6) * estimate.part14 +"
+                        " float(estimate.part7) * estimate.part14 +"
+                        " ((estimate.part12 if want_dg else 0.0)"
+                        " if abs(estimate.part12 if want_dg else 0.0) >= 4.611686018427388e+18"
+                        " else float(estimate.part8)) * estimate.part13) / rate.l2"
+                    ),
+                ),
+                ("estimate.part18", "float(cdiv(tiles(estimate.part2, 1) * tiles(H, 1), gpu.sms))"),
+                ("estimate.part19", "float(tile.t * max(next_power_of_2(D), 16) * 84 + 12 * tile.t * tile.t * 2)"),
+                (
+                    "estimate.part20",
+                    (
+                        "32.0 + float(tile.t) * (float(tile.t) * 3.0 + float(tile.d * 2)) /"
+                        " float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "(estimate.part19 * fitted.scan_rows_issue + 4.0 * max(estimate.part20 - 255.0, 0.0) *"
+                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t *"
+                        " (2 * max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) + 2 * tile.t *"
+                        " (max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)))) / rate.mma"
+                    ),
+                ),
+                ("estimate.part23", "min(max(next_power_of_2(D), 16), 64)"),
+                (
+                    "estimate.part24",
+                    (
+                        "32.0 + float(tile.t) * (float(tile.t) * 3.0 + float(estimate.part23 * 2)) /"
+                        " float(8 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "(estimate.part19 * fitted.scan_fetched_rows_issue + 4.0 * max(estimate.part24 - 255.0, 0.0) *"
+                        " float(8 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("fitted.scan_rows_latency", "6.0"),
+                ("fitted.scan_fetched_rows_latency", "2.0"),
+                ("fitted.scan_rows_issue", "6.0"),
+                ("fitted.scan_fetched_rows_issue", "1.5"),
+                ("scan.plan", "0"),
+                ("invariance.batch", "N + H + B"),
+                ("invariance.is_requested", "False"),
+            ),
+            legal=(
+                "tile.d <= max(next_power_of_2(D), 16)",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+                (
+                    "config.loads != 'tma' or gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                    " and max(next_power_of_2(D), 16) >= 64 and max(next_power_of_2(E), 16) >= 64 and D % 8 == 0"
+                    " and N > 0 and H > 0 and E > 0 and D > 0 and aligned.v and stride1.v == 1"
+                    " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+                    " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+                    " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.do and stride1.do == 1"
+                    " and describable(256, stride3.do, bytes.do) and stride2.do * bytes.do % 16 == 0"
+                    " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                    " and (span.do * bytes.do >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
+                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
+                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.k and stride1.k == 1"
+                    " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                    " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+                    " and (gpu.shared_bytes - 32768 - (tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t *"
+                    " max(next_power_of_2(E), 16) * bytes_of(T))) //"
+                    " max(tile.t * min(max(next_power_of_2(D), 16), 64) * 4 + tile.t *"
+                    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + tile.t *"
+                    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + max(next_power_of_2(E), 16) *"
+                    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32) + max(next_power_of_2(E), 16) *"
+                    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32), 1) >= 1"
+                ),
+                "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) <= 256",
+                "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) * max(tile.e_2, tile.t) <= 65536",
+                "config.variant_2 != 'chunked' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'chunked' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'chunked_staged' or max(next_power_of_2(D), 16) <= 256",
+                "config.variant_2 != 'chunked_staged' or max(next_power_of_2(D), 16) * max(tile.e_2, tile.t) <= 65536",
+                "config.variant_2 != 'chunked_staged' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'chunked_staged' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256"
+                    " and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
+                    " and max(cdiv(N, max(B, 1)), 0) > 0 and D % 8 == 0 and aligned.do and stride1.do == 1"
+                    " and describable(256, stride3.do, bytes.do) and stride2.do * bytes.do % 16 == 0"
+                    " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                    " and (span.do * bytes.do >= 262144 or gpu.capability <= 90)"
+                    " and (not want_dv or aligned.dv and stride1.dv == 1 and E > 0"
+                    " and describable(256, stride3.dv, bytes.dv) and stride2.dv * bytes.dv % 16 == 0"
+                    " and (span.dv + 256 * stride3.dv) * bytes.dv < 17179869184"
+                    " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90))"
+                ),
+                (
+                    "config.variant_2 != 'chunked_hopper'"
+                    " or config.stages_2 * (tile.t * tile.e_2 * bytes_of(T) + 4 *"
+                    " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) // 4) * 4 + tile.t *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) +"
+                    " tile.t * tile.t * bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.e_2 // 64 *"
+                    " (tile.t * 64 * bytes_of(T) + 64 * max(next_power_of_2(D), 16) * bytes_of(T_OR_F32))"
+                ),
+                (
+                    "config.variant_2 != 'chunked_hopper'"
+                    " or max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) <= 1024"
+                ),
+                "config.variant_2 != 'chunked_hopper' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'chunked_hopper' or config.loads_2 != 'tma' or gpu.capability == 90"
+                    " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
+                    " and D > 0 and aligned.q and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                    " and stride2.q * bytes.q % 16 == 0 and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
+                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
+                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.k and stride1.k == 1"
+                    " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                    " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90)"
+                    " and 12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8 *"
+                    " config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1) >= 1"
+                ),
+                "config.variant_2 != 'chunked_hopper' or tile.e_2 == 64 or tile.e_2 == 128",
+                "config.variant_2 != 'chunked_hopper' or config.warps_2 == 4 or config.warps_2 == 8",
+                "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) <= 256",
+                "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * max(tile.e_1, tile.t) <= 65536",
+                "config.variant_1 != 'chunked' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'chunked' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'chunked_staged' or max(next_power_of_2(D), 16) <= 256",
+                "config.variant_1 != 'chunked_staged' or max(next_power_of_2(D), 16) * max(tile.e_1, tile.t) <= 65536",
+                "config.variant_1 != 'chunked_staged' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'chunked_staged' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256"
+                    " and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
+                    " and max(cdiv(N, max(B, 1)), 0) > 0 and D % 8 == 0 and aligned.v and stride1.v == 1"
+                    " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+                    " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+                    " and (span.v * bytes.v >= 262144 or gpu.capability <= 90)"
+                ),
+                (
+                    "config.variant_1 != 'chunked_hopper'"
+                    " or config.stages_1 * (tile.t * tile.e_1 * bytes_of(T) + 4 *"
+                    " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4) * 4 + tile.t *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.e_1 // 64 * 64 *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T_OR_F32)"
+                ),
+                (
+                    "config.variant_1 != 'chunked_hopper'"
+                    " or max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) <= 1024"
+                ),
+                "config.variant_1 != 'chunked_hopper' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'chunked_hopper' or config.loads_1 != 'tma' or gpu.capability == 90"
+                    " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
+                    " and D > 0 and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
+                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
+                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
+                    " and 12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8 *"
+                    " config.warps_1 * 4, 1) >= 1"
+                ),
+                "config.variant_1 != 'chunked_hopper' or tile.e_1 == 64 or tile.e_1 == 128",
+                "config.variant_1 != 'chunked_hopper' or config.warps_1 == 4 or config.warps_1 == 8",
+            ),
+            sensible=(
+                "tile.t <= max(2 * fit(max(cdiv(N, max(B, 1)), 0), 128), 16)",
+                (
+                    "tile.t * (2 * max(next_power_of_2(D), 16) + 2 * max(next_power_of_2(E), 16)) * bytes_of(T) <="
+                    " gpu.shared_bytes"
+                ),
+                "config.variant_2 != 'chunked' or tile.e_2 <= max(next_power_of_2(E), 16)",
+                "config.variant_2 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                (
+                    "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_2 + tile.t *"
+                    " (tile.t + tile.e_2) <= 160 * config.warps_2 * gpu.warp_size"
+                ),
+                (
+                    "config.variant_2 != 'chunked' or (config.stages_2 - 1) * tile.t *"
+                    " (max(next_power_of_2(D), 16) * 2 + tile.e_2) * bytes_of(T) <= gpu.shared_bytes -"
+                    " max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
+                ),
+                "config.variant_2 != 'chunked' or config.loads_2 == 'pointers'",
+                "config.variant_2 != 'chunked_staged' or tile.e_2 <= max(next_power_of_2(E), 16)",
+                (
+                    "config.variant_2 != 'chunked_staged'"
+                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)"
+                ),
+                (
+                    "config.variant_2 != 'chunked_staged'"
+                    " or max(next_power_of_2(D), 16) * tile.e_2 + tile.t * (tile.t + tile.e_2) <= 160 * config.warps_2"
+                    " * gpu.warp_size"
+                ),
+                (
+                    "config.variant_2 != 'chunked_staged'"
+                    " or (config.stages_2 - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e_2 + 64) *"
+                    " bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
+                ),
+                "config.variant_2 != 'chunked_staged' or config.loads_2 == 'pointers'",
+                "config.variant_2 != 'chunked_hopper' or tile.e_2 <= (128 if E > 64 else 64)",
+                "config.variant_2 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+                "config.variant_1 != 'chunked' or tile.e_1 <= max(next_power_of_2(E), 16)",
+                "config.variant_1 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                (
+                    "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_1 + tile.t *"
+                    " (tile.t + tile.e_1) <= 160 * config.warps_1 * gpu.warp_size"
+                ),
+                (
+                    "config.variant_1 != 'chunked' or (config.stages_1 - 1) * tile.t *"
+                    " (max(next_power_of_2(D), 16) + tile.e_1) * bytes_of(T) <= gpu.shared_bytes -"
+                    " max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
+                ),
+                "config.variant_1 != 'chunked' or config.loads_1 == 'pointers'",
+                "config.variant_1 != 'chunked_staged' or tile.e_1 <= max(next_power_of_2(E), 16)",
+                (
+                    "config.variant_1 != 'chunked_staged'"
+                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)"
+                ),
+                (
+                    "config.variant_1 != 'chunked_staged'"
+                    " or max(next_power_of_2(D), 16) * tile.e_1 + tile.t * (tile.t + tile.e_1) <= 160 * config.warps_1"
+                    " * gpu.warp_size"
+                ),
+                (
+                    "config.variant_1 != 'chunked_staged'"
+                    " or (config.stages_1 - 1) * tile.t * (max(next_power_of_2(D), 16) + tile.e_1) * bytes_of(T) <="
+                    " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
+                ),
+                "config.variant_1 != 'chunked_staged' or config.loads_1 == 'pointers'",
+                "config.variant_1 != 'chunked_hopper' or tile.e_1 <= (128 if E > 64 else 64)",
+                "config.variant_1 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "s_checkpoints_2",
+                    "T_OR_F32",
+                    ("N // tile.t + (B + 1 - 1)", "H", "E", "D"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "ds_checkpoints",
+                    "T_OR_F32",
+                    ("N // tile.t + (B + 1 - 1)", "H", "E", "D"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "chunk_vectors_chunked_staged_1",
+                    "f32",
+                    (
+                        "N // tile.t + (B + 1 - 1)",
+                        "H",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64)",
+                        "1",
+                    ),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_key_chunked_staged_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_vectors_chunked_hopper_1",
+                    "f32",
+                    (
+                        "N // tile.t + (B + 1 - 1)",
+                        "H",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64)",
+                        "1",
+                    ),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_key_chunked_hopper_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "is_redone_chunked_hopper_1",
+                    "i32",
+                    ("B", "H", "cdiv(E, 64)"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_vectors_2_chunked_staged_2",
+                    "f32",
+                    (
+                        "N // tile.t + (B + 1 - 1)",
+                        "H",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64)",
+                        "1",
+                    ),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_query_chunked_staged_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_key_2_chunked_staged_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_chunked_staged_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_vectors_2_chunked_hopper_2",
+                    "f32",
+                    (
+                        "N // tile.t + (B + 1 - 1)",
+                        "H",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64)",
+                        "1",
+                    ),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_query_chunked_hopper_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_key_2_chunked_hopper_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_chunked_hopper_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "is_redone_2_chunked_hopper_2",
+                    "i32",
+                    ("B", "H", "cdiv(E, 64)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor("is_redone_3", "i32", ("N // tile.t + (B + 1 - 1)", "H"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "gated_linear_attention_backward_s_chunked",
+                    programs="tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1) if config.variant_1 == 'chunked' else 0",
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("k", "v", "g", "cu", "first", "s_checkpoints_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e_1)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.e_1",
+                        "divides(tile.e_1, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t",
+                        "config.stages_1",
+                        "dtype(T_OR_F32)",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "gpu.reuses_registers",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_s_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_staged'"
+                        " and B + 1 > 1 else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("k", "g", "cu", "chunk_vectors_chunked_staged_1", "chunk_key_chunked_staged_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)", "tile.t", "D", "B", "N", "dtype(call.int)", "config.overlap_1", "tile.t",
+                        "max(next_power_of_2(D), 16)", "min(max(next_power_of_2(D), 16), 32)", "0", "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_s_chunked_staged",
+                    programs=(
+                        "tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1) if config.variant_1 == 'chunked_staged' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "k", "v", "g", "cu", "first", "s_checkpoints_2", "chunk_vectors_chunked_staged_1",
+                        "chunk_key_chunked_staged_1",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e_1)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.e_1",
+                        "divides(tile.e_1, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t",
+                        "config.stages_1",
+                        "dtype(T_OR_F32)",
+                        "0",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "gpu.reuses_registers",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_s_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
+                        " and B + 1 > 1 and config.loads_1 != 'tma' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("k", "g", "cu", "chunk_vectors_chunked_hopper_1", "chunk_key_chunked_hopper_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)", "tile.t", "D", "B", "N", "dtype(call.int)", "config.overlap_1", "tile.t",
+                        "max(next_power_of_2(D), 16)", "min(max(next_power_of_2(D), 16), 32)", "0", "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_s_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
+                        " and B + 1 > 1 and config.loads_1 == 'tma' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("k", "g", "cu", "chunk_vectors_chunked_hopper_1", "chunk_key_chunked_hopper_1"),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)",
+                        "tile.t",
+                        "D",
+                        "B",
+                        "N",
+                        "min(8 * config.warps_1, 64) * 4 // config.warps_1",
+                        "config.warps_1",
+                        "dtype(call.int)",
+                        "config.overlap_1",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8"
+                            " * config.warps_1 * 4, 1), max(next_power_of_2(D), 16) // (8 * config.warps_1))"
+                        ),
+                        "tile.t",
+                        "8 * config.warps_1",
+                        "8 * config.warps_1",
+                        "max(next_power_of_2(D), 16)",
+                        "8 * config.warps_1",
+                        "0",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "8 * config.warps_1"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "g",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
+                            block=("1", "1", "tile.t", "8 * config.warps_1"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_s_chunked_hopper_chunks",
+                    programs=(
+                        "tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1) if config.variant_1 == 'chunked_hopper' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "v", "cu", "first", "is_redone_chunked_hopper_1", "chunk_vectors_chunked_hopper_1",
+                        "chunk_key_chunked_hopper_1", "s_checkpoints_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e_1)",
+                        "tiles(H, 1)",
+                        "tile.t",
+                        "E",
+                        "D",
+                        "N",
+                        "H",
+                        "dtype(T)",
+                        "config.stages_1",
+                        "tile.t",
+                        "tile.e_1",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64)",
+                        "max(next_power_of_2(D), 16)",
+                        "tile.e_1 // 64",
+                        "dtype(T_OR_F32)",
+                        "64",
+                        "config.overlap_1",
+                        "dtype(call.int)",
+                        "tile.t",
+                        "tile.e_1",
+                        "4",
+                        "max(next_power_of_2(D), 16)",
+                        "given.first",
+                        "0",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "v",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
+                            block=("1", "1", "tile.t", "tile.e_1"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_vectors_chunked_hopper_1",
+                            when="True",
+                            shape=(
+                                "(N // tile.t + (B + 1 - 1)) * H * 4",
+                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4",
+                            ),
+                            strides=("max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4", "1"),
+                            block=("4", "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_key_chunked_hopper_1",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "s_checkpoints_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
+                            strides=("E * D", "D", "1"),
+                            block=("1", "64", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_s_chunked_hopper_redo",
+                    programs="tiles(B, 1) * tiles(H, 1) * tiles(E, 64) if config.variant_1 == 'chunked_hopper' else 0",
+                    is_rare=True,
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("k", "v", "g", "cu", "first", "is_redone_chunked_hopper_1", "s_checkpoints_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, 64)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "64",
+                        "divides(64, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t",
+                        "dtype(T_OR_F32)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_ds_chunked",
+                    programs=(
+                        "(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, tile.e_2) if config.variant_2 == 'chunked' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("do", "dlast", "q", "k", "g", "cu", "dv", "dfirst", "ds_checkpoints"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, tile.e_2)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.e_2",
+                        "divides(tile.e_2, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "want_dv",
+                        "dtype(T)",
+                        "given.dlast",
+                        "config.stages_2",
+                        "dtype(T_OR_F32)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "gpu.reuses_registers",
+                        "given.first and want_dfirst",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_ds_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_staged'"
+                        " and B + 1 > 1 else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "q", "k", "g", "cu", "chunk_vectors_2_chunked_staged_2", "chunk_query_chunked_staged_2",
+                        "chunk_key_2_chunked_staged_2", "chunk_scores_chunked_staged_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "min(max(next_power_of_2(D), 16), 32)",
+                        "0",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_ds_chunked_staged",
+                    programs=(
+                        "(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, tile.e_2)"
+                        " if config.variant_2 == 'chunked_staged' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "do", "dlast", "q", "k", "g", "cu", "dv", "dfirst", "ds_checkpoints",
+                        "chunk_scores_chunked_staged_2", "chunk_query_chunked_staged_2",
+                        "chunk_vectors_2_chunked_staged_2", "chunk_key_2_chunked_staged_2",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, tile.e_2)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.e_2",
+                        "divides(tile.e_2, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "want_dv",
+                        "dtype(T)",
+                        "given.dlast",
+                        "config.stages_2",
+                        "dtype(T_OR_F32)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "0",
+                        "gpu.reuses_registers",
+                        "given.first and want_dfirst",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_ds_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
+                        " and B + 1 > 1 and config.loads_2 != 'tma' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "q", "k", "g", "cu", "chunk_vectors_2_chunked_hopper_2", "chunk_query_chunked_hopper_2",
+                        "chunk_key_2_chunked_hopper_2", "chunk_scores_chunked_hopper_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "min(max(next_power_of_2(D), 16), 32)",
+                        "0",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_ds_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
+                        " and B + 1 > 1 and config.loads_2 == 'tma' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "q", "k", "g", "cu", "chunk_vectors_2_chunked_hopper_2", "chunk_query_chunked_hopper_2",
+                        "chunk_key_2_chunked_hopper_2", "chunk_scores_chunked_hopper_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "min(8 * config.warps_2, 64) * 4 // config.warps_2",
+                        "config.warps_2",
+                        "dtype(call.int)",
+                        "config.overlap_2",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8"
+                            " * config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1),"
+                            " max(next_power_of_2(D), 16) // (8 * config.warps_2))"
+                        ),
+                        "tile.t",
+                        "8 * config.warps_2",
+                        "8 * config.warps_2",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "8 * config.warps_2",
+                        "0",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "8 * config.warps_2"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "g",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
+                            block=("1", "1", "tile.t", "8 * config.warps_2"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "8 * config.warps_2"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_ds_chunked_hopper_chunks",
+                    programs=(
+                        "tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2) if config.variant_2 == 'chunked_hopper' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "do", "dlast", "cu", "dv", "dfirst", "is_redone_2_chunked_hopper_2",
+                        "chunk_vectors_2_chunked_hopper_2", "chunk_query_chunked_hopper_2",
+                        "chunk_key_2_chunked_hopper_2", "chunk_scores_chunked_hopper_2", "ds_checkpoints",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, tile.e_2)",
+                        "tiles(H, 1)",
+                        "tile.t",
+                        "E",
+                        "D",
+                        "N",
+                        "H",
+                        "dtype(T)",
+                        "config.stages_2",
+                        "tile.t",
+                        "tile.e_2",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64)",
+                        "max(next_power_of_2(D), 16)",
+                        "tile.t",
+                        "tile.e_2 // 64",
+                        "64",
+                        "dtype(T_OR_F32)",
+                        "64",
+                        "config.overlap_2",
+                        "dtype(call.int)",
+                        "tile.t",
+                        "tile.e_2",
+                        "4",
+                        "max(next_power_of_2(D), 16)",
+                        "given.dlast",
+                        "0",
+                        "want_dv",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "given.first and want_dfirst",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "do",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.do", "16 // bytes.do", "stride3.do", "stride1.do"),
+                            block=("1", "1", "tile.t", "tile.e_2"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_vectors_2_chunked_hopper_2",
+                            when="True",
+                            shape=(
+                                "(N // tile.t + (B + 1 - 1)) * H * 4",
+                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) // 4",
+                            ),
+                            strides=(
+                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) // 4",
+                                "1",
+                            ),
+                            block=("4", "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + tile.t), 64) // 4"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_query_chunked_hopper_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_key_2_chunked_hopper_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_scores_chunked_hopper_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dv",
+                            when="want_dv",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.dv", "16 // bytes.dv", "stride3.dv", "stride1.dv"),
+                            block=("1", "1", "tile.t", "64"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "ds_checkpoints",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
+                            strides=("E * D", "D", "1"),
+                            block=("1", "64", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_ds_chunked_hopper_redo",
+                    programs=(
+                        "(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, 64) if config.variant_2 == 'chunked_hopper' else 0"
+                    ),
+                    is_rare=True,
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "do", "dlast", "q", "k", "g", "cu", "dv", "dfirst", "is_redone_2_chunked_hopper_2",
+                        "ds_checkpoints",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, 64)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "64",
+                        "divides(64, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "want_dv",
+                        "dtype(T)",
+                        "given.dlast",
+                        "dtype(T_OR_F32)",
+                        "given.first and want_dfirst",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_checkpointed_chunks_chunks",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads != 'tma'"
+                        " else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "do", "q", "k", "v", "g", "cu", "dq", "dk", "dg", "s_checkpoints_2", "ds_checkpoints",
+                        "is_redone_3",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap",
+                        "tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "dtype(T)",
+                        "max(next_power_of_2(D), 16)",
+                        "tile.d",
+                        "want_dq",
+                        "want_dk",
+                        "want_dg",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_checkpointed_chunks_chunks_2",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads == 'tma'"
+                        " else 0"
+                    ),
+                    warps="8",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "do", "q", "k", "v", "g", "cu", "dq", "dk", "dg", "is_redone_3", "s_checkpoints_2",
+                        "ds_checkpoints",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, 1)",
+                        "E",
+                        "tile.t",
+                        "D",
+                        "B",
+                        "N",
+                        "H",
+                        "min(max(next_power_of_2(D), 16), 64) * 4 // 8",
+                        "8",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap",
+                        "tile.t",
+                        "dtype(T)",
+                        "tile.t",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "min((gpu.shared_bytes - 32768 -"
+                            " (tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t *"
+                            " max(next_power_of_2(E), 16) * bytes_of(T))) //"
+                            " max(tile.t * min(max(next_power_of_2(D), 16), 64) * 4 + tile.t *"
+                            " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + tile.t *"
+                            " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + max(next_power_of_2(E), 16) *"
+                            " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32) + max(next_power_of_2(E), 16)"
+                            " * min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32), 1),"
+                            " max(next_power_of_2(D), 16) // min(max(next_power_of_2(D), 16), 64))"
+                        ),
+                        "min(max(next_power_of_2(D), 16), 64)",
+                        "dtype(T_OR_F32)",
+                        "max(next_power_of_2(E), 16)",
+                        "min(max(next_power_of_2(D), 16), 64)",
+                        "max(next_power_of_2(D), 16)",
+                        "min(max(next_power_of_2(D), 16), 64)",
+                        "want_dq",
+                        "want_dk",
+                        "want_dg",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "v",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "do",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.do", "16 // bytes.do", "stride3.do", "stride1.do"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "g",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
+                            block=("1", "1", "tile.t", "min(max(next_power_of_2(D), 16), 64)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "min(max(next_power_of_2(D), 16), 64)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "min(max(next_power_of_2(D), 16), 64)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "s_checkpoints_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
+                            strides=("E * D", "D", "1"),
+                            block=("1", "max(next_power_of_2(E), 16)", "min(max(next_power_of_2(D), 16), 64)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "ds_checkpoints",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
+                            strides=("E * D", "D", "1"),
+                            block=("1", "max(next_power_of_2(E), 16)", "min(max(next_power_of_2(D), 16), 64)"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_backward_checkpointed_chunks_redo",
+                    programs="(tiles(B, 1) + 1) * tiles(H, 1)",
+                    checkers=(
+                        "tiles(B + 1, 2 * fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) //"
+                        " 2048, 1)) * gpu.warp_size)"
+                    ),
+                    is_rare=True,
+                    warps="fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) // 2048, 1))",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "do", "q", "k", "v", "g", "cu", "dq", "dk", "dg", "is_redone_3", "s_checkpoints_2",
+                        "ds_checkpoints",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "E",
+                        "tile.t",
+                        (
+                            "tiles(B + 1, 2 * fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) //"
+                            " 2048, 1)) * gpu.warp_size)"
+                        ),
+                        "B + 1",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        (
+                            "2 * fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) // 2048, 1)) *"
+                            " gpu.warp_size"
+                        ),
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "want_dq",
+                        "dtype(T)",
+                        "want_dk",
+                        "want_dg",
+                        "tile.t",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
             name="checkpointed_loop",
-            digest="5a47bbfe058c",
+            digest="fa63bfa578d7",
             applies="next_power_of_2(E) <= 32768",
             preferred="True",
             knobs=(
@@ -127,8 +2707,10 @@ DESCRIPTION = runtime.Description(
                     "warps_1",
                     (1, 2, 4, 8, 16),
                     (
-                        "fit(16, max(launch.elements_scan_1 // 512, 1)) if config.variant_1 == 'scan'"
-                        " else fit(16, max(launch.elements_loop_1 // 512, 1))"
+                        "fit(16, max(launch.elements_scan_1 // 512, 0 // gpu.warp_size"
+                        " if 0 <= launch.elements_scan_1 else 1, 1)) if config.variant_1 == 'scan'"
+                        " else fit(16, max(launch.elements_loop_1 // 512, 2 // gpu.warp_size"
+                        " if 16 <= launch.elements_loop_1 else 1, 1))"
                     ),
                     group="_1",
                 ),
@@ -161,7 +2743,14 @@ DESCRIPTION = runtime.Description(
                         "fit(H, max(max(64 // next_power_of_2(E), 1) // tile.d, 1))",
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "fit(16, max(launch.elements // 1024, 1))"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    (
+                        "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(E) // gpu.warp_size"
+                        " if 16 * next_power_of_2(E) <= launch.elements else 1, 1))"
+                    ),
+                ),
                 runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
@@ -391,18 +2980,18 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "(0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part6_scan_1) / rate.memory, estimate.part9_scan_1 / rate.l2,"
-                " estimate.part13_scan_1, estimate.part14_scan_1) if split.t_1 > 1 else 0.0) +"
+                " overlapped(fitted.scan_dram * float(estimate.part6_scan_1) / rate.memory, estimate.part9_scan_1 /"
+                " rate.l2, estimate.part13_scan_1, estimate.part14_scan_1) if split.t_1 > 1 else 0.0) +"
                 " (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part6_scan_1 + estimate.part16_scan_1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part6_scan_1 + estimate.part16_scan_1) / rate.memory,"
                 " (estimate.part9_scan_1 + (estimate.part17_scan_1"
                 " if abs(estimate.part17_scan_1) >= 4.611686018427388e+18 else float(estimate.part16_scan_1)) *"
                 " estimate.part8_scan_1) / rate.l2, estimate.part13_scan_1, estimate.part14_scan_1))"
                 " if config.variant_1 == 'scan' else 0.0 +"
                 " (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0_loop_1 + estimate.part2_loop_1 + estimate.part0_loop_1 + 4 *"
-                " estimate.part4_loop_1 + bytes_of(T) * estimate.part4_loop_1 + estimate.part5_loop_1 +"
-                " estimate.part7_loop_1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0_loop_1 + estimate.part2_loop_1 +"
+                " estimate.part0_loop_1 + 4 * estimate.part4_loop_1 + bytes_of(T) * estimate.part4_loop_1 +"
+                " estimate.part5_loop_1 + estimate.part7_loop_1) / rate.memory,"
                 " (0.0 + estimate.part8_loop_1 + float(estimate.part2_loop_1) * estimate.part9_loop_1 +"
                 " estimate.part8_loop_1 + float(4 * estimate.part4_loop_1 * tiles(E, tile.e_1)) *"
                 " max(32.0 / float(4 * tile.d_1), 1.0) +"
@@ -416,13 +3005,13 @@ DESCRIPTION = runtime.Description(
                 " max(min(min(rate.registers / (min(estimate.part12_loop_1, 255.0) *"
                 " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
                 " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3_loop_1) * (600.0 / float(config.stages_1) + 0.0 + 0.0 / rate.mma +"
-                " estimate.part13_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))) +"
-                " (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + estimate.part2 + estimate.part0 + bytes_of(T) * estimate.part4 +"
-                " bytes_of(T) * estimate.part5 + 4 * estimate.part5 + estimate.part8 + bytes_of(T) * estimate.part5 +"
-                " bytes_of(T) * estimate.part4 + estimate.part10 + estimate.part11 + estimate.part12 + estimate.part13"
-                " + 4 * estimate.part4 + estimate.part14) / rate.memory,"
+                " (float(estimate.part3_loop_1) * ((600.0 / float(config.stages_1) + 0.0) * fitted.scan_loop_latency +"
+                " 0.0 / rate.mma + estimate.part13_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
+                " rate.clock))) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 + bytes_of(T) *"
+                " estimate.part4 + bytes_of(T) * estimate.part5 + 4 * estimate.part5 + estimate.part8 + bytes_of(T) *"
+                " estimate.part5 + bytes_of(T) * estimate.part4 + estimate.part10 + estimate.part11 + estimate.part12"
+                " + estimate.part13 + 4 * estimate.part4 + estimate.part14) / rate.memory,"
                 " (0.0 + estimate.part15 + float(estimate.part2) * estimate.part16 + estimate.part15 + estimate.part17"
                 " + estimate.part19 + (estimate.part21 if abs(estimate.part21) >= 4.611686018427388e+18"
                 " else float(4 * estimate.part5)) * estimate.part22 +"
@@ -438,8 +3027,8 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part26) / max(min(min(rate.registers /"
                 " (min(estimate.part27, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3) * (600.0 / float(config.stages) + 240.0 + 0.0 / rate.mma + estimate.part28 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
+                " (float(estimate.part3) * ((600.0 / float(config.stages) + 240.0) * fitted.scan_replay_latency + 0.0"
+                " / rate.mma + estimate.part28 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_flat_2 + estimate.part1_tokens_flat_2 *"
                 " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
@@ -592,7 +3181,7 @@ DESCRIPTION = runtime.Description(
                         " max(tile.d_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 2 *"
                         " max(tile.d_1 * tile.e_1 * tile.t_1, config.warps_1 * gpu.warp_size) +"
                         " max(tile.e_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 56 * tile.t_1 * tile.d_1 *"
-                        " tile.e_1) + 4.0 * max(estimate.part11_scan_1 - 255.0, 0.0) *"
+                        " tile.e_1) * fitted.scan_tiles_issue + 4.0 * max(estimate.part11_scan_1 - 255.0, 0.0) *"
                         " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
@@ -611,8 +3200,8 @@ DESCRIPTION = runtime.Description(
                         " float(config.warps_1 * gpu.warp_size)), rate.threads /"
                         " float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
                         " (float(cdiv(cdiv(estimate.part3_scan_1, tile.t_1), split.t_1)) *"
-                        " (600.0 / float(config.stages_1) + 200.0 + 0.0 + 0.0 / rate.mma + estimate.part12_scan_1 *"
-                        " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock"
+                        " ((600.0 / float(config.stages_1) + 200.0 + 0.0) * fitted.scan_tiles_latency + 0.0 / rate.mma"
+                        " + estimate.part12_scan_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock"
                     ),
                 ),
                 (
@@ -634,6 +3223,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_tiles_issue", "1.0"),
+                ("fitted.scan_tiles_latency", "1.5"),
                 ("launch.elements_loop_1", "tile.d_1 * tile.e_1"),
                 ("estimate.part0_loop_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_loop_1", "B * H * D * E"),
@@ -678,11 +3270,13 @@ DESCRIPTION = runtime.Description(
                         "(float(5 * max(1, config.warps_1 * gpu.warp_size) + 10 *"
                         " max(tile.d_1, config.warps_1 * gpu.warp_size) + 2 *"
                         " max(tile.d_1 * tile.e_1, config.warps_1 * gpu.warp_size) +"
-                        " max(tile.e_1, config.warps_1 * gpu.warp_size)) + 4.0 *"
+                        " max(tile.e_1, config.warps_1 * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
                         " max(estimate.part12_loop_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
                         " rate.lanes"
                     ),
                 ),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("launch.elements", "tile.h * tile.d * next_power_of_2(E)"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * H * D * E"),
@@ -733,10 +3327,12 @@ DESCRIPTION = runtime.Description(
                         "(float(2 * max(1, config.warps * gpu.warp_size) + 10 *"
                         " max(next_power_of_2(E) * tile.h * tile.d, config.warps * gpu.warp_size) + 3 *"
                         " max(next_power_of_2(E) * tile.h, config.warps * gpu.warp_size) + 13 *"
-                        " max(tile.h * tile.d, config.warps * gpu.warp_size)) + 4.0 *"
+                        " max(tile.h * tile.d, config.warps * gpu.warp_size)) * fitted.scan_replay_issue + 4.0 *"
                         " max(estimate.part27 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
+                ("fitted.scan_replay_latency", "3.0"),
+                ("fitted.scan_replay_issue", "6.0"),
                 ("launch.elements_tokens_flat_2", "tile.t_h_e_2"),
                 ("estimate.part0_tokens_flat_2", "float(min(1, B + 1) * 4)"),
                 ("estimate.part1_tokens_flat_2", "float(N * H * E * 4)"),
@@ -1380,6 +3976,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part26_looped_2", "float(estimate.part1_looped_2) * fitted.nest_dispatch / rate.clock"),
+                ("scan.plan", "1"),
                 ("invariance.batch", "N + H + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.has_atomics", "True"),
@@ -1553,6 +4150,13 @@ DESCRIPTION = runtime.Description(
                     role="scratch",
                     exists="config.variant_1 == 'scan' and split.t_1 > 1",
                 ),
+                runtime.Tensor(
+                    "s_exponents_scan_1",
+                    "f32",
+                    ("B", "H", "D", "E", "split.t_1"),
+                    role="scratch",
+                    exists="config.variant_1 == 'scan' and split.t_1 > 1",
+                ),
             ),
             launches=(
                 runtime.Launch(
@@ -1563,7 +4167,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps_1",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "v", "g", "cu", "s_parts_scan_1", "s_decays_scan_1"),
+                    tensors=("k", "v", "g", "cu", "s_parts_scan_1", "s_decays_scan_1", "s_exponents_scan_1"),
                     scalars=(),
                     values=(
                         "tiles(split.t_1, 1)", "tiles(E, tile.e_1)", "tiles(D, tile.d_1)", "tiles(H, 1)", "D", "E", "N",
@@ -1579,13 +4183,16 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps_1",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("k", "v", "g", "cu", "first", "s_decays_scan_1", "s_parts_scan_1", "s_checkpoints"),
+                    tensors=(
+                        "k", "v", "g", "cu", "first", "s_decays_scan_1", "s_parts_scan_1", "s_exponents_scan_1",
+                        "s_checkpoints",
+                    ),
                     scalars=(),
                     values=(
                         "tiles(split.t_1, 1)", "tiles(E, tile.e_1)", "tiles(D, tile.d_1)", "tiles(H, 1)", "D", "E", "N",
                         "split.t_1", "B", "dtype(call.int)", "tile.d_1", "tile.e_1", "divides(tile.e_1, E)",
-                        "config.overlap_1", "given.first", "split.t_1 > 1", "split.t_1", "split.t_1 > 1", "tile.t_1",
-                        "config.stages_1",
+                        "config.overlap_1", "given.first", "split.t_1 > 1", "split.t_1", "split.t_1 > 1",
+                        "split.t_1 > 1", "tile.t_1", "config.stages_1",
                     ),
                 ),
                 runtime.Launch(
@@ -1901,7 +4508,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="6c6eb95880d5",
+            digest="657e5b6c6e96",
             applies="next_power_of_2(E) > 32768",
             preferred="True",
             knobs=(
@@ -1912,128 +4519,123 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0_1 + estimate.part2_1 + estimate.part0_1 + 4 * estimate.part4_1 +"
-                " bytes_of(T) * estimate.part4_1 + estimate.part5_1 + estimate.part5_1 + estimate.part7_1 +"
-                " estimate.part8_1 + estimate.part9_1) / rate.memory,"
-                " (0.0 + estimate.part10_1 + float(estimate.part2_1) * 8.0 + estimate.part10_1 +"
-                " (estimate.part12_1 if abs(estimate.part12_1) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part4_1)) * 8.0 + float(bytes_of(T) * estimate.part4_1) * estimate.part13_1"
-                " + estimate.part14_1 + estimate.part14_1 +"
-                " (estimate.part16_1 if abs(estimate.part16_1) >= 4.611686018427388e+18 else float(estimate.part7_1))"
-                " * 8.0 + float(estimate.part8_1) * estimate.part13_1 +"
-                " (estimate.part17_1 if abs(estimate.part17_1) >= 4.611686018427388e+18 else float(estimate.part9_1))"
-                " * 8.0) / rate.l2, float(estimate.part18_1 * estimate.part3_1) * (estimate.part21_1 + 0.0 / rate.mma)"
-                " / rate.clock, max(float(estimate.part18_1) /"
-                " max(min(min(rate.registers / (min(estimate.part20_1, 255.0) *"
+                " overlapped(fitted.scan_dram * float(estimate.part0_1 + estimate.part2_1 + estimate.part0_1 + 4 *"
+                " estimate.part4_1 + bytes_of(T) * estimate.part4_1 + estimate.part5_1 + estimate.part5_1 +"
+                " estimate.part6_1 + estimate.part7_1) / rate.memory,"
+                " (0.0 + estimate.part8_1 + float(estimate.part2_1) * 8.0 + estimate.part8_1 +"
+                " (estimate.part11_1 if abs(estimate.part11_1) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part4_1)) * 8.0 + float(bytes_of(T) * estimate.part4_1) * estimate.part12_1"
+                " + estimate.part13_1 + estimate.part13_1 + float(estimate.part6_1) * estimate.part12_1 +"
+                " (estimate.part14_1 if abs(estimate.part14_1) >= 4.611686018427388e+18 else float(estimate.part7_1))"
+                " * 8.0) / rate.l2, float(estimate.part15_1 * estimate.part3_1) * (estimate.part18_1 + 0.0 / rate.mma)"
+                " / rate.clock, max(float(estimate.part15_1) /"
+                " max(min(min(rate.registers / (min(estimate.part17_1, 255.0) *"
                 " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
                 " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3_1) * (600.0 * (3.0 + float(estimate.part19_1) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part21_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
+                " (float(estimate.part3_1) * (600.0 * (3.0 + float(estimate.part16_1) / 4096.0) *"
+                " fitted.scan_loop_latency + 0.0 / rate.mma + estimate.part18_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
                 " (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + estimate.part2 + estimate.part0 + estimate.part4 + bytes_of(T) *"
-                " estimate.part5 + 4 * estimate.part5 + estimate.part4 + bytes_of(T) * estimate.part5 + estimate.part7"
-                " + estimate.part8 + (estimate.part4 if want_dv else 0) + estimate.part9 + estimate.part10) /"
-                " rate.memory, (0.0 + estimate.part11 + float(estimate.part2) * 8.0 + estimate.part11 +"
-                " float(estimate.part4) * estimate.part12 + estimate.part13 +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 +"
+                " estimate.part4 + bytes_of(T) * estimate.part5 + 4 * estimate.part5 + estimate.part4 + bytes_of(T) *"
+                " estimate.part5 + estimate.part6 + estimate.part7 + (estimate.part4 if want_dv else 0) +"
+                " estimate.part8 + estimate.part9) / rate.memory,"
+                " (0.0 + estimate.part10 + float(estimate.part2) * 8.0 + estimate.part10 + float(estimate.part4) *"
+                " estimate.part11 + estimate.part12 +"
                 " (estimate.part15 if abs(estimate.part15) >= 4.611686018427388e+18 else float(4 * estimate.part5)) *"
-                " 8.0 + float(estimate.part4) * estimate.part12 + estimate.part13 +"
-                " (estimate.part16 if abs(estimate.part16) >= 4.611686018427388e+18 else float(estimate.part7)) * 8.0"
-                " + float(estimate.part8) * estimate.part12 + float(estimate.part4 if want_dv else 0) *"
-                " estimate.part12 + ((estimate.part15 if want_dg else 0.0)"
-                " if abs(estimate.part15 if want_dg else 0.0) >= 4.611686018427388e+18 else float(estimate.part9)) *"
-                " 8.0 + float(estimate.part10) * 8.0) / rate.l2, float(estimate.part17 * estimate.part3) *"
+                " 8.0 + float(estimate.part4) * estimate.part11 + estimate.part12 +"
+                " (estimate.part16 if abs(estimate.part16) >= 4.611686018427388e+18 else float(estimate.part6)) * 8.0"
+                " + float(estimate.part7) * estimate.part11 + float(estimate.part4 if want_dv else 0) *"
+                " estimate.part11 + ((estimate.part15 if want_dg else 0.0)"
+                " if abs(estimate.part15 if want_dg else 0.0) >= 4.611686018427388e+18 else float(estimate.part8)) *"
+                " 8.0 + float(estimate.part9) * 8.0) / rate.l2, float(estimate.part17 * estimate.part3) *"
                 " (estimate.part20 + 0.0 / rate.mma) / rate.clock,"
                 " max(float(estimate.part17) / max(min(min(rate.registers /"
                 " (min(estimate.part19, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3) * (600.0 * (4.0 + float(estimate.part18) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part20 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock)))"
+                " (float(estimate.part3) * (600.0 * (4.0 + float(estimate.part18) / 4096.0) * fitted.scan_loop_latency"
+                " + 0.0 / rate.mma + estimate.part20 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock)))"
             ),
             terms=(
                 ("aligned.s_steps", "True"),
                 ("bytes.s_steps", "4"),
-                ("stride4.s_steps", "H * D * E if N + B + 1 > 1 else 0"),
+                ("stride4.s_steps", "H * D * E if N > 1 else 0"),
                 ("stride3.s_steps", "D * E if H > 1 else 0"),
                 ("stride2.s_steps", "E if D > 1 else 0"),
                 ("stride1.s_steps", "1 if E > 1 else 0"),
-                ("span.s_steps", "(N + B + 1) * H * D * E"),
+                ("span.s_steps", "N * H * D * E"),
                 ("estimate.part0_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_1", "B * H * D * E"),
                 ("estimate.part2_1", "4 * estimate.part1_1 if given.first else 0"),
                 ("estimate.part3_1", "max(cdiv(N, max(B, 1)), 0)"),
                 ("estimate.part4_1", "min(B * H * D * estimate.part3_1, N * H * D)"),
                 ("estimate.part5_1", "bytes_of(T) * min(B * H * E * estimate.part3_1, N * H * E)"),
-                ("estimate.part6_1", "(N + B + 1) * H"),
-                ("estimate.part7_1", "4 * min(estimate.part1_1, estimate.part6_1 * D * E)"),
-                ("estimate.part8_1", "bytes_of(T) * estimate.part4_1 if want_dq else 0"),
-                ("estimate.part9_1", "4 * min(estimate.part1_1 * estimate.part3_1, estimate.part6_1 * D * E)"),
-                ("estimate.part10_1", "float(estimate.part0_1 * tiles(H, 1) * tiles(D, 1)) * 8.0"),
-                ("estimate.part11_1", "float(B * H) * float(D)"),
+                ("estimate.part6_1", "bytes_of(T) * estimate.part4_1 if want_dq else 0"),
+                ("estimate.part7_1", "4 * min(estimate.part1_1 * estimate.part3_1, N * H * D * E)"),
+                ("estimate.part8_1", "float(estimate.part0_1 * tiles(H, 1) * tiles(D, 1)) * 8.0"),
+                ("estimate.part9_1", "float(B * H) * float(D)"),
+                ("estimate.part10_1", "float(N * H) * float(D)"),
+                ("estimate.part11_1", "4.0 * min(estimate.part9_1 * float(estimate.part3_1), estimate.part10_1)"),
+                ("estimate.part12_1", "max(32.0 / float(bytes_of(T)), 1.0)"),
+                ("estimate.part13_1", "float(estimate.part5_1 * tiles(D, 1)) * estimate.part12_1"),
                 (
-                    "estimate.part12_1",
-                    "4.0 * min(estimate.part11_1 * float(estimate.part3_1), float(N * H) * float(D))",
+                    "estimate.part14_1",
+                    "4.0 * min(estimate.part9_1 * float(E) * float(estimate.part3_1), estimate.part10_1 * float(E))",
                 ),
-                ("estimate.part13_1", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part14_1", "float(estimate.part5_1 * tiles(D, 1)) * estimate.part13_1"),
-                ("estimate.part15_1", "float(estimate.part6_1) * float(D) * float(E)"),
-                ("estimate.part16_1", "4.0 * min(estimate.part11_1 * float(E), estimate.part15_1)"),
+                ("estimate.part15_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, 1), gpu.sms)"),
                 (
-                    "estimate.part17_1",
-                    "4.0 * min(estimate.part11_1 * float(E) * float(estimate.part3_1), estimate.part15_1)",
+                    "estimate.part16_1",
+                    "11 * max(1, config.warps_1 * gpu.warp_size) + 5 * max(E, config.warps_1 * gpu.warp_size)",
                 ),
-                ("estimate.part18_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(D, 1), gpu.sms)"),
+                ("estimate.part17_1", "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)"),
                 (
-                    "estimate.part19_1",
-                    "13 * max(1, config.warps_1 * gpu.warp_size) + 5 * max(E, config.warps_1 * gpu.warp_size)",
-                ),
-                ("estimate.part20_1", "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)"),
-                (
-                    "estimate.part21_1",
+                    "estimate.part18_1",
                     (
-                        "(float(2 * estimate.part19_1) + 4.0 * max(estimate.part20_1 - 255.0, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part16_1) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part17_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * H * D * E"),
                 ("estimate.part2", "4 * estimate.part1 if given.dlast else 0"),
                 ("estimate.part3", "max(cdiv(N, max(B, 1)), 0)"),
                 ("estimate.part4", "bytes_of(T) * min(B * H * E * estimate.part3, N * H * E)"),
                 ("estimate.part5", "min(B * H * D * estimate.part3, N * H * D)"),
-                ("estimate.part6", "(N + B + 1) * H"),
-                ("estimate.part7", "4 * min(estimate.part1 * estimate.part3, estimate.part6 * D * E)"),
-                ("estimate.part8", "bytes_of(T) * estimate.part5 if want_dk else 0"),
-                ("estimate.part9", "4 * estimate.part5 if want_dg else 0"),
-                ("estimate.part10", "4 * estimate.part1 if given.first and want_dfirst else 0"),
-                ("estimate.part11", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
-                ("estimate.part12", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part13", "float(bytes_of(T) * estimate.part5) * estimate.part12"),
-                ("estimate.part14", "float(B * H) * float(D)"),
-                ("estimate.part15", "4.0 * min(estimate.part14 * float(estimate.part3), float(N * H) * float(D))"),
+                ("estimate.part6", "4 * min(estimate.part1 * estimate.part3, N * H * D * E)"),
+                ("estimate.part7", "bytes_of(T) * estimate.part5 if want_dk else 0"),
+                ("estimate.part8", "4 * estimate.part5 if want_dg else 0"),
+                ("estimate.part9", "4 * estimate.part1 if given.first and want_dfirst else 0"),
+                ("estimate.part10", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
+                ("estimate.part11", "max(32.0 / float(bytes_of(T)), 1.0)"),
+                ("estimate.part12", "float(bytes_of(T) * estimate.part5) * estimate.part11"),
+                ("estimate.part13", "float(B * H) * float(D)"),
+                ("estimate.part14", "float(N * H) * float(D)"),
+                ("estimate.part15", "4.0 * min(estimate.part13 * float(estimate.part3), estimate.part14)"),
                 (
                     "estimate.part16",
-                    (
-                        "4.0 * min(estimate.part14 * float(E) * float(estimate.part3), float(estimate.part6) *"
-                        " float(D) * float(E))"
-                    ),
+                    "4.0 * min(estimate.part13 * float(E) * float(estimate.part3), estimate.part14 * float(E))",
                 ),
                 ("estimate.part17", "cdiv(tiles(B, 1) * tiles(H, 1), gpu.sms)"),
                 (
                     "estimate.part18",
                     (
-                        "3 * max(1, config.warps * gpu.warp_size) + 7 * max(D * E, config.warps * gpu.warp_size) + 3 *"
-                        " max(E, config.warps * gpu.warp_size) + 12 * max(D, config.warps * gpu.warp_size)"
+                        "7 * max(D * E, config.warps * gpu.warp_size) + 3 * max(E, config.warps * gpu.warp_size) + 12"
+                        " * max(D, config.warps * gpu.warp_size)"
                     ),
                 ),
                 ("estimate.part19", "32.0 + 12288.0 / float(config.warps * gpu.warp_size)"),
                 (
                     "estimate.part20",
                     (
-                        "(float(2 * estimate.part18) + 4.0 * max(estimate.part19 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part18) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part19 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
+                ("scan.plan", "2"),
                 ("invariance.batch", "N + H + B"),
                 ("invariance.is_requested", "False"),
             ),
@@ -2044,7 +4646,7 @@ DESCRIPTION = runtime.Description(
                 "gpu.pdl or config.overlap_1 == 'none'",
             ),
             scratch=(
-                runtime.Tensor("s_steps", "f32", ("N + B + 1", "H", "D", "E"), role="scratch"),
+                runtime.Tensor("s_steps", "f32", ("N", "H", "D", "E"), role="scratch"),
                 runtime.Tensor("s_copies_1", "f32", ("2", "B", "H", "D", "E"), role="scratch"),
                 runtime.Tensor("ds_copies", "f32", ("2", "B", "H", "D", "E"), role="scratch"),
             ),

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="gated_linear_attention",
-    digest="d01908c3c9a0",
+    digest="629f6043cc24",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -54,7 +54,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="chunked",
-            digest="47470273990a",
+            digest="1b2cd1d48a43",
             applies="max(next_power_of_2(D), 16) <= 256",
             preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
             knobs=(
@@ -62,9 +62,6 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (16, 32, 64, 128, 256),
                     "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                    alternatives=(
-                        "max(fit(E, min(32, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                    ),
                 ),
                 runtime.Knob(
                     "tile.t",
@@ -76,14 +73,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Knob("warps", (2, 4, 8, 16), "8 if max(next_power_of_2(D), 16) * tile.e > 8192 else 4"),
-                runtime.Knob("stages", (1, 2, 3), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part1 if given.first else 0) + estimate.part0 + 4 *"
-                " estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + bytes_of(T) * estimate.part3 +"
-                " estimate.part4 + estimate.part1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
+                " estimate.part0 + 4 * estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + bytes_of(T) *"
+                " estimate.part3 + estimate.part4 + estimate.part1) / rate.memory,"
                 " (0.0 + estimate.part5 + float(estimate.part1 if given.first else 0) * estimate.part6 +"
                 " estimate.part5 + float(4 * estimate.part3 * tiles(E, tile.e)) *"
                 " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part7 + estimate.part8 +"
@@ -95,7 +92,8 @@ DESCRIPTION = runtime.Description(
                 " (min(estimate.part11, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
                 " (float(cdiv(estimate.part2, tile.t)) *"
-                " (600.0 / float(config.stages) + 450.0 + 950.0 + estimate.part14 + estimate.part12 *"
+                " ((600.0 / float(config.stages) + 450.0) * fitted.scan_chunks_latency + 950.0 *"
+                " fitted.scan_inline_latency + estimate.part14 + estimate.part12 *"
                 " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
             ),
             terms=(
@@ -127,8 +125,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part12",
                     (
                         "(float(tile.t * tile.e * 24 + 3 * max(next_power_of_2(D), 16) * tile.e + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16) * 2 + tile.t * tile.t * 16 + tile.t *"
-                        " max(next_power_of_2(D), 16) * 48) + 4.0 * max(estimate.part11 - 255.0, 0.0) *"
+                        " max(next_power_of_2(D), 16) * 2) * fitted.scan_chunks_issue +"
+                        " float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 48) *"
+                        " fitted.scan_inline_issue + 4.0 * max(estimate.part11 - 255.0, 0.0) *"
                         " float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
@@ -142,6 +141,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_chunks_latency", "2.0"),
+                ("fitted.scan_inline_latency", "3.0"),
+                ("fitted.scan_chunks_issue", "1.2"),
+                ("fitted.scan_inline_issue", "2.0"),
                 ("invariance.batch", "N + H + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "E"),
@@ -184,6 +188,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "config.overlap",
                         "2 * config.warps * gpu.warp_size",
+                        "gpu.capability == 90 and tile.e >= 64",
                         "tile.e",
                         "divides(tile.e, E)",
                         "max(next_power_of_2(D), 16)",
@@ -230,7 +235,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="chunked_staged",
-            digest="3ad890a2fab1",
+            digest="319897ffe86e",
             applies="max(next_power_of_2(D), 16) <= 256",
             preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
             knobs=(
@@ -238,9 +243,6 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (16, 32, 64, 128, 256),
                     "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                    alternatives=(
-                        "max(fit(E, min(32, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                    ),
                 ),
                 runtime.Knob(
                     "tile.t",
@@ -254,7 +256,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("warps", (2, 4, 8, 16), "8 if max(next_power_of_2(D), 16) * tile.e > 8192 else 4"),
                 runtime.Knob(
                     "stages",
-                    (1, 2, 3),
+                    (1, 2, 3, 4),
                     (
                         "2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e + 64) * bytes_of(T) <="
                         " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T) else 1"
@@ -264,8 +266,8 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + estimate.part0 + 4 * estimate.part2 + bytes_of(T) * estimate.part2"
-                " + bytes_of(T) * estimate.part2 + estimate.part5) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part0 + 4 * estimate.part2 +"
+                " bytes_of(T) * estimate.part2 + bytes_of(T) * estimate.part2 + estimate.part5) / rate.memory,"
                 " (0.0 + estimate.part6 + estimate.part6 +"
                 " (estimate.part8 if abs(estimate.part8) >= 4.611686018427388e+18 else float(4 * estimate.part2)) *"
                 " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part9 + estimate.part9 +"
@@ -273,12 +275,13 @@ DESCRIPTION = runtime.Description(
                 " rate.clock, max(estimate.part10 /"
                 " max(min(min(rate.registers / (min(estimate.part11, 255.0) * float(4 * gpu.warp_size)), rate.threads"
                 " / float(4 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
-                " (1.0 * (1550.0 + estimate.part14 + estimate.part12 * 1.0) + 600.0) / rate.clock)"
-                " if B + 1 - 1 > 0 else 0.0) + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part15 if given.first else 0) + estimate.part0 +"
-                " estimate.part16 + estimate.part16 + estimate.part15 + estimate.part5) / rate.memory,"
-                " (0.0 + estimate.part17 + float(estimate.part15 if given.first else 0) * estimate.part18 +"
-                " estimate.part17 + estimate.part19 + estimate.part19 +"
+                " (1.0 * (1550.0 * fitted.scan_factors_latency + estimate.part14 + estimate.part12 * 1.0) + 600.0) /"
+                " rate.clock) if B + 1 > 1 else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part15 if given.first else 0) +"
+                " estimate.part0 + estimate.part16 + estimate.part16 + estimate.part15 + estimate.part5) /"
+                " rate.memory, (0.0 + estimate.part17 + float(estimate.part15 if given.first else 0) * estimate.part18"
+                " + estimate.part17 + estimate.part19 + estimate.part19 +"
                 " (estimate.part20 if abs(estimate.part20) >= 4.611686018427388e+18 else float(estimate.part15)) *"
                 " estimate.part18 + float(estimate.part5 * tiles(E, tile.e))) / rate.l2,"
                 " float(estimate.part21 * cdiv(estimate.part1, tile.t)) * (estimate.part23 + estimate.part24) /"
@@ -286,8 +289,8 @@ DESCRIPTION = runtime.Description(
                 " max(min(min(rate.registers / (min(estimate.part22, 255.0) * float(config.warps * gpu.warp_size)),"
                 " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
                 " * (float(cdiv(estimate.part1, tile.t)) *"
-                " (600.0 / float(config.stages) + 450.0 + estimate.part24 + estimate.part23 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+                " ((600.0 / float(config.stages) + 450.0) * fitted.scan_chunks_latency + estimate.part24 +"
+                " estimate.part23 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
             ),
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
@@ -298,8 +301,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part5",
                     (
-                        "4 * estimate.part3 * H * max(next_power_of_2(D), 16) + estimate.part4 + estimate.part4 +"
-                        " bytes_of(T) * estimate.part3 * H * tile.t * tile.t"
+                        "4 * estimate.part3 * H * max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) +"
+                        " estimate.part4 + estimate.part4 + bytes_of(T) * estimate.part3 * H * tile.t * tile.t"
                     ),
                 ),
                 ("estimate.part6", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
@@ -323,8 +326,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part12",
                     (
-                        "(float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 48) + 4.0 *"
-                        " max(estimate.part11 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                        "(float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 48) *"
+                        " fitted.scan_factors_issue + 4.0 * max(estimate.part11 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part13", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
@@ -353,8 +357,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part23",
                     (
                         "(float(tile.t * tile.e * 24 + 3 * max(next_power_of_2(D), 16) * tile.e + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16) * 2) + 4.0 * max(estimate.part22 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        " max(next_power_of_2(D), 16) * 2) * fitted.scan_chunks_issue + 4.0 *"
+                        " max(estimate.part22 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 (
@@ -362,6 +366,11 @@ DESCRIPTION = runtime.Description(
                     "float(estimate.part13 * tile.e * (2 * max(next_power_of_2(D), 16) + tile.t)) / rate.mma",
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_factors_latency", "2.0"),
+                ("fitted.scan_chunks_latency", "2.0"),
+                ("fitted.scan_factors_issue", "2.0"),
+                ("fitted.scan_chunks_issue", "1.2"),
                 ("invariance.batch", "N + H + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "E"),
@@ -385,9 +394,14 @@ DESCRIPTION = runtime.Description(
             ),
             scratch=(
                 runtime.Tensor(
-                    "chunk_decay",
+                    "chunk_vectors",
                     "f32",
-                    ("N // tile.t + (B + 1 - 1)", "H", "max(next_power_of_2(D), 16)", "1"),
+                    (
+                        "N // tile.t + (B + 1 - 1)",
+                        "H",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64)",
+                        "1",
+                    ),
                     role="scratch",
                 ),
                 runtime.Tensor(
@@ -412,14 +426,14 @@ DESCRIPTION = runtime.Description(
             launches=(
                 runtime.Launch(
                     "gated_linear_attention_chunked_staged_factors",
-                    programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 - 1 > 0 else 0",
+                    programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("q", "k", "g", "cu", "chunk_decay", "chunk_query", "chunk_key", "chunk_scores"),
+                    tensors=("q", "k", "g", "cu", "chunk_vectors", "chunk_query", "chunk_key", "chunk_scores"),
                     scalars=(),
                     values=(
                         "tiles(H, 1)", "tile.t", "D", "B", "N", "dtype(call.int)", "config.overlap", "tile.t",
-                        "max(next_power_of_2(D), 16)", "min(max(next_power_of_2(D), 16), 32)", "dtype(T)",
+                        "max(next_power_of_2(D), 16)", "min(max(next_power_of_2(D), 16), 32)", "0", "dtype(T)",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                     ),
                 ),
@@ -430,7 +444,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "k", "v", "g", "cu", "first", "o", "last", "chunk_scores", "chunk_query", "chunk_decay",
+                        "q", "k", "v", "g", "cu", "first", "o", "last", "chunk_scores", "chunk_query", "chunk_vectors",
                         "chunk_key",
                     ),
                     scalars=("scale",),
@@ -447,6 +461,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "config.overlap",
                         "2 * config.warps * gpu.warp_size",
+                        "gpu.capability == 90 and tile.e >= 64",
                         "tile.e",
                         "divides(tile.e, E)",
                         "max(next_power_of_2(D), 16)",
@@ -482,6 +497,7 @@ DESCRIPTION = runtime.Description(
                         "given.first",
                         "config.stages",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "0",
                         "gpu.reuses_registers",
                     ),
                     options=(
@@ -492,8 +508,479 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="chunked_hopper",
+            digest="0148d02c065d",
+            applies=(
+                "max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90 and bytes_of(T) == 2 and D > 0"
+                " and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0 and aligned.v and stride1.v == 1"
+                " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+                " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+                " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.o and stride1.o == 1"
+                " and describable(256, stride3.o, bytes.o) and stride2.o * bytes.o % 16 == 0"
+                " and (span.o + 256 * stride3.o) * bytes.o < 17179869184"
+                " and (span.o * bytes.o >= 262144 or gpu.capability <= 90)"
+            ),
+            preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (64, 128),
+                    "64",
+                    alternatives=(
+                        "128 if E > 64 else 64",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.t",
+                    (16, 32, 64, 128),
+                    (
+                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64),"
+                        " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
+                        " ((max(next_power_of_2(D), 16) * 2 + tile.e + 64) * bytes_of(T))), 16)"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "max(min((gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 * bytes_of(T)) //"
+                        " (tile.t * tile.e * bytes_of(T) + 4 *"
+                        " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4) * 4 + tile.t *"
+                        " max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) *"
+                        " bytes_of(T) + tile.t * tile.t * bytes_of(T)), 3), 1)"
+                    ),
+                ),
+                runtime.Knob("warps", (4, 8), "4"),
+                runtime.Knob("loads", ("pointers", "tma"), "'pointers'"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part6, estimate.part11, estimate.part12 * (estimate.part16 + estimate.part18) /"
+                " rate.clock, max(estimate.part12 /"
+                " max(min(min(rate.registers / (min(estimate.part15, 255.0) * float(4 * gpu.warp_size)),"
+                " estimate.part19), 32.0), 1.0), 1.0) *"
+                " (1.0 * (1550.0 * fitted.scan_factors_latency + estimate.part18 + estimate.part16 * 1.0) + 600.0) /"
+                " rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part6, estimate.part11, estimate.part12 * (estimate.part21 + estimate.part18) /"
+                " rate.clock, max(estimate.part12 /"
+                " max(min(min(rate.registers / (min(estimate.part20, 255.0) * float(config.warps * gpu.warp_size)),"
+                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * (1550.0 * fitted.scan_fetched_factors_latency + estimate.part18 + estimate.part21 *"
+                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads == 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part22 if given.first else 0) +"
+                " estimate.part0 + estimate.part23 + estimate.part23 + estimate.part22 + estimate.part5) /"
+                " rate.memory, (0.0 + estimate.part24 + float(estimate.part22 if given.first else 0) * estimate.part25"
+                " + estimate.part24 + estimate.part26 + estimate.part26 +"
+                " (estimate.part27 if abs(estimate.part27) >= 4.611686018427388e+18 else float(estimate.part22)) *"
+                " estimate.part25 + float(estimate.part5 * tiles(E, tile.e))) / rate.l2,"
+                " float(estimate.part28 * cdiv(estimate.part1, tile.t)) * (estimate.part31 + estimate.part32) /"
+                " rate.clock, max(float(estimate.part28) /"
+                " max(min(min(rate.registers / (min(estimate.part30, 255.0) * float(4 * gpu.warp_size)),"
+                " estimate.part19), 1.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part1, tile.t)) *"
+                " (450.0 * fitted.scan_hopper_latency + estimate.part32 + estimate.part31 * 1.0) + 600.0) /"
+                " rate.clock)) + (fitted.nest_launch + 600.0) / rate.clock"
+            ),
+            terms=(
+                ("estimate.part0", "4 * min(B, B + 1)"),
+                ("estimate.part1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "min(B * H * D * estimate.part1, N * H * D)"),
+                ("estimate.part3", "N // tile.t + (B + 1 - 1)"),
+                ("estimate.part4", "bytes_of(T) * estimate.part3 * H * tile.t * max(next_power_of_2(D), 16)"),
+                (
+                    "estimate.part5",
+                    (
+                        "4 * estimate.part3 * H * max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) +"
+                        " estimate.part4 + estimate.part4 + bytes_of(T) * estimate.part3 * H * tile.t * tile.t"
+                    ),
+                ),
+                (
+                    "estimate.part6",
+                    (
+                        "fitted.scan_dram * float(estimate.part0 + estimate.part0 + 4 * estimate.part2 + bytes_of(T) *"
+                        " estimate.part2 + bytes_of(T) * estimate.part2 + estimate.part5) / rate.memory"
+                    ),
+                ),
+                ("estimate.part7", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
+                ("estimate.part8", "float(B * H) * float(D)"),
+                ("estimate.part9", "4.0 * min(estimate.part8 * float(estimate.part1), float(N * H) * float(D))"),
+                (
+                    "estimate.part10",
+                    (
+                        "float(bytes_of(T) * estimate.part2) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "(0.0 + estimate.part7 + estimate.part7 +"
+                        " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part2)) * max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                        " estimate.part10 + estimate.part10 + float(estimate.part5)) / rate.l2"
+                    ),
+                ),
+                ("estimate.part12", "float(cdiv(tiles(estimate.part3, 1) * tiles(H, 1), gpu.sms))"),
+                ("estimate.part13", "float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(D), 16) * 48)"),
+                ("estimate.part14", "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)"),
+                ("estimate.part15", "32.0 + estimate.part14 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part16",
+                    (
+                        "(estimate.part13 * fitted.scan_factors_issue + 4.0 * max(estimate.part15 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part17", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part18",
+                    (
+                        "float(estimate.part17 * tile.t * max(next_power_of_2(D), 16) + 16 * tile.t * tile.t *"
+                        " max(next_power_of_2(D), 16)) / rate.mma"
+                    ),
+                ),
+                ("estimate.part19", "rate.threads / float(4 * gpu.warp_size)"),
+                ("estimate.part20", "32.0 + estimate.part14 / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part21",
+                    (
+                        "(estimate.part13 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part20 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part22", "4 * min(B * H * E * D, B * H * D * E)"),
+                ("estimate.part23", "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)"),
+                ("estimate.part24", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
+                ("estimate.part25", "max(32.0 / float(4 * tile.e), 1.0)"),
+                ("estimate.part26", "float(estimate.part23) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
+                ("estimate.part27", "4.0 * min(float(B * H) * float(E) * float(D), estimate.part8 * float(E))"),
+                ("estimate.part28", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"),
+                ("estimate.part29", "2 * max(next_power_of_2(D), 16)"),
+                ("estimate.part30", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part31",
+                    (
+                        "(float(tile.t * tile.e * 4 + estimate.part29 * tile.e) * fitted.scan_hopper_issue + 4.0 *"
+                        " max(estimate.part30 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part32", "float(estimate.part17 * tile.e * (estimate.part29 + tile.t)) / rate.mma"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_factors_latency", "2.0"),
+                ("fitted.scan_fetched_factors_latency", "1.5"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_hopper_latency", "1.1"),
+                ("fitted.scan_factors_issue", "2.0"),
+                ("fitted.scan_fetched_factors_issue", "1.5"),
+                ("fitted.scan_hopper_issue", "0.8"),
+                ("invariance.batch", "N + H + B"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "E"),
+            ),
+            legal=(
+                (
+                    "config.stages * (tile.t * tile.e * bytes_of(T) + 4 *"
+                    " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4) * 4 + tile.t *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) +"
+                    " tile.t * tile.t * bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 *"
+                    " bytes_of(T)"
+                ),
+                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+                (
+                    "config.loads != 'tma' or gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                    " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
+                    " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
+                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
+                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
+                    " and 12288 * config.warps // max(tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 *"
+                    " config.warps * bytes_of(T) + tile.t * 8 * config.warps * 4, 1) >= 1"
+                ),
+            ),
+            sensible=(
+                "tile.e <= (128 if E > 64 else 64)",
+                "tile.t == 64 or tile.t <= 32",
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "chunk_vectors",
+                    "f32",
+                    (
+                        "N // tile.t + (B + 1 - 1)",
+                        "H",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64)",
+                        "1",
+                    ),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "chunk_query",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "chunk_key",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "chunk_scores",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                ),
+                runtime.Tensor("is_redone", "i32", ("B", "H", "cdiv(E, 64)"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "gated_linear_attention_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads != 'tma'"
+                        " else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "k", "g", "cu", "chunk_vectors", "chunk_query", "chunk_key", "chunk_scores"),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)", "tile.t", "D", "B", "N", "dtype(call.int)", "config.overlap", "tile.t",
+                        "max(next_power_of_2(D), 16)", "min(max(next_power_of_2(D), 16), 32)", "0", "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads == 'tma'"
+                        " else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "k", "g", "cu", "chunk_vectors", "chunk_query", "chunk_key", "chunk_scores"),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)",
+                        "tile.t",
+                        "D",
+                        "B",
+                        "N",
+                        "min(8 * config.warps, 64) * 4 // config.warps",
+                        "config.warps",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(12288 * config.warps // max(tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 *"
+                            " config.warps * bytes_of(T) + tile.t * 8 * config.warps * 4, 1),"
+                            " max(next_power_of_2(D), 16) // (8 * config.warps))"
+                        ),
+                        "tile.t",
+                        "8 * config.warps",
+                        "8 * config.warps",
+                        "max(next_power_of_2(D), 16)",
+                        "8 * config.warps",
+                        "0",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "8 * config.warps"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "8 * config.warps"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "g",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
+                            block=("1", "1", "tile.t", "8 * config.warps"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_chunked_hopper_chunks",
+                    programs="tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e)",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "v", "cu", "first", "o", "last", "is_redone", "chunk_vectors", "chunk_query", "chunk_key",
+                        "chunk_scores",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, tile.e)",
+                        "tiles(H, 1)",
+                        "tile.t",
+                        "E",
+                        "D",
+                        "N",
+                        "H",
+                        "dtype(T)",
+                        "config.stages",
+                        "tile.t",
+                        "tile.e",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64)",
+                        "max(next_power_of_2(D), 16)",
+                        "tile.t",
+                        "tile.e // 64",
+                        "64",
+                        "config.overlap",
+                        "dtype(call.int)",
+                        "tile.t",
+                        "tile.e",
+                        "4",
+                        "max(next_power_of_2(D), 16)",
+                        "given.first",
+                        "0",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "v",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
+                            block=("1", "1", "tile.t", "tile.e"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_vectors",
+                            when="True",
+                            shape=(
+                                "(N // tile.t + (B + 1 - 1)) * H * 4",
+                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4",
+                            ),
+                            strides=("max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4", "1"),
+                            block=("4", "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t)), 64) // 4"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_query",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_key",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_scores",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "o",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride3.o", "stride1.o"),
+                            block=("1", "1", "tile.t", "64"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "gated_linear_attention_chunked_hopper_redo",
+                    programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, 64)",
+                    checkers="tiles(B + 1, 8 * gpu.warp_size)",
+                    is_rare=True,
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "k", "v", "g", "cu", "first", "o", "last", "is_redone"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, 64)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tiles(B + 1, 8 * gpu.warp_size)",
+                        "B + 1",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "8 * gpu.warp_size",
+                        "64",
+                        "divides(64, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "tile.t",
+                        "dtype(T)",
+                        "given.first",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="loop",
-            digest="7dd856f50a47",
+            digest="0541c2ea4566",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -517,15 +1004,22 @@ DESCRIPTION = runtime.Description(
                         "fit(H, max(max(64 // next_power_of_2(D), 1) // tile.e, 1))",
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "fit(16, max(launch.elements // 1024, 1))"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    (
+                        "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
+                        " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
+                    ),
+                ),
                 runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part1 if given.first else 0) + estimate.part0 + 4 *"
-                " estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + bytes_of(T) * estimate.part3 +"
-                " estimate.part4 + estimate.part1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
+                " estimate.part0 + 4 * estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + bytes_of(T) *"
+                " estimate.part3 + estimate.part4 + estimate.part1) / rate.memory,"
                 " (0.0 + estimate.part5 + float(estimate.part1 if given.first else 0) * estimate.part6 +"
                 " estimate.part5 + float(4 * estimate.part3 * tiles(E, tile.e)) *"
                 " max(32.0 / float(4 * next_power_of_2(D)), 1.0) + estimate.part7 + estimate.part8 + estimate.part7 +"
@@ -535,8 +1029,8 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part10) / max(min(min(rate.registers /"
                 " (min(estimate.part11, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * (600.0 / float(config.stages) + 80.0 + 0.0 / rate.mma + estimate.part12 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+                " (float(estimate.part2) * ((600.0 / float(config.stages) + 80.0) * fitted.scan_loop_latency + 0.0 /"
+                " rate.mma + estimate.part12 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
             ),
             terms=(
                 ("launch.elements", "tile.h * next_power_of_2(D) * tile.e"),
@@ -566,11 +1060,14 @@ DESCRIPTION = runtime.Description(
                     (
                         "(float(11 * max(next_power_of_2(D) * tile.h, config.warps * gpu.warp_size) + 3 *"
                         " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 2 *"
-                        " max(tile.h * tile.e, config.warps * gpu.warp_size)) + 4.0 *"
+                        " max(tile.h * tile.e, config.warps * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
                         " max(estimate.part11 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("invariance.batch", "N + H + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "E"),
@@ -653,9 +1150,9 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part1 if given.first else 0) + estimate.part0 + 4 *"
-                " estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + bytes_of(T) * estimate.part3 +"
-                " estimate.part4 + estimate.part1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
+                " estimate.part0 + 4 * estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + bytes_of(T) *"
+                " estimate.part3 + estimate.part4 + estimate.part1) / rate.memory,"
                 " (0.0 + estimate.part5 + float(estimate.part1 if given.first else 0) * 8.0 + estimate.part5 +"
                 " float(4 * estimate.part3 * tiles(E, 1)) * 8.0 + estimate.part7 + float(estimate.part4) *"
                 " estimate.part6 + estimate.part7 + float(estimate.part4) * estimate.part6 +"
@@ -664,8 +1161,8 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part9) / max(min(min(rate.registers /"
                 " (min(estimate.part11, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * (600.0 * (2.0 + float(estimate.part10) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part12 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+                " (float(estimate.part2) * (600.0 * (2.0 + float(estimate.part10) / 4096.0) * fitted.scan_loop_latency"
+                " + 0.0 / rate.mma + estimate.part12 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
             ),
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
@@ -686,11 +1183,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part12",
                     (
-                        "(float(2 * estimate.part10) + 4.0 * max(estimate.part11 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part10) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part11 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("invariance.batch", "N + H + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "E"),

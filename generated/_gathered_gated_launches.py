@@ -22,7 +22,7 @@ DESCRIPTION = runtime.Description(
             runtime.Option("act", "silu", choices=("silu", "gelu", "gelu_tanh")),
         ),
         requirements=(
-            ("K <= 8192", "it requires K <= 8192"),
+            ("K <= 2048", "it requires K <= 2048"),
         ),
     ),
     variants=(
@@ -75,7 +75,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "warps",
-                    (1, 2),
+                    (1,),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
                     alternatives=(
                         "fit(32, launch.elements // 1024)",

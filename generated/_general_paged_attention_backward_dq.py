@@ -2091,4 +2091,4 @@ def general_paged_attention_backward_dq_looped(
         tl.store(dq_ptrs, dq_out, h_mask & t_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention_backward_dq, DESCRIPTION, digest="86673bf5cf9b")
+KERNEL = runtime.Kernel(general_paged_attention_backward_dq, DESCRIPTION, digest="c67d69edc772")

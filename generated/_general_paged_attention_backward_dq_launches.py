@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention_backward_dq",
-    digest="86673bf5cf9b",
+    digest="c67d69edc772",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -71,21 +71,29 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="ab2f9d3921d5",
-            applies="max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
+            digest="9d31b75f5d7a",
+            applies=(
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                " and R > 0 and E > 0"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <="
+                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
+                        " else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                             " and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride3.do * bytes.do % 16 == 0) else 'given' if max(D, E) <= 1024 and D <= 512"
-                            " and R > 0 and E > 0 else 'aligned'"
+                            " and stride3.do * bytes.do % 16 == 0) else 'given' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -155,28 +163,85 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("registers", (128, 168, 255), "255"),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "registers",
+                    (128, 168, 255),
+                    "255",
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.t * (4 if given.bias else 0) > stream.key_bytes"
+                            " and tile.t == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.t * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) *"
+                            " (stream.key_bytes + tile.t * (4 if given.bias else 0)))) < gpu.shared_bytes else 255"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                        " and float(min(tiles(G, 1) * B, 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -196,25 +261,23 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part15 * estimate.part42 / rate.clock,"
                 " max((estimate.part45 - 1.0) * estimate.part8 + estimate.part45 * estimate.part14 * estimate.part47,"
                 " float(cdiv(estimate.part13, split.j)) * estimate.part47) / rate.clock, estimate.part15 *"
-                " estimate.part46 / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (bytes_of(T) * min(D, main_tile(D, estimate.part4)) + bytes_of(T) *"
-                " min(D, rest_tile(D, estimate.part4)) + bytes_of(T) * min(E, main_tile(E, estimate.part4)) +"
-                " bytes_of(T) * min(E, rest_tile(E, estimate.part4)) + stream.width *"
-                " (4 * split.j if split.j > 1 else 2)) + min(stream.most_seen + stream.rows, stream.columns) *"
-                " estimate.part27)) / rate.memory)) +"
+                " estimate.part46 / rate.clock, estimate.part48 if estimate.part9 or estimate.part45 <= 1.0"
+                " else max(estimate.part48, estimate.part48 *"
+                " ((estimate.part45 - 1.0) * estimate.part44 * float(gpu.sms) / float(estimate.part10)) +"
+                " estimate.part14 * estimate.part47 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part49)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part50 + estimate.part52 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part52, 1.0), 0.0) +"
-                " (0.0 + float(min(estimate.part51, estimate.part2) * bytes_of(T)))) / rate.memory, estimate.part71,"
-                " estimate.part76, (estimate.part77 *"
-                " (estimate.part78 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part48, estimate.part65))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part75 *"
-                " max(float(estimate.part49) / 4.0, fitted.nest_instruction_latency) + estimate.part70) +"
-                " max(estimate.part77 * estimate.part78 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part79) + fitted.nest_not_overlapped *"
-                " (estimate.part71 + estimate.part76 + estimate.part79) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part51)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part52 + estimate.part54 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part54, 1.0), 0.0) +"
+                " (0.0 + float(min(estimate.part53, estimate.part2) * bytes_of(T)))) / rate.memory, estimate.part73,"
+                " estimate.part78, (estimate.part79 *"
+                " (estimate.part80 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part49, estimate.part67))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part77 *"
+                " max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) + estimate.part72) +"
+                " max(estimate.part79 * estimate.part80 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part81) + fitted.nest_not_overlapped *"
+                " (estimate.part73 + estimate.part78 + estimate.part81) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_sum", "G * R * N * D if split.j > 1 else 0"),
@@ -346,6 +409,7 @@ DESCRIPTION = runtime.Description(
                         " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16))) else 0)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -743,9 +807,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.t * ((stream.width + tile.j + tile.j // 2 + tile.j * 2) *"
                         " (estimate.part38 if estimate.part17 else 1) +"
-                        " (0 if estimate.part17 else stream.query_bytes * estimate.part38 // 4)) + tile.j *"
-                        " (2 * estimate.part39 + tile.t * (1 if given.bias else 0) + stream.key_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part17 else 36))"
+                        " (0 if estimate.part17 else min(stream.query_bytes * estimate.part38 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.t))) + tile.j *"
+                        " (2 * estimate.part39 + tile.t * (1 if given.bias else 0) + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part17 else 48))"
                     ),
                 ),
                 (
@@ -755,8 +820,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part42",
                     (
-                        "max(estimate.part40 - estimate.part41, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part40 - (estimate.part41 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 ("estimate.part43", "max((config.stages - 1) // 2, 1)"),
@@ -764,17 +829,18 @@ DESCRIPTION = runtime.Description(
                     "estimate.part44",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (estimate.part43 + (1 if estimate.part17 else 0)) * tile.j *"
-                        " (stream.key_bytes + tile.t * (4 if given.bias else 0)) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part40, estimate.part41))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.t * stream.query_bytes + tile.j *"
+                        " ((estimate.part43 + (1 if estimate.part17 else 0)) * stream.staged_bytes + estimate.part43 *"
+                        " tile.t * (4 if given.bias else 0)) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part40, estimate.part41)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "max(float(estimate.part10) / estimate.part44, 1.0) if estimate.part9"
-                        " else cdiv(float(estimate.part10), estimate.part44)"
+                        "max(float(estimate.part10) / (estimate.part44 * float(gpu.sms)), 1.0) if estimate.part9"
+                        " else cdiv(float(estimate.part10), estimate.part44 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part46", "estimate.part28 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -788,143 +854,153 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if (4 if given.bias else 0) > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part48", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part49", "fit(8, estimate.part48 * fit(D, config.merge) // 1024)"),
-                ("estimate.part50", "float(min(1, B + 1) * 4)"),
-                ("estimate.part51", "G * R * D * N"),
-                ("estimate.part52", "float(min(estimate.part51 * split.j, split.j * G * R * N * D) * 4)"),
-                ("estimate.part53", "tiles(N, 1) * tiles(G * R, 1) * tiles(D, fit(D, config.merge))"),
-                ("estimate.part54", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge)))"),
-                ("estimate.part55", "float(max(G * R, 1))"),
-                ("estimate.part56", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part57", "1.0 * estimate.part54 * (estimate.part55 / estimate.part55) * estimate.part56"),
-                ("estimate.part58", "estimate.part57 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part59", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part60", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part61", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, N)"),
-                ("estimate.part62", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
                 (
-                    "estimate.part63",
+                    "estimate.part48",
                     (
-                        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part48),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "float(tiles(G, 1) * B * (stream.rows *"
+                        " (bytes_of(T) * min(D, main_tile(D, estimate.part4)) + bytes_of(T) *"
+                        " min(D, rest_tile(D, estimate.part4)) + bytes_of(T) * min(E, main_tile(E, estimate.part4)) +"
+                        " bytes_of(T) * min(E, rest_tile(E, estimate.part4)) + stream.width *"
+                        " (4 * split.j if split.j > 1 else 2)) + min(stream.most_seen + stream.rows, stream.columns) *"
+                        " estimate.part27)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part49", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part50", "fit(D, min(config.merge, 16384 // estimate.part49))"),
+                ("estimate.part51", "fit(8, estimate.part49 * estimate.part50 // 1024)"),
+                ("estimate.part52", "float(min(1, B + 1) * 4)"),
+                ("estimate.part53", "G * R * D * N"),
+                ("estimate.part54", "float(min(estimate.part53 * split.j, split.j * G * R * N * D) * 4)"),
+                ("estimate.part55", "tiles(N, 1) * tiles(G * R, 1) * tiles(D, estimate.part50)"),
+                ("estimate.part56", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part50))"),
+                ("estimate.part57", "float(max(G * R, 1))"),
+                ("estimate.part58", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part59", "1.0 * estimate.part56 * (estimate.part57 / estimate.part57) * estimate.part58"),
+                ("estimate.part60", "estimate.part59 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part61", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part62", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part63", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, N)"),
+                ("estimate.part64", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
+                (
+                    "estimate.part65",
+                    (
+                        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part49),"
                         " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part50))"
                     ),
                 ),
-                (
-                    "estimate.part64",
-                    (
-                        "max(min(estimate.part63, estimate.part48 * fit(D, config.merge) //"
-                        " (estimate.part49 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part65", "cdiv(estimate.part49 * gpu.warp_size * estimate.part64, fit(D, config.merge))"),
                 (
                     "estimate.part66",
                     (
-                        "cdiv(fit(D, config.merge), min(estimate.part49 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge), estimate.part64))) * cdiv(1, min(1, estimate.part65)) *"
-                        " cdiv(1, min(1, estimate.part65))"
+                        "max(min(estimate.part65, estimate.part49 * estimate.part50 //"
+                        " (estimate.part51 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part67", "estimate.part66 * cdiv(estimate.part48, min(estimate.part48, estimate.part65))"),
+                ("estimate.part67", "cdiv(estimate.part51 * gpu.warp_size * estimate.part66, estimate.part50)"),
                 (
                     "estimate.part68",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) * float(estimate.part67) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part67, estimate.part66))) + 1.0"
+                        "cdiv(estimate.part50, min(estimate.part51 * gpu.warp_size,"
+                        " cdiv(estimate.part50, estimate.part66))) * cdiv(1, min(1, estimate.part67)) *"
+                        " cdiv(1, min(1, estimate.part67))"
                     ),
                 ),
-                (
-                    "estimate.part69",
-                    "min(min(estimate.part68, 255.0), rate.registers / float(estimate.part49 * gpu.warp_size))",
-                ),
+                ("estimate.part69", "estimate.part68 * cdiv(estimate.part49, min(estimate.part49, estimate.part67))"),
                 (
                     "estimate.part70",
                     (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) * float(estimate.part69) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part69, estimate.part68))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part71",
+                    "min(min(estimate.part70, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part72",
+                    (
                         "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part50 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part58 * (1.0 + fitted.nest_load_run /"
+                        " (fitted.nest_l1_hit if estimate.part52 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part60 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
-                        " estimate.part55 / estimate.part55 *"
-                        " (float(max(split.j, 1)) if estimate.part55 / estimate.part55 >= float(stride4.partial_sum)"
-                        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part55 / estimate.part55 if estimate.part56 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part56 if estimate.part54 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part57 *"
+                        " estimate.part57 / estimate.part57 *"
+                        " (float(max(split.j, 1)) if estimate.part57 / estimate.part57 >= float(stride4.partial_sum)"
+                        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part58 *"
+                        " (estimate.part57 / estimate.part57 if estimate.part58 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part56 *"
+                        " (estimate.part58 if estimate.part56 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part59 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part56 if stride3.dq == 1 else 1.0), estimate.part55 /"
-                        " estimate.part55 * (estimate.part56"
-                        " if estimate.part55 / estimate.part55 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
-                        " else 1.0), estimate.part54 * (estimate.part55 / estimate.part55"
-                        " if estimate.part54 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " (max(max(max(1.0, estimate.part58 if stride3.dq == 1 else 1.0), estimate.part57 /"
+                        " estimate.part57 * (estimate.part58"
+                        " if estimate.part57 / estimate.part57 >= float(stride3.dq) else 1.0) if stride2.dq == 1"
+                        " else 1.0), estimate.part56 * (estimate.part57 / estimate.part57"
+                        " if estimate.part56 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
                         " float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part68 - estimate.part69) * float(estimate.part49 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part70 - estimate.part71) * float(estimate.part51 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part71", "float(cdiv(estimate.part53, gpu.sms)) * estimate.part70 / rate.clock"),
-                ("estimate.part72", "gcd(16, stride3.dq, stride1.dq, G * R)"),
-                (
-                    "estimate.part73",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.dq, stride1.dq, N) < 16"
-                        " else gcd(16, stride2.dq, stride1.dq, N), 16, 16 // bytes_of(T)) if stride3.dq == 1"
-                        " else 1, 1), min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 16 // bytes_of(T))"
-                        " if stride2.dq == 1 else 1, 1), min(min(1 if gcd(16, stride3.dq, stride2.dq, D) < 16"
-                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, fit(D, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part74",
-                    "min(estimate.part48, cdiv(gpu.warp_size * estimate.part64, fit(D, config.merge)))",
-                ),
+                ("estimate.part73", "float(cdiv(estimate.part55, gpu.sms)) * estimate.part72 / rate.clock"),
+                ("estimate.part74", "gcd(16, stride3.dq, stride1.dq, G * R)"),
                 (
                     "estimate.part75",
                     (
+                        "max(min(min(1 if gcd(16, stride2.dq, stride1.dq, N) < 16"
+                        " else gcd(16, stride2.dq, stride1.dq, N), 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, 1), min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 16 // bytes_of(T))"
+                        " if stride2.dq == 1 else 1, 1), min(min(1 if gcd(16, stride3.dq, stride2.dq, D) < 16"
+                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, estimate.part50))"
+                    ),
+                ),
+                ("estimate.part76", "min(estimate.part49, cdiv(gpu.warp_size * estimate.part66, estimate.part50))"),
+                (
+                    "estimate.part77",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part65)) + 1 + estimate.part66 * 2 +"
-                        " estimate.part67 * 3) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part67, estimate.part63)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part66, estimate.part73)) +"
-                        " (0.0 if min(estimate.part73, cdiv(fit(D, config.merge), estimate.part49 * gpu.warp_size)) =="
-                        " estimate.part64 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part66))) / 1.0) +"
-                        " (0.0 + float(estimate.part66) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part74)) +"
-                        " (fitted.nest_across_warps if min(estimate.part48, estimate.part65) > estimate.part74"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part67)) + 1 + estimate.part68 * 2 +"
+                        " estimate.part69 * 3) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part69, estimate.part65)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part68, estimate.part75)) +"
+                        " (0.0 if min(estimate.part75, cdiv(estimate.part50, estimate.part51 * gpu.warp_size)) =="
+                        " estimate.part66 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part68))) / 1.0) +"
+                        " (0.0 + float(estimate.part68) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part76)) +"
+                        " (fitted.nest_across_warps if min(estimate.part49, estimate.part67) > estimate.part76"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part76",
+                    "estimate.part78",
                     (
-                        "float(cdiv(estimate.part53, gpu.sms) * estimate.part49 * gpu.warp_size) * estimate.part75 /"
+                        "float(cdiv(estimate.part55, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part77 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part77",
+                    "estimate.part79",
                     (
-                        "max(float(cdiv(estimate.part53, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part69, rate.threads) /"
-                        " float(estimate.part49 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part58), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part55, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part71, rate.threads) /"
+                        " float(estimate.part51 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part60), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part78", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part79", "float(estimate.part53) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part80", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part81", "float(estimate.part55) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -934,25 +1010,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -983,7 +1059,10 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
+                (
+                    "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                    " and R > 0 and E > 0"
+                ),
             ),
             sensible=(
                 "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
@@ -1181,7 +1260,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "B",
                         "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.t < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "2 * config.warps * gpu.warp_size",
                         "gpu.capability == 90 and tile.t >= 64",
                         "R",
@@ -1259,7 +1343,12 @@ DESCRIPTION = runtime.Description(
                         "W",
                         "P",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.t < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "R",
                         "tile.t",
@@ -1303,19 +1392,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "general_paged_attention_backward_dq_stream_merge",
                     programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(D, fit(D, config.merge)) if split.j > 1 and 0 < N"
-                        " and 0 < G * R and 0 < D else 0"
+                        "tiles(N, 1) * tiles(G * R, 1) * tiles(D,"
+                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and 0 < N and 0 < G * R and 0 < D else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(D, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("cu_q", "dq", "partial_sum"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge))", "tiles(G * R, 1)", "N", "G", "R", "D", "split.j", "B",
-                        "dtype(call.int)", "1", "1", "fit(D, config.merge)", "divides(fit(D, config.merge), D)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(G * R, 1)",
+                        "N",
+                        "G",
+                        "R",
+                        "D",
+                        "split.j",
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(D, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), D)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
@@ -1323,7 +1434,10 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="1cea7f3c437b",
-            applies="not (max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0)",
+            applies=(
+                "not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                " and R > 0 and E > 0)"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob(

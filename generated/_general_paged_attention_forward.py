@@ -1528,11 +1528,11 @@ def general_paged_attention_forward_stream_merge(
     # let gain = (sigmoid(total - sink[h]) ?? 1.0) * (v_scale ?? 1.0)
     sink = tl.load(sink_ptr + h * sink_stride_0, h_mask) if HAS_SINK else 0.0
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    row_max = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max, float("-inf")), 0, kl.max)
     row_max_finite_or_zero = kl.finite_or_zero(row_max)
     partial_max_exp = tl.exp(partial_max - row_max_finite_or_zero)
-    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
+    partial_max_times_partial_sum = partial_max_exp * partial_sum
+    total = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max_times_partial_sum, 0.0), 0, tl.sum)
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # let t6 = attend(j < lens[b] if seen: s, value)
@@ -2195,4 +2195,4 @@ def general_paged_attention_forward_looped(
             tl.store(lse_ptrs, tl.where(b < B, total, 0.0), h_mask & t_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(general_paged_attention_forward, DESCRIPTION, digest="bb80632b6ecd")
+KERNEL = runtime.Kernel(general_paged_attention_forward, DESCRIPTION, digest="15420203188c")

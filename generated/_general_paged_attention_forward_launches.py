@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention_forward",
-    digest="bb80632b6ecd",
+    digest="15420203188c",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -70,19 +70,23 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="cba41015d4b6",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            digest="beb35865d042",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                        " else 512) and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024 and E <= 512 and R > 0"
-                            " else 'aligned'"
+                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024"
+                            " and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -166,28 +170,85 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("registers", (128, 168, 255), "255"),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "registers",
+                    (128, 168, 255),
+                    "255",
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.t * (4 if given.bias else 0) > stream.key_bytes"
+                            " and tile.t == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.t * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) *"
+                            " (stream.key_bytes + tile.t * (4 if given.bias else 0)))) < gpu.shared_bytes else 255"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                        " and float(min(tiles(G, 1) * B, 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -204,31 +265,31 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part12 * estimate.part31 / rate.clock,"
                 " max((estimate.part34 - 1.0) * estimate.part5 + estimate.part34 * estimate.part11 * estimate.part36,"
                 " float(cdiv(estimate.part10, split.j)) * estimate.part36) / rate.clock, estimate.part12 *"
-                " estimate.part35 / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (bytes_of(T) * min(D, main_tile(D, estimate.part2)) + bytes_of(T) *"
-                " min(D, rest_tile(D, estimate.part2)) + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory)) +"
+                " estimate.part35 / rate.clock, estimate.part37 if estimate.part6 or estimate.part34 <= 1.0"
+                " else max(estimate.part37, estimate.part37 *"
+                " ((estimate.part34 - 1.0) * estimate.part33 * float(gpu.sms) / float(estimate.part7)) +"
+                " estimate.part11 * estimate.part36 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part43 + estimate.part45 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
-                " (estimate.part46 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + estimate.part47 + estimate.part47)) / rate.memory, estimate.part83, estimate.part96,"
-                " (estimate.part97 * (estimate.part98 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part99 + estimate.part99 + estimate.part99)) *"
-                " fitted.nest_shuffle_latency + estimate.part95 *"
-                " max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) + estimate.part82) +"
-                " max(estimate.part97 * estimate.part98 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part100) + fitted.nest_not_overlapped *"
-                " (estimate.part83 + estimate.part96 + estimate.part100) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part101)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part43 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part40)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part45 + estimate.part47 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
+                " (estimate.part48 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + estimate.part49 + estimate.part49)) / rate.memory, estimate.part85, estimate.part97,"
+                " (estimate.part98 * (estimate.part99 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part100 + estimate.part100 + estimate.part100)) *"
+                " fitted.nest_shuffle_latency + estimate.part96 *"
+                " max(float(estimate.part40) / 4.0, fitted.nest_instruction_latency) + estimate.part84) +"
+                " max(estimate.part98 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part101) + fitted.nest_not_overlapped *"
+                " (estimate.part85 + estimate.part97 + estimate.part101) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part103)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part45 +"
                 " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part116,"
                 " estimate.part123, (estimate.part124 *"
-                " (estimate.part98 * fitted.nest_memory_latency +"
+                " (estimate.part99 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + estimate.part125 + estimate.part125)) * fitted.nest_shuffle_latency +"
-                " estimate.part122 * max(float(estimate.part101) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part115) + max(estimate.part124 * estimate.part98 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " estimate.part122 * max(float(estimate.part103) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part115) + max(estimate.part124 * estimate.part99 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part126) + fitted.nest_not_overlapped *"
                 " (estimate.part116 + estimate.part123 + estimate.part126) if split.j > 1 and with_lse else 0.0)"
             ),
@@ -317,6 +378,7 @@ DESCRIPTION = runtime.Description(
                         " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -701,9 +763,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part29",
                     (
                         "float((tile.t * ((stream.width + tile.j) * (estimate.part27 if estimate.part14 else 1) +"
-                        " (0 if estimate.part14 else stream.query_bytes * estimate.part27 // 4)) + tile.j *"
-                        " (2 * estimate.part28 + tile.t * (1 if given.bias else 0) + stream.key_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part14 else 36))"
+                        " (0 if estimate.part14 else min(stream.query_bytes * estimate.part27 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.t))) + tile.j *"
+                        " (2 * estimate.part28 + tile.t * (1 if given.bias else 0) + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part14 else 48))"
                     ),
                 ),
                 (
@@ -713,8 +776,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part31",
                     (
-                        "max(estimate.part29 - estimate.part30, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part29 - (estimate.part30 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 ("estimate.part32", "max((config.stages - 1) // 2, 1)"),
@@ -722,17 +785,18 @@ DESCRIPTION = runtime.Description(
                     "estimate.part33",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (estimate.part32 + (1 if estimate.part14 else 0)) * tile.j *"
-                        " (stream.key_bytes + tile.t * (4 if given.bias else 0)) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part29, estimate.part30))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.t * stream.query_bytes + tile.j *"
+                        " ((estimate.part32 + (1 if estimate.part14 else 0)) * stream.staged_bytes + estimate.part32 *"
+                        " tile.t * (4 if given.bias else 0)) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part29, estimate.part30)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part34",
                     (
-                        "max(float(estimate.part7) / estimate.part33, 1.0) if estimate.part6"
-                        " else cdiv(float(estimate.part7), estimate.part33)"
+                        "max(float(estimate.part7) / (estimate.part33 * float(gpu.sms)), 1.0) if estimate.part6"
+                        " else cdiv(float(estimate.part7), estimate.part33 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part35", "estimate.part19 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -746,120 +810,130 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if (4 if given.bias else 0) > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part37", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part38", "fit(8, estimate.part37 * fit(E, config.merge) // 1024)"),
-                ("estimate.part39", "float(min(1, B + 1) * 4)"),
-                ("estimate.part40", "split.j * G * R * N"),
-                ("estimate.part41", "float(min(G * R * N * split.j, estimate.part40) * 4)"),
                 (
-                    "estimate.part42",
+                    "estimate.part37",
                     (
-                        "estimate.part41 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0),"
+                        "float(tiles(G, 1) * B * (stream.rows *"
+                        " (bytes_of(T) * min(D, main_tile(D, estimate.part2)) + bytes_of(T) *"
+                        " min(D, rest_tile(D, estimate.part2)) + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part38", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part39", "fit(E, min(config.merge, 16384 // estimate.part38))"),
+                ("estimate.part40", "fit(8, estimate.part38 * estimate.part39 // 1024)"),
+                ("estimate.part41", "float(min(1, B + 1) * 4)"),
+                ("estimate.part42", "split.j * G * R * N"),
+                ("estimate.part43", "float(min(G * R * N * split.j, estimate.part42) * 4)"),
+                (
+                    "estimate.part44",
+                    (
+                        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part43", "0.0 + estimate.part39 + estimate.part42 + estimate.part42"),
-                ("estimate.part44", "G * R * E * N"),
-                ("estimate.part45", "float(min(estimate.part44 * split.j, estimate.part40 * E) * 4)"),
-                ("estimate.part46", "float(G * R * 4)"),
-                ("estimate.part47", "float(min(estimate.part44, N * G * R * E) * bytes_of(T))"),
-                ("estimate.part48", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part49", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part45", "0.0 + estimate.part41 + estimate.part44 + estimate.part44"),
+                ("estimate.part46", "G * R * E * N"),
+                ("estimate.part47", "float(min(estimate.part46 * split.j, estimate.part42 * E) * 4)"),
+                ("estimate.part48", "float(G * R * 4)"),
+                ("estimate.part49", "float(min(estimate.part46, N * G * R * E) * bytes_of(T))"),
+                ("estimate.part50", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part39)"),
+                ("estimate.part51", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
                 (
-                    "estimate.part50",
+                    "estimate.part52",
                     (
-                        "0.0 + estimate.part49 * (fitted.nest_l1_hit"
-                        " if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        "0.0 + estimate.part51 * (fitted.nest_l1_hit"
+                        " if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part51", "float(max(G * R, 1))"),
-                ("estimate.part52", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part53", "float(max(G * R, 1))"),
+                ("estimate.part54", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part53",
-                    "1.0 * (estimate.part51 / estimate.part51) * estimate.part52 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part55",
+                    "1.0 * (estimate.part53 / estimate.part53) * estimate.part54 * float(max(split.j, 1)) * 4.0",
                 ),
-                (
-                    "estimate.part54",
-                    (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part51 /"
-                        " estimate.part51 * (float(max(split.j, 1))"
-                        " if estimate.part51 / estimate.part51 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0)"
-                    ),
-                ),
-                ("estimate.part55", "fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
                     "estimate.part56",
                     (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part51 /"
-                        " estimate.part51 * (float(max(split.j, 1))"
-                        " if estimate.part51 / estimate.part51 >= float(stride3.partial_sum) else 1.0)"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part53 /"
+                        " estimate.part53 * (float(max(split.j, 1))"
+                        " if estimate.part53 / estimate.part53 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0)"
+                    ),
+                ),
+                ("estimate.part57", "fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part58",
+                    (
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part53 /"
+                        " estimate.part53 * (float(max(split.j, 1))"
+                        " if estimate.part53 / estimate.part53 >= float(stride3.partial_sum) else 1.0)"
                         " if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part57", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part58", "1.0 * estimate.part57 * (estimate.part51 / estimate.part51) * estimate.part52"),
-                ("estimate.part59", "estimate.part58 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part60", "1.0 * (estimate.part51 / estimate.part51) * 4.0"),
-                ("estimate.part61", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part59", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part39))"),
+                ("estimate.part60", "1.0 * estimate.part59 * (estimate.part53 / estimate.part53) * estimate.part54"),
+                ("estimate.part61", "estimate.part60 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part62", "1.0 * (estimate.part53 / estimate.part53) * 4.0"),
+                ("estimate.part63", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part62",
+                    "estimate.part64",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part37),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part38),"
+                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part65",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part64", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part65", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part66", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part67", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part66", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part67", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part68", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part69", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part68",
+                    "estimate.part70",
                     (
-                        "max(min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part37),"
-                        " min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part38),"
                         " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part39))"
                     ),
                 ),
                 (
-                    "estimate.part69",
+                    "estimate.part71",
                     (
-                        "max(min(estimate.part68, estimate.part37 * fit(E, config.merge) //"
-                        " (estimate.part38 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part70, estimate.part38 * estimate.part39 //"
+                        " (estimate.part40 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part70", "cdiv(estimate.part38 * gpu.warp_size * estimate.part69, fit(E, config.merge))"),
-                ("estimate.part71", "cdiv(1, min(1, estimate.part70)) * cdiv(1, min(1, estimate.part70))"),
-                ("estimate.part72", "estimate.part71 * cdiv(estimate.part37, min(estimate.part37, estimate.part70))"),
-                ("estimate.part73", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part72", "cdiv(estimate.part40 * gpu.warp_size * estimate.part71, estimate.part39)"),
+                ("estimate.part73", "cdiv(1, min(1, estimate.part72)) * cdiv(1, min(1, estimate.part72))"),
+                ("estimate.part74", "estimate.part73 * cdiv(estimate.part38, min(estimate.part38, estimate.part72))"),
+                ("estimate.part75", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part74",
+                    "estimate.part76",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part37),"
-                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part38),"
+                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part75",
+                    "estimate.part77",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
@@ -867,233 +941,232 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part76",
+                    "estimate.part78",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part38 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part69))) * cdiv(1, min(1, estimate.part70)) *"
-                        " cdiv(1, min(1, estimate.part70))"
+                        "cdiv(estimate.part39, min(estimate.part40 * gpu.warp_size,"
+                        " cdiv(estimate.part39, estimate.part71))) * cdiv(1, min(1, estimate.part72)) *"
+                        " cdiv(1, min(1, estimate.part72))"
                     ),
                 ),
-                ("estimate.part77", "estimate.part76 * cdiv(estimate.part37, min(estimate.part37, estimate.part70))"),
-                (
-                    "estimate.part78",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, 1)",
-                ),
-                ("estimate.part79", "float(cdiv(1, min(1, estimate.part70)))"),
+                ("estimate.part79", "estimate.part78 * cdiv(estimate.part38, min(estimate.part38, estimate.part72))"),
                 (
                     "estimate.part80",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if max(estimate.part62, min(estimate.part63, 1)) > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part72) + (1.0 if max(estimate.part74, min(estimate.part75, 1)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part72) +"
-                        " (1.0 if estimate.part68 > 1 else fitted.nest_scalar_registers) * float(estimate.part77) +"
-                        " ((1.0 if estimate.part78 > 1 else fitted.nest_scalar_registers) * estimate.part79"
-                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part72, estimate.part77,"
-                        " cdiv(1, min(1, estimate.part70)), estimate.part76))) + 1.0"
-                    ),
+                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, 1)",
                 ),
-                (
-                    "estimate.part81",
-                    "min(min(estimate.part80, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
-                ),
+                ("estimate.part81", "float(cdiv(1, min(1, estimate.part72)))"),
                 (
                     "estimate.part82",
                     (
-                        "(0.0 + 1.0 * (estimate.part50 + estimate.part53 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part54, estimate.part52 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part52 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part55 / 1.0 +"
-                        " estimate.part53 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part56, estimate.part52 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part52 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part55 / 1.0 +"
-                        " estimate.part59 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
-                        " estimate.part51 / estimate.part51 *"
-                        " (float(max(split.j, 1)) if estimate.part51 / estimate.part51 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part52 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part52 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part57 *"
-                        " (estimate.part52 if estimate.part57 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part60 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part51 / estimate.part51 if stride1.sink == 1 else 1.0) * 4.0))"
-                        " if given.sink else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part49 if given.v_scale else 0.0) *"
-                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part58 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part52 if stride3.o == 1"
-                        " else 1.0), estimate.part51 / estimate.part51 *"
-                        " (estimate.part52 if estimate.part51 / estimate.part51 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part57 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part57 >= float(stride2.o) else 1.0)"
-                        " if stride1.o == 1 else 1.0) * float(bytes_of(T)))) + estimate.part58 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part52"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part51 / estimate.part51 *"
-                        " (estimate.part52 if estimate.part51 / estimate.part51 >= float(stride3.saved_attended)"
-                        " else 1.0) if stride2.saved_attended == 1 else 1.0), estimate.part57 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part57 >= float(stride2.saved_attended)"
-                        " else 1.0) if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part80 - estimate.part81) *"
-                        " float(estimate.part38 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if max(estimate.part64, min(estimate.part65, 1)) > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part74) + (1.0 if max(estimate.part76, min(estimate.part77, 1)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part74) +"
+                        " (1.0 if estimate.part70 > 1 else fitted.nest_scalar_registers) * float(estimate.part79) +"
+                        " ((1.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) * estimate.part81"
+                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part74, estimate.part79,"
+                        " cdiv(1, min(1, estimate.part72)), estimate.part78))) + 1.0"
                     ),
                 ),
-                ("estimate.part83", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part82 / rate.clock"),
-                ("estimate.part84", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                ("estimate.part85", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part72)"),
-                ("estimate.part86", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part87",
+                    "estimate.part83",
+                    "min(min(estimate.part82, 255.0), rate.registers / float(estimate.part40 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part84",
+                    (
+                        "(0.0 + 1.0 * (estimate.part52 + estimate.part55 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part56, estimate.part54 *"
+                        " (estimate.part53 / estimate.part53 if estimate.part54 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part57 / 1.0 +"
+                        " estimate.part55 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part58, estimate.part54 *"
+                        " (estimate.part53 / estimate.part53 if estimate.part54 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part57 / 1.0 +"
+                        " estimate.part61 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
+                        " estimate.part53 / estimate.part53 *"
+                        " (float(max(split.j, 1)) if estimate.part53 / estimate.part53 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part54 *"
+                        " (estimate.part53 / estimate.part53 if estimate.part54 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part59 *"
+                        " (estimate.part54 if estimate.part59 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part62 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part53 / estimate.part53 if stride1.sink == 1 else 1.0) * 4.0))"
+                        " if given.sink else 0.0) * (fitted.nest_l1_hit"
+                        " if estimate.part48 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (estimate.part51 if given.v_scale else 0.0) *"
+                        " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part60 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part54 if stride3.o == 1"
+                        " else 1.0), estimate.part53 / estimate.part53 *"
+                        " (estimate.part54 if estimate.part53 / estimate.part53 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part59 *"
+                        " (estimate.part53 / estimate.part53 if estimate.part59 >= float(stride2.o) else 1.0)"
+                        " if stride1.o == 1 else 1.0) * float(bytes_of(T)))) + estimate.part60 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part54"
+                        " if stride3.saved_attended == 1 else 1.0), estimate.part53 / estimate.part53 *"
+                        " (estimate.part54 if estimate.part53 / estimate.part53 >= float(stride3.saved_attended)"
+                        " else 1.0) if stride2.saved_attended == 1 else 1.0), estimate.part59 *"
+                        " (estimate.part53 / estimate.part53 if estimate.part59 >= float(stride2.saved_attended)"
+                        " else 1.0) if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part82 - estimate.part83) *"
+                        " float(estimate.part40 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part85", "float(cdiv(estimate.part50, gpu.sms)) * estimate.part84 / rate.clock"),
+                ("estimate.part86", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part87", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part74)"),
+                ("estimate.part88", "gcd(16, stride3.o, stride1.o, G * R)"),
+                (
+                    "estimate.part89",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 16 // bytes_of(T))"
+                        " min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 16 // bytes_of(T))"
                         " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
                         " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
-                        " else 1, fit(E, config.merge)))"
+                        " else 1, estimate.part39))"
                     ),
                 ),
-                ("estimate.part88", "cdiv(fit(E, config.merge), estimate.part38 * gpu.warp_size)"),
-                ("estimate.part89", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part76)"),
-                ("estimate.part90", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
+                ("estimate.part90", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part78)"),
+                ("estimate.part91", "gcd(16, stride3.saved_attended, stride1.saved_attended, G * R)"),
                 (
-                    "estimate.part91",
+                    "estimate.part92",
                     (
                         "max(min(min(1 if gcd(16, stride2.saved_attended, stride1.saved_attended, N) < 16"
                         " else gcd(16, stride2.saved_attended, stride1.saved_attended, N), 16, 16 // bytes_of(T))"
                         " if stride3.saved_attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 16 // bytes_of(T))"
+                        " min(min(1 if estimate.part91 < 16 else estimate.part91, 16, 16 // bytes_of(T))"
                         " if stride2.saved_attended == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.saved_attended, stride2.saved_attended, E) < 16"
                         " else gcd(16, stride3.saved_attended, stride2.saved_attended, E), 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, fit(E, config.merge)))"
+                        " if stride1.saved_attended == 1 else 1, estimate.part39))"
                     ),
                 ),
+                ("estimate.part93", "min(estimate.part38, cdiv(gpu.warp_size * estimate.part71, estimate.part39))"),
                 (
-                    "estimate.part92",
-                    "min(estimate.part37, cdiv(gpu.warp_size * estimate.part69, fit(E, config.merge)))",
-                ),
-                (
-                    "estimate.part93",
+                    "estimate.part94",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part92)) +"
-                        " (fitted.nest_across_warps if min(estimate.part37, estimate.part70) > estimate.part92"
+                        "fitted.nest_shuffle * log2(float(estimate.part93)) +"
+                        " (fitted.nest_across_warps if min(estimate.part38, estimate.part72) > estimate.part93"
                         " else 0.0)"
                     ),
                 ),
-                ("estimate.part94", "float(estimate.part71) * estimate.part93 * 1.0"),
-                (
-                    "estimate.part95",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part70)) * 2 + 2 + estimate.part76 * 12 +"
-                        " estimate.part71 * (5 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) +"
-                        " estimate.part72 * 16 + estimate.part77 * 4) +"
-                        " (estimate.part84 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part72, max(estimate.part62, min(estimate.part63, 1)))) +"
-                        " (0.0 if min(max(estimate.part62, min(estimate.part63, 1)),"
-                        " cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) == 0 else estimate.part85)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part72,"
-                        " max(estimate.part74, min(estimate.part75, 1)))) +"
-                        " (0.0 if min(max(estimate.part74, min(estimate.part75, 1)),"
-                        " cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) == 0 else estimate.part85)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part77, estimate.part68)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part70)), estimate.part78)) +"
-                        " (0.0 if min(estimate.part78, cdiv(1, estimate.part38 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part79)) / 1.0"
-                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part76, estimate.part87)) +"
-                        " (0.0 if min(estimate.part87, estimate.part88) == estimate.part69 else estimate.part89)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part76, estimate.part91)) +"
-                        " (0.0 if min(estimate.part91, estimate.part88) == estimate.part69 else estimate.part89)) /"
-                        " 1.0) + (0.0 + estimate.part94 + estimate.part94 + float(estimate.part76) * estimate.part93 *"
-                        " 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part95", "float(estimate.part73) * estimate.part94 * 1.0"),
                 (
                     "estimate.part96",
                     (
-                        "float(cdiv(estimate.part48, gpu.sms) * estimate.part38 * gpu.warp_size) * estimate.part95 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part72)) * 2 + 2 + estimate.part78 * 12 +"
+                        " estimate.part73 * (5 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) +"
+                        " estimate.part74 * 16 + estimate.part79 * 4) +"
+                        " (estimate.part86 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part74, max(estimate.part64, min(estimate.part65, 1)))) +"
+                        " (0.0 if min(max(estimate.part64, min(estimate.part65, 1)),"
+                        " cdiv(estimate.part38, estimate.part40 * gpu.warp_size)) == 0 else estimate.part87)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part74,"
+                        " max(estimate.part76, min(estimate.part77, 1)))) +"
+                        " (0.0 if min(max(estimate.part76, min(estimate.part77, 1)),"
+                        " cdiv(estimate.part38, estimate.part40 * gpu.warp_size)) == 0 else estimate.part87)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part79, estimate.part70)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part72)), estimate.part80)) +"
+                        " (0.0 if min(estimate.part80, cdiv(1, estimate.part40 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part81)) / 1.0"
+                        " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part78, estimate.part89)) +"
+                        " (0.0 if min(estimate.part89, cdiv(estimate.part39, estimate.part40 * gpu.warp_size)) =="
+                        " estimate.part71 else estimate.part90)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part78, estimate.part92)) +"
+                        " (0.0 if min(estimate.part92, cdiv(estimate.part39, estimate.part40 * gpu.warp_size)) =="
+                        " estimate.part71 else estimate.part90)) / 1.0) +"
+                        " (0.0 + estimate.part95 + estimate.part95 + float(estimate.part78) * estimate.part94 * 1.0) +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part97",
                     (
-                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part81, rate.threads) /"
-                        " float(estimate.part38 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part53 + estimate.part53 + estimate.part59 +"
-                        " (estimate.part60 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
+                        "float(cdiv(estimate.part50, gpu.sms) * estimate.part40 * gpu.warp_size) * estimate.part96 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part98",
+                    (
+                        "max(float(cdiv(estimate.part50, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part83, rate.threads) /"
+                        " float(estimate.part40 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part55 + estimate.part55 + estimate.part61 +"
+                        " (estimate.part62 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part98", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part99", "log2(float(min(estimate.part37, estimate.part70))) * 1.0"),
-                ("estimate.part100", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part101", "fit(8, estimate.part37 * fit(N, config.merge) // 1024)"),
-                ("estimate.part102", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part103", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part104", "1.0 * estimate.part103 * (estimate.part51 / estimate.part51)"),
-                ("estimate.part105", "estimate.part104 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part106", "max(estimate.part62, min(estimate.part63, fit(N, config.merge)))"),
-                (
-                    "estimate.part107",
-                    (
-                        "max(min(estimate.part106, estimate.part37 * fit(N, config.merge) //"
-                        " (estimate.part101 * gpu.warp_size)), 1)"
-                    ),
-                ),
+                ("estimate.part99", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part100", "log2(float(min(estimate.part38, estimate.part72))) * 1.0"),
+                ("estimate.part101", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part102", "fit(N, min(config.merge, 16384 // estimate.part38))"),
+                ("estimate.part103", "fit(8, estimate.part38 * estimate.part102 // 1024)"),
+                ("estimate.part104", "tiles(G * R, 1) * tiles(N, estimate.part102)"),
+                ("estimate.part105", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part102))"),
+                ("estimate.part106", "1.0 * estimate.part105 * (estimate.part53 / estimate.part53)"),
+                ("estimate.part107", "estimate.part106 * float(max(split.j, 1)) * 4.0"),
                 (
                     "estimate.part108",
                     (
-                        "cdiv(fit(N, config.merge), min(estimate.part101 * gpu.warp_size,"
-                        " cdiv(fit(N, config.merge), estimate.part107)))"
+                        "max(min(max(estimate.part64, min(estimate.part65, estimate.part102)), estimate.part38 *"
+                        " estimate.part102 // (estimate.part103 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part109", "cdiv(estimate.part101 * gpu.warp_size * estimate.part107, fit(N, config.merge))"),
-                ("estimate.part110", "estimate.part108 * cdiv(1, min(1, estimate.part109))"),
                 (
-                    "estimate.part111",
-                    "estimate.part110 * cdiv(estimate.part37, min(estimate.part37, estimate.part109))",
+                    "estimate.part109",
+                    (
+                        "cdiv(estimate.part102, min(estimate.part103 * gpu.warp_size,"
+                        " cdiv(estimate.part102, estimate.part108)))"
+                    ),
                 ),
-                ("estimate.part112", "max(estimate.part74, min(estimate.part75, fit(N, config.merge)))"),
+                ("estimate.part110", "cdiv(estimate.part103 * gpu.warp_size * estimate.part108, estimate.part102)"),
+                ("estimate.part111", "estimate.part109 * cdiv(1, min(1, estimate.part110))"),
+                (
+                    "estimate.part112",
+                    "estimate.part111 * cdiv(estimate.part38, min(estimate.part38, estimate.part110))",
+                ),
                 (
                     "estimate.part113",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part106 > 1 else fitted.nest_scalar_registers) * float(estimate.part111) +"
-                        " (1.0 if estimate.part112 > 1 else fitted.nest_scalar_registers) * float(estimate.part111) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part111, estimate.part110))) + 1.0"
+                        " (1.0 if max(estimate.part64, min(estimate.part65, estimate.part102)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part112) +"
+                        " (1.0 if max(estimate.part76, min(estimate.part77, estimate.part102)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part112) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part112, estimate.part111))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part114",
-                    "min(min(estimate.part113, 255.0), rate.registers / float(estimate.part101 * gpu.warp_size))",
+                    "min(min(estimate.part113, 255.0), rate.registers / float(estimate.part103 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part115",
                     (
-                        "(0.0 + 1.0 * (estimate.part50 + estimate.part105 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part54, estimate.part103 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part103 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part56, estimate.part103 *"
-                        " (estimate.part51 / estimate.part51 if estimate.part103 >= float(stride2.partial_sum)"
+                        "(0.0 + 1.0 * (estimate.part52 + estimate.part107 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part56, estimate.part105 *"
+                        " (estimate.part53 / estimate.part53 if estimate.part105 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part107 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part58, estimate.part105 *"
+                        " (estimate.part53 / estimate.part53 if estimate.part105 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part104 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part51 / estimate.part51 if stride2.lse == 1 else 1.0),"
-                        " estimate.part103 * (estimate.part51 / estimate.part51"
-                        " if estimate.part103 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+                        " (estimate.part106 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part53 / estimate.part53 if stride2.lse == 1 else 1.0),"
+                        " estimate.part105 * (estimate.part53 / estimate.part53"
+                        " if estimate.part105 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
                         " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part113 - estimate.part114) * float(estimate.part101 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part113 - estimate.part114) * float(estimate.part103 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part116", "float(cdiv(estimate.part102, gpu.sms)) * estimate.part115 / rate.clock"),
+                ("estimate.part116", "float(cdiv(estimate.part104, gpu.sms)) * estimate.part115 / rate.clock"),
                 ("estimate.part117", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
                 ("estimate.part118", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
@@ -1101,18 +1174,15 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(1 if estimate.part117 < 16 else estimate.part117, 16, 4) if stride2.lse == 1"
                         " else 1, 1), min(min(1 if estimate.part118 < 16 else estimate.part118, 16, 4)"
-                        " if stride1.lse == 1 else 1, fit(N, config.merge)))"
+                        " if stride1.lse == 1 else 1, estimate.part102))"
                     ),
                 ),
-                (
-                    "estimate.part120",
-                    "min(estimate.part37, cdiv(gpu.warp_size * estimate.part107, fit(N, config.merge)))",
-                ),
+                ("estimate.part120", "min(estimate.part38, cdiv(gpu.warp_size * estimate.part108, estimate.part102))"),
                 (
                     "estimate.part121",
                     (
-                        "float(estimate.part110) * (fitted.nest_shuffle * log2(float(estimate.part120)) +"
-                        " (fitted.nest_across_warps if min(estimate.part37, estimate.part109) > estimate.part120"
+                        "float(estimate.part111) * (fitted.nest_shuffle * log2(float(estimate.part120)) +"
+                        " (fitted.nest_across_warps if min(estimate.part38, estimate.part110) > estimate.part120"
                         " else 0.0)) * 1.0"
                     ),
                 ),
@@ -1120,41 +1190,45 @@ DESCRIPTION = runtime.Description(
                     "estimate.part122",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part108 + 1 + estimate.part110 *"
-                        " ((22 if with_lse else 0) + 1) + estimate.part111 * (5 + (11 if with_lse else 0))) +"
-                        " (estimate.part84 + fitted.nest_access * float(cdiv(estimate.part111, estimate.part106)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part111, estimate.part112)) +"
-                        " (0.0 if min(estimate.part112, cdiv(fit(N, config.merge) * estimate.part37, estimate.part101"
-                        " * gpu.warp_size)) == estimate.part107"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part111))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part110, estimate.part119)) +"
-                        " (0.0 if min(estimate.part119, cdiv(fit(N, config.merge), estimate.part101 * gpu.warp_size))"
-                        " == estimate.part107 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part110))) / 1.0 if with_lse else 0.0)) +"
+                        " (fitted.nest_issue * float(estimate.part109 + 1 + estimate.part111 *"
+                        " ((22 if with_lse else 0) + 1) + estimate.part112 * (5 + (11 if with_lse else 0))) +"
+                        " (estimate.part86 + fitted.nest_access *"
+                        " float(cdiv(estimate.part112, max(estimate.part64, min(estimate.part65, estimate.part102))))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part112,"
+                        " max(estimate.part76, min(estimate.part77, estimate.part102)))) +"
+                        " (0.0 if min(max(estimate.part76, min(estimate.part77, estimate.part102)),"
+                        " cdiv(estimate.part102 * estimate.part38, estimate.part103 * gpu.warp_size)) =="
+                        " estimate.part108 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part112))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part111, estimate.part119)) +"
+                        " (0.0 if min(estimate.part119, cdiv(estimate.part102, estimate.part103 * gpu.warp_size)) =="
+                        " estimate.part108 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part111))) / 1.0 if with_lse else 0.0)) +"
                         " (0.0 + estimate.part121 + estimate.part121) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part123",
                     (
-                        "float(cdiv(estimate.part102, gpu.sms) * estimate.part101 * gpu.warp_size) * estimate.part122"
+                        "float(cdiv(estimate.part104, gpu.sms) * estimate.part103 * gpu.warp_size) * estimate.part122"
                         " / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part124",
                     (
-                        "max(float(cdiv(estimate.part102, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part104, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part114, rate.threads) /"
-                        " float(estimate.part101 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part105 + estimate.part105), 1.0)), 32.0), 1.0), 1.0)"
+                        " float(estimate.part103 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part107 + estimate.part107), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part125", "log2(float(min(estimate.part37, estimate.part109))) * 1.0"),
-                ("estimate.part126", "float(estimate.part102) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part125", "log2(float(min(estimate.part38, estimate.part110))) * 1.0"),
+                ("estimate.part126", "float(estimate.part104) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1164,25 +1238,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_l1_hit", "0.235"),
@@ -1213,7 +1287,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             ),
             sensible=(
                 "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
@@ -1364,7 +1438,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "B",
                         "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.t < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "2 * config.warps * gpu.warp_size",
                         "gpu.capability == 90 and tile.t >= 64",
                         "R",
@@ -1436,7 +1515,12 @@ DESCRIPTION = runtime.Description(
                         "W",
                         "P",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.t < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "R",
                         "tile.t",
@@ -1476,11 +1560,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "general_paged_attention_forward_stream_merge",
                     programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge)) if split.j > 1 and 0 < N"
-                        " and 0 < G * R else 0"
+                        "tiles(N, 1) * tiles(G * R, 1) * tiles(E,"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and 0 < N and 0 < G * R else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=(
@@ -1488,7 +1575,10 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
                         "tiles(G * R, 1)",
                         "G",
                         "R",
@@ -1499,8 +1589,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "given.sink",
@@ -1511,19 +1604,38 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "general_paged_attention_forward_stream_merge_2",
                     programs=(
-                        "tiles(G * R, 1) * tiles(N, fit(N, config.merge)) if split.j > 1 and with_lse and 0 < N"
-                        " and 0 < G * R else 0"
+                        "tiles(G * R, 1) * tiles(N, fit(N,"
+                        " min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and with_lse and 0 < N and 0 < G * R else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(N, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(N, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("cu_q", "lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(N, fit(N, config.merge))", "G", "R", "N", "split.j", "B", "dtype(call.int)", "1",
-                        "fit(N, config.merge)", "divides(fit(N, config.merge), N)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "with_lse",
+                        (
+                            "tiles(N, fit(N, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "G",
+                        "R",
+                        "N",
+                        "split.j",
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "fit(N, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(N, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), N)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "with_lse",
                     ),
                 ),
             ),
@@ -1531,7 +1643,9 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="8577c7807ff8",
-            applies="not (D <= 1024 and E <= 512 and R > 0)",
+            applies=(
+                "not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0)"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob(

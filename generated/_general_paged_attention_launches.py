@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="general_paged_attention",
-    digest="3b87eaee61ce",
+    digest="0eaf7ec737d5",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -97,19 +97,23 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="614dca1d7a6e",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            digest="b2af81064c78",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                        " else 512) and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024 and E <= 512 and R > 0"
-                            " else 'aligned'"
+                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024"
+                            " and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -193,28 +197,85 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("registers", (128, 168, 255), "255"),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "registers",
+                    (128, 168, 255),
+                    "255",
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.t * (4 if given.bias else 0) > stream.key_bytes"
+                            " and tile.t == 64 and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.t * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) *"
+                            " (stream.key_bytes + tile.t * (4 if given.bias else 0)))) < gpu.shared_bytes else 255"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                        " and float(min(tiles(G, 1) * B, 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -231,34 +292,34 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part12 * estimate.part31 / rate.clock,"
                 " max((estimate.part34 - 1.0) * estimate.part5 + estimate.part34 * estimate.part11 * estimate.part36,"
                 " float(cdiv(estimate.part10, split.j)) * estimate.part36) / rate.clock, estimate.part12 *"
-                " estimate.part35 / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (bytes_of(T) * min(D, main_tile(D, estimate.part2)) + bytes_of(T) *"
-                " min(D, rest_tile(D, estimate.part2)) + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory)) +"
+                " estimate.part35 / rate.clock, estimate.part37 if estimate.part6 or estimate.part34 <= 1.0"
+                " else max(estimate.part37, estimate.part37 *"
+                " ((estimate.part34 - 1.0) * estimate.part33 * float(gpu.sms) / float(estimate.part7)) +"
+                " estimate.part11 * estimate.part36 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part43 + estimate.part45 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
-                " (estimate.part46 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + float(min(estimate.part44, N * G * R * E) * bytes_of(T)))) / rate.memory, estimate.part82,"
-                " estimate.part91, (estimate.part92 *"
-                " (estimate.part93 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part94 + estimate.part94 + estimate.part94)) *"
-                " fitted.nest_shuffle_latency + estimate.part90 *"
-                " max(float(estimate.part38) / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
-                " max(estimate.part92 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part95) + fitted.nest_not_overlapped *"
-                " (estimate.part82 + estimate.part91 + estimate.part95) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part96)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part43 +"
-                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part111,"
-                " estimate.part118, (estimate.part119 *"
-                " (estimate.part93 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part120 + estimate.part120)) * fitted.nest_shuffle_latency +"
-                " estimate.part117 * max(float(estimate.part96) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part110) + max(estimate.part119 * estimate.part93 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part121) + fitted.nest_not_overlapped *"
-                " (estimate.part111 + estimate.part118 + estimate.part121) if split.j > 1 and with_lse else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part40)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part45 + estimate.part47 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
+                " (estimate.part48 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + float(min(estimate.part46, N * G * R * E) * bytes_of(T)))) / rate.memory, estimate.part84,"
+                " estimate.part93, (estimate.part94 *"
+                " (estimate.part95 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part96 + estimate.part96 + estimate.part96)) *"
+                " fitted.nest_shuffle_latency + estimate.part92 *"
+                " max(float(estimate.part40) / 4.0, fitted.nest_instruction_latency) + estimate.part83) +"
+                " max(estimate.part94 * estimate.part95 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part97) + fitted.nest_not_overlapped *"
+                " (estimate.part84 + estimate.part93 + estimate.part97) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part99)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part45 +"
+                " (0.0 + (float(G * R * N * 4) if with_lse else 0.0))) / rate.memory, estimate.part112,"
+                " estimate.part119, (estimate.part120 *"
+                " (estimate.part95 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part121 + estimate.part121)) * fitted.nest_shuffle_latency +"
+                " estimate.part118 * max(float(estimate.part99) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part111) + max(estimate.part120 * estimate.part95 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part122) + fitted.nest_not_overlapped *"
+                " (estimate.part112 + estimate.part119 + estimate.part122) if split.j > 1 and with_lse else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -344,6 +405,7 @@ DESCRIPTION = runtime.Description(
                         " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -728,9 +790,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part29",
                     (
                         "float((tile.t * ((stream.width + tile.j) * (estimate.part27 if estimate.part14 else 1) +"
-                        " (0 if estimate.part14 else stream.query_bytes * estimate.part27 // 4)) + tile.j *"
-                        " (2 * estimate.part28 + tile.t * (1 if given.bias else 0) + stream.key_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part14 else 36))"
+                        " (0 if estimate.part14 else min(stream.query_bytes * estimate.part27 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.t))) + tile.j *"
+                        " (2 * estimate.part28 + tile.t * (1 if given.bias else 0) + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part14 else 48))"
                     ),
                 ),
                 (
@@ -740,8 +803,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part31",
                     (
-                        "max(estimate.part29 - estimate.part30, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part29 - (estimate.part30 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 ("estimate.part32", "max((config.stages - 1) // 2, 1)"),
@@ -749,17 +812,18 @@ DESCRIPTION = runtime.Description(
                     "estimate.part33",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (estimate.part32 + (1 if estimate.part14 else 0)) * tile.j *"
-                        " (stream.key_bytes + tile.t * (4 if given.bias else 0)) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part29, estimate.part30))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.t * stream.query_bytes + tile.j *"
+                        " ((estimate.part32 + (1 if estimate.part14 else 0)) * stream.staged_bytes + estimate.part32 *"
+                        " tile.t * (4 if given.bias else 0)) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part29, estimate.part30)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part34",
                     (
-                        "max(float(estimate.part7) / estimate.part33, 1.0) if estimate.part6"
-                        " else cdiv(float(estimate.part7), estimate.part33)"
+                        "max(float(estimate.part7) / (estimate.part33 * float(gpu.sms)), 1.0) if estimate.part6"
+                        " else cdiv(float(estimate.part7), estimate.part33 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part35", "estimate.part19 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -773,119 +837,129 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if (4 if given.bias else 0) > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part37", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part38", "fit(8, estimate.part37 * fit(E, config.merge) // 1024)"),
-                ("estimate.part39", "float(min(1, B + 1) * 4)"),
-                ("estimate.part40", "split.j * G * R * N"),
-                ("estimate.part41", "float(min(G * R * N * split.j, estimate.part40) * 4)"),
                 (
-                    "estimate.part42",
+                    "estimate.part37",
                     (
-                        "estimate.part41 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0),"
+                        "float(tiles(G, 1) * B * (stream.rows *"
+                        " (bytes_of(T) * min(D, main_tile(D, estimate.part2)) + bytes_of(T) *"
+                        " min(D, rest_tile(D, estimate.part2)) + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part38", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part39", "fit(E, min(config.merge, 16384 // estimate.part38))"),
+                ("estimate.part40", "fit(8, estimate.part38 * estimate.part39 // 1024)"),
+                ("estimate.part41", "float(min(1, B + 1) * 4)"),
+                ("estimate.part42", "split.j * G * R * N"),
+                ("estimate.part43", "float(min(G * R * N * split.j, estimate.part42) * 4)"),
+                (
+                    "estimate.part44",
+                    (
+                        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part43", "0.0 + estimate.part39 + estimate.part42 + estimate.part42"),
-                ("estimate.part44", "G * R * E * N"),
-                ("estimate.part45", "float(min(estimate.part44 * split.j, estimate.part40 * E) * 4)"),
-                ("estimate.part46", "float(G * R * 4)"),
-                ("estimate.part47", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part48", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
+                ("estimate.part45", "0.0 + estimate.part41 + estimate.part44 + estimate.part44"),
+                ("estimate.part46", "G * R * E * N"),
+                ("estimate.part47", "float(min(estimate.part46 * split.j, estimate.part42 * E) * 4)"),
+                ("estimate.part48", "float(G * R * 4)"),
+                ("estimate.part49", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part39)"),
+                ("estimate.part50", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
                 (
-                    "estimate.part49",
+                    "estimate.part51",
                     (
-                        "0.0 + estimate.part48 * (fitted.nest_l1_hit"
-                        " if estimate.part39 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        "0.0 + estimate.part50 * (fitted.nest_l1_hit"
+                        " if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part50", "float(max(G * R, 1))"),
-                ("estimate.part51", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part52", "float(max(G * R, 1))"),
+                ("estimate.part53", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part52",
-                    "1.0 * (estimate.part50 / estimate.part50) * estimate.part51 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part54",
+                    "1.0 * (estimate.part52 / estimate.part52) * estimate.part53 * float(max(split.j, 1)) * 4.0",
                 ),
-                (
-                    "estimate.part53",
-                    (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part50 /"
-                        " estimate.part50 * (float(max(split.j, 1))"
-                        " if estimate.part50 / estimate.part50 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0)"
-                    ),
-                ),
-                ("estimate.part54", "fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
                     "estimate.part55",
                     (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part50 /"
-                        " estimate.part50 * (float(max(split.j, 1))"
-                        " if estimate.part50 / estimate.part50 >= float(stride3.partial_sum) else 1.0)"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part52 /"
+                        " estimate.part52 * (float(max(split.j, 1))"
+                        " if estimate.part52 / estimate.part52 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0)"
+                    ),
+                ),
+                ("estimate.part56", "fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part57",
+                    (
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part52 /"
+                        " estimate.part52 * (float(max(split.j, 1))"
+                        " if estimate.part52 / estimate.part52 >= float(stride3.partial_sum) else 1.0)"
                         " if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part56", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part57", "1.0 * estimate.part56 * (estimate.part50 / estimate.part50) * estimate.part51"),
-                ("estimate.part58", "estimate.part57 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part59", "1.0 * (estimate.part50 / estimate.part50) * 4.0"),
-                ("estimate.part60", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part58", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part39))"),
+                ("estimate.part59", "1.0 * estimate.part58 * (estimate.part52 / estimate.part52) * estimate.part53"),
+                ("estimate.part60", "estimate.part59 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part61", "1.0 * (estimate.part52 / estimate.part52) * 4.0"),
+                ("estimate.part62", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part61",
+                    "estimate.part63",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part37),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part38),"
+                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part64",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part63", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part64", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part65", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part66", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part65", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part66", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part67", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part68", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part67",
+                    "estimate.part69",
                     (
-                        "max(min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part37),"
-                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part38),"
                         " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part39))"
                     ),
                 ),
                 (
-                    "estimate.part68",
+                    "estimate.part70",
                     (
-                        "max(min(estimate.part67, estimate.part37 * fit(E, config.merge) //"
-                        " (estimate.part38 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part69, estimate.part38 * estimate.part39 //"
+                        " (estimate.part40 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part69", "cdiv(estimate.part38 * gpu.warp_size * estimate.part68, fit(E, config.merge))"),
-                ("estimate.part70", "cdiv(1, min(1, estimate.part69)) * cdiv(1, min(1, estimate.part69))"),
-                ("estimate.part71", "estimate.part70 * cdiv(estimate.part37, min(estimate.part37, estimate.part69))"),
-                ("estimate.part72", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part71", "cdiv(estimate.part40 * gpu.warp_size * estimate.part70, estimate.part39)"),
+                ("estimate.part72", "cdiv(1, min(1, estimate.part71)) * cdiv(1, min(1, estimate.part71))"),
+                ("estimate.part73", "estimate.part72 * cdiv(estimate.part38, min(estimate.part38, estimate.part71))"),
+                ("estimate.part74", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part73",
+                    "estimate.part75",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part37),"
-                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part38),"
+                        " min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part76",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
@@ -893,272 +967,271 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part75",
+                    "estimate.part77",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part38 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part68))) * cdiv(1, min(1, estimate.part69)) *"
-                        " cdiv(1, min(1, estimate.part69))"
+                        "cdiv(estimate.part39, min(estimate.part40 * gpu.warp_size,"
+                        " cdiv(estimate.part39, estimate.part70))) * cdiv(1, min(1, estimate.part71)) *"
+                        " cdiv(1, min(1, estimate.part71))"
                     ),
                 ),
-                ("estimate.part76", "estimate.part75 * cdiv(estimate.part37, min(estimate.part37, estimate.part69))"),
-                (
-                    "estimate.part77",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, 1)",
-                ),
-                ("estimate.part78", "float(cdiv(1, min(1, estimate.part69)))"),
+                ("estimate.part78", "estimate.part77 * cdiv(estimate.part38, min(estimate.part38, estimate.part71))"),
                 (
                     "estimate.part79",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if max(estimate.part61, min(estimate.part62, 1)) > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part71) + (1.0 if max(estimate.part73, min(estimate.part74, 1)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part71) +"
-                        " (1.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) * float(estimate.part76) +"
-                        " ((1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * estimate.part78"
-                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part71, estimate.part76,"
-                        " cdiv(1, min(1, estimate.part69)), estimate.part75))) + 1.0"
-                    ),
+                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, 1)",
                 ),
-                (
-                    "estimate.part80",
-                    "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part38 * gpu.warp_size))",
-                ),
+                ("estimate.part80", "float(cdiv(1, min(1, estimate.part71)))"),
                 (
                     "estimate.part81",
                     (
-                        "(0.0 + 1.0 * (estimate.part49 + estimate.part52 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part53, estimate.part51 *"
-                        " (estimate.part50 / estimate.part50 if estimate.part51 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 +"
-                        " estimate.part52 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part55, estimate.part51 *"
-                        " (estimate.part50 / estimate.part50 if estimate.part51 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 +"
-                        " estimate.part58 * (1.0 + fitted.nest_load_run /"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if max(estimate.part63, min(estimate.part64, 1)) > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part73) + (1.0 if max(estimate.part75, min(estimate.part76, 1)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part73) +"
+                        " (1.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) * float(estimate.part78) +"
+                        " ((1.0 if estimate.part79 > 1 else fitted.nest_scalar_registers) * estimate.part80"
+                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part73, estimate.part78,"
+                        " cdiv(1, min(1, estimate.part71)), estimate.part77))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part82",
+                    "min(min(estimate.part81, 255.0), rate.registers / float(estimate.part40 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part83",
+                    (
+                        "(0.0 + 1.0 * (estimate.part51 + estimate.part54 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part55, estimate.part53 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part53 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part56 / 1.0 +"
+                        " estimate.part54 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part57, estimate.part53 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part53 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part56 / 1.0 +"
+                        " estimate.part60 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
-                        " estimate.part50 / estimate.part50 *"
-                        " (float(max(split.j, 1)) if estimate.part50 / estimate.part50 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part51 *"
-                        " (estimate.part50 / estimate.part50 if estimate.part51 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part51 if estimate.part56 >= float(stride2.partial_acc) else 1.0)"
+                        " estimate.part52 / estimate.part52 *"
+                        " (float(max(split.j, 1)) if estimate.part52 / estimate.part52 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part53 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part53 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part58 *"
+                        " (estimate.part53 if estimate.part58 >= float(stride2.partial_acc) else 1.0)"
                         " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part59 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part50 / estimate.part50 if stride1.sink == 1 else 1.0) * 4.0))"
+                        " (estimate.part61 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part52 / estimate.part52 if stride1.sink == 1 else 1.0) * 4.0))"
                         " if given.sink else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part48 if given.v_scale else 0.0) *"
+                        " if estimate.part48 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (estimate.part50 if given.v_scale else 0.0) *"
                         " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part57 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51 if stride3.o == 1"
-                        " else 1.0), estimate.part50 / estimate.part50 *"
-                        " (estimate.part51 if estimate.part50 / estimate.part50 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part56 *"
-                        " (estimate.part50 / estimate.part50 if estimate.part56 >= float(stride2.o) else 1.0)"
+                        " estimate.part59 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part53 if stride3.o == 1"
+                        " else 1.0), estimate.part52 / estimate.part52 *"
+                        " (estimate.part53 if estimate.part52 / estimate.part52 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part58 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part58 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part79 - estimate.part80) * float(estimate.part38 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part81 - estimate.part82) * float(estimate.part40 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part82", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part81 / rate.clock"),
-                ("estimate.part83", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                ("estimate.part84", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part71)"),
-                ("estimate.part85", "gcd(16, stride3.o, stride1.o, G * R)"),
-                (
-                    "estimate.part86",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
-                        " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 16 // bytes_of(T))"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
-                        " else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part87",
-                    "min(estimate.part37, cdiv(gpu.warp_size * estimate.part68, fit(E, config.merge)))",
-                ),
+                ("estimate.part84", "float(cdiv(estimate.part49, gpu.sms)) * estimate.part83 / rate.clock"),
+                ("estimate.part85", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part86", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part73)"),
+                ("estimate.part87", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
                     "estimate.part88",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part87)) +"
-                        " (fitted.nest_across_warps if min(estimate.part37, estimate.part69) > estimate.part87"
-                        " else 0.0)"
+                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else gcd(16, stride2.o, stride1.o, N), 16, 16 // bytes_of(T)) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part87 < 16 else estimate.part87, 16, 16 // bytes_of(T))"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 16 // bytes_of(T)) if stride1.o == 1"
+                        " else 1, estimate.part39))"
                     ),
                 ),
-                ("estimate.part89", "float(estimate.part70) * estimate.part88 * 1.0"),
+                ("estimate.part89", "min(estimate.part38, cdiv(gpu.warp_size * estimate.part70, estimate.part39))"),
                 (
                     "estimate.part90",
                     (
+                        "fitted.nest_shuffle * log2(float(estimate.part89)) +"
+                        " (fitted.nest_across_warps if min(estimate.part38, estimate.part71) > estimate.part89"
+                        " else 0.0)"
+                    ),
+                ),
+                ("estimate.part91", "float(estimate.part72) * estimate.part90 * 1.0"),
+                (
+                    "estimate.part92",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part69)) * 2 + 2 + estimate.part75 * 11 +"
-                        " estimate.part70 * (5 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) +"
-                        " estimate.part71 * 16 + estimate.part76 * 4) +"
-                        " (estimate.part83 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part71, max(estimate.part61, min(estimate.part62, 1)))) +"
-                        " (0.0 if min(max(estimate.part61, min(estimate.part62, 1)),"
-                        " cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) == 0 else estimate.part84)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part71,"
-                        " max(estimate.part73, min(estimate.part74, 1)))) +"
-                        " (0.0 if min(max(estimate.part73, min(estimate.part74, 1)),"
-                        " cdiv(estimate.part37, estimate.part38 * gpu.warp_size)) == 0 else estimate.part84)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part76, estimate.part67)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part69)), estimate.part77)) +"
-                        " (0.0 if min(estimate.part77, cdiv(1, estimate.part38 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part78)) / 1.0"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part71)) * 2 + 2 + estimate.part77 * 11 +"
+                        " estimate.part72 * (5 + (1 if given.v_scale else 0) + (37 if given.sink else 0)) +"
+                        " estimate.part73 * 16 + estimate.part78 * 4) +"
+                        " (estimate.part85 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part73, max(estimate.part63, min(estimate.part64, 1)))) +"
+                        " (0.0 if min(max(estimate.part63, min(estimate.part64, 1)),"
+                        " cdiv(estimate.part38, estimate.part40 * gpu.warp_size)) == 0 else estimate.part86)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part73,"
+                        " max(estimate.part75, min(estimate.part76, 1)))) +"
+                        " (0.0 if min(max(estimate.part75, min(estimate.part76, 1)),"
+                        " cdiv(estimate.part38, estimate.part40 * gpu.warp_size)) == 0 else estimate.part86)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part78, estimate.part69)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part71)), estimate.part79)) +"
+                        " (0.0 if min(estimate.part79, cdiv(1, estimate.part40 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part80)) / 1.0"
                         " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part86)) +"
-                        " (0.0 if min(estimate.part86, cdiv(fit(E, config.merge), estimate.part38 * gpu.warp_size)) =="
-                        " estimate.part68 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part75))) / 1.0) +"
-                        " (0.0 + estimate.part89 + estimate.part89 + float(estimate.part75) * estimate.part88 * 1.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part77, estimate.part88)) +"
+                        " (0.0 if min(estimate.part88, cdiv(estimate.part39, estimate.part40 * gpu.warp_size)) =="
+                        " estimate.part70 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part77))) / 1.0) +"
+                        " (0.0 + estimate.part91 + estimate.part91 + float(estimate.part77) * estimate.part90 * 1.0) +"
                         " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part91",
+                    "estimate.part93",
                     (
-                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part38 * gpu.warp_size) * estimate.part90 /"
+                        "float(cdiv(estimate.part49, gpu.sms) * estimate.part40 * gpu.warp_size) * estimate.part92 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part92",
+                    "estimate.part94",
                     (
-                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part80, rate.threads) /"
-                        " float(estimate.part38 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part52 + estimate.part52 + estimate.part58 +"
-                        " (estimate.part59 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
+                        "max(float(cdiv(estimate.part49, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part82, rate.threads) /"
+                        " float(estimate.part40 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part54 + estimate.part54 + estimate.part60 +"
+                        " (estimate.part61 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part93", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part94", "log2(float(min(estimate.part37, estimate.part69))) * 1.0"),
-                ("estimate.part95", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part96", "fit(8, estimate.part37 * fit(N, config.merge) // 1024)"),
-                ("estimate.part97", "tiles(G * R, 1) * tiles(N, fit(N, config.merge))"),
-                ("estimate.part98", "float(max(N, 1)) / float(cdiv(max(N, 1), fit(N, config.merge)))"),
-                ("estimate.part99", "1.0 * estimate.part98 * (estimate.part50 / estimate.part50)"),
-                ("estimate.part100", "estimate.part99 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part101", "max(estimate.part61, min(estimate.part62, fit(N, config.merge)))"),
+                ("estimate.part95", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part96", "log2(float(min(estimate.part38, estimate.part71))) * 1.0"),
+                ("estimate.part97", "float(estimate.part49) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part98", "fit(N, min(config.merge, 16384 // estimate.part38))"),
+                ("estimate.part99", "fit(8, estimate.part38 * estimate.part98 // 1024)"),
+                ("estimate.part100", "tiles(G * R, 1) * tiles(N, estimate.part98)"),
+                ("estimate.part101", "float(max(N, 1)) / float(cdiv(max(N, 1), estimate.part98))"),
+                ("estimate.part102", "1.0 * estimate.part101 * (estimate.part52 / estimate.part52)"),
+                ("estimate.part103", "estimate.part102 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part102",
+                    "estimate.part104",
                     (
-                        "max(min(estimate.part101, estimate.part37 * fit(N, config.merge) //"
-                        " (estimate.part96 * gpu.warp_size)), 1)"
+                        "max(min(max(estimate.part63, min(estimate.part64, estimate.part98)), estimate.part38 *"
+                        " estimate.part98 // (estimate.part99 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part103",
+                    "estimate.part105",
                     (
-                        "cdiv(fit(N, config.merge), min(estimate.part96 * gpu.warp_size,"
-                        " cdiv(fit(N, config.merge), estimate.part102)))"
+                        "cdiv(estimate.part98, min(estimate.part99 * gpu.warp_size,"
+                        " cdiv(estimate.part98, estimate.part104)))"
                     ),
                 ),
-                ("estimate.part104", "cdiv(estimate.part96 * gpu.warp_size * estimate.part102, fit(N, config.merge))"),
-                ("estimate.part105", "estimate.part103 * cdiv(1, min(1, estimate.part104))"),
-                (
-                    "estimate.part106",
-                    "estimate.part105 * cdiv(estimate.part37, min(estimate.part37, estimate.part104))",
-                ),
-                ("estimate.part107", "max(estimate.part73, min(estimate.part74, fit(N, config.merge)))"),
+                ("estimate.part106", "cdiv(estimate.part99 * gpu.warp_size * estimate.part104, estimate.part98)"),
+                ("estimate.part107", "estimate.part105 * cdiv(1, min(1, estimate.part106))"),
                 (
                     "estimate.part108",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part101 > 1 else fitted.nest_scalar_registers) * float(estimate.part106) +"
-                        " (1.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) * float(estimate.part106) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part106, estimate.part105))) + 1.0"
-                    ),
+                    "estimate.part107 * cdiv(estimate.part38, min(estimate.part38, estimate.part106))",
                 ),
                 (
                     "estimate.part109",
-                    "min(min(estimate.part108, 255.0), rate.registers / float(estimate.part96 * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if max(estimate.part63, min(estimate.part64, estimate.part98)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part108) +"
+                        " (1.0 if max(estimate.part75, min(estimate.part76, estimate.part98)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part108) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part108, estimate.part107))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part110",
+                    "min(min(estimate.part109, 255.0), rate.registers / float(estimate.part99 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part111",
                     (
-                        "(0.0 + 1.0 * (estimate.part49 + estimate.part100 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part53, estimate.part98 *"
-                        " (estimate.part50 / estimate.part50 if estimate.part98 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part100 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part55, estimate.part98 *"
-                        " (estimate.part50 / estimate.part50 if estimate.part98 >= float(stride2.partial_sum)"
+                        "(0.0 + 1.0 * (estimate.part51 + estimate.part103 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part55, estimate.part101 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part101 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part103 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part57, estimate.part101 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part101 >= float(stride2.partial_sum)"
                         " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part99 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part50 / estimate.part50 if stride2.lse == 1 else 1.0),"
-                        " estimate.part98 * (estimate.part50 / estimate.part50"
-                        " if estimate.part98 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
+                        " (estimate.part102 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part52 / estimate.part52 if stride2.lse == 1 else 1.0),"
+                        " estimate.part101 * (estimate.part52 / estimate.part52"
+                        " if estimate.part101 >= float(stride2.lse) else 1.0) if stride1.lse == 1 else 1.0) * 4.0))"
                         " if with_lse else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part108 - estimate.part109) * float(estimate.part96 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part109 - estimate.part110) * float(estimate.part99 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part111", "float(cdiv(estimate.part97, gpu.sms)) * estimate.part110 / rate.clock"),
-                ("estimate.part112", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
-                ("estimate.part113", "gcd(16, stride2.lse if with_lse else 0, N)"),
-                (
-                    "estimate.part114",
-                    (
-                        "max(min(min(1 if estimate.part112 < 16 else estimate.part112, 16, 4) if stride2.lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part113 < 16 else estimate.part113, 16, 4)"
-                        " if stride1.lse == 1 else 1, fit(N, config.merge)))"
-                    ),
-                ),
+                ("estimate.part112", "float(cdiv(estimate.part100, gpu.sms)) * estimate.part111 / rate.clock"),
+                ("estimate.part113", "gcd(16, stride1.lse if with_lse else 0, G * R)"),
+                ("estimate.part114", "gcd(16, stride2.lse if with_lse else 0, N)"),
                 (
                     "estimate.part115",
-                    "min(estimate.part37, cdiv(gpu.warp_size * estimate.part102, fit(N, config.merge)))",
-                ),
-                (
-                    "estimate.part116",
                     (
-                        "float(estimate.part105) * (fitted.nest_shuffle * log2(float(estimate.part115)) +"
-                        " (fitted.nest_across_warps if min(estimate.part37, estimate.part104) > estimate.part115"
-                        " else 0.0)) * 1.0"
+                        "max(min(min(1 if estimate.part113 < 16 else estimate.part113, 16, 4) if stride2.lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part114 < 16 else estimate.part114, 16, 4)"
+                        " if stride1.lse == 1 else 1, estimate.part98))"
                     ),
                 ),
+                ("estimate.part116", "min(estimate.part38, cdiv(gpu.warp_size * estimate.part104, estimate.part98))"),
                 (
                     "estimate.part117",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part103 + 1 + estimate.part105 *"
-                        " ((22 if with_lse else 0) + 1) + estimate.part106 * (5 + (11 if with_lse else 0))) +"
-                        " (estimate.part83 + fitted.nest_access * float(cdiv(estimate.part106, estimate.part101)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part106, estimate.part107)) +"
-                        " (0.0 if min(estimate.part107, cdiv(fit(N, config.merge) * estimate.part37, estimate.part96 *"
-                        " gpu.warp_size)) == estimate.part102"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part106))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part105, estimate.part114)) +"
-                        " (0.0 if min(estimate.part114, cdiv(fit(N, config.merge), estimate.part96 * gpu.warp_size))"
-                        " == estimate.part102 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part105))) / 1.0 if with_lse else 0.0)) +"
-                        " (0.0 + estimate.part116 + estimate.part116) + 0.0))"
+                        "float(estimate.part107) * (fitted.nest_shuffle * log2(float(estimate.part116)) +"
+                        " (fitted.nest_across_warps if min(estimate.part38, estimate.part106) > estimate.part116"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part118",
                     (
-                        "float(cdiv(estimate.part97, gpu.sms) * estimate.part96 * gpu.warp_size) * estimate.part117 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part105 + 1 + estimate.part107 *"
+                        " ((22 if with_lse else 0) + 1) + estimate.part108 * (5 + (11 if with_lse else 0))) +"
+                        " (estimate.part85 + fitted.nest_access *"
+                        " float(cdiv(estimate.part108, max(estimate.part63, min(estimate.part64, estimate.part98)))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part108,"
+                        " max(estimate.part75, min(estimate.part76, estimate.part98)))) +"
+                        " (0.0 if min(max(estimate.part75, min(estimate.part76, estimate.part98)),"
+                        " cdiv(estimate.part98 * estimate.part38, estimate.part99 * gpu.warp_size)) =="
+                        " estimate.part104 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part108))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part107, estimate.part115)) +"
+                        " (0.0 if min(estimate.part115, cdiv(estimate.part98, estimate.part99 * gpu.warp_size)) =="
+                        " estimate.part104 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part107))) / 1.0 if with_lse else 0.0)) +"
+                        " (0.0 + estimate.part117 + estimate.part117) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part119",
                     (
-                        "max(float(cdiv(estimate.part97, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part109, rate.threads) /"
-                        " float(estimate.part96 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part100 + estimate.part100), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part100, gpu.sms) * estimate.part99 * gpu.warp_size) * estimate.part118 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part120", "log2(float(min(estimate.part37, estimate.part104))) * 1.0"),
-                ("estimate.part121", "float(estimate.part97) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part120",
+                    (
+                        "max(float(cdiv(estimate.part100, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part110, rate.threads) /"
+                        " float(estimate.part99 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part103 + estimate.part103), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part121", "log2(float(min(estimate.part38, estimate.part106))) * 1.0"),
+                ("estimate.part122", "float(estimate.part100) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1168,25 +1241,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_l1_hit", "0.235"),
@@ -1217,7 +1290,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             ),
             sensible=(
                 "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
@@ -1368,7 +1441,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "B",
                         "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.t < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "2 * config.warps * gpu.warp_size",
                         "gpu.capability == 90 and tile.t >= 64",
                         "R",
@@ -1440,7 +1518,12 @@ DESCRIPTION = runtime.Description(
                         "W",
                         "P",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.t < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "R",
                         "tile.t",
@@ -1480,17 +1563,23 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "general_paged_attention_stream_merge",
                     programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge)) if split.j > 1 and 0 < N"
-                        " and 0 < G * R else 0"
+                        "tiles(N, 1) * tiles(G * R, 1) * tiles(E,"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and 0 < N and 0 < G * R else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("cu_q", "v_scale", "sink", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
                         "tiles(G * R, 1)",
                         "G",
                         "R",
@@ -1501,8 +1590,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "given.sink",
@@ -1513,19 +1605,38 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "general_paged_attention_stream_merge_2",
                     programs=(
-                        "tiles(G * R, 1) * tiles(N, fit(N, config.merge)) if split.j > 1 and with_lse and 0 < N"
-                        " and 0 < G * R else 0"
+                        "tiles(G * R, 1) * tiles(N, fit(N,"
+                        " min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and with_lse and 0 < N and 0 < G * R else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(N, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(N, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("cu_q", "lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(N, fit(N, config.merge))", "G", "R", "N", "split.j", "B", "dtype(call.int)", "1",
-                        "fit(N, config.merge)", "divides(fit(N, config.merge), N)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "with_lse",
+                        (
+                            "tiles(N, fit(N, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "G",
+                        "R",
+                        "N",
+                        "split.j",
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "fit(N, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(N, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), N)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "with_lse",
                     ),
                 ),
             ),
@@ -1533,7 +1644,9 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="becae4ee76ca",
-            applies="not (D <= 1024 and E <= 512 and R > 0)",
+            applies=(
+                "not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0)"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob(

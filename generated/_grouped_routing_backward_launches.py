@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="grouped_routing_backward",
-    digest="f5beaac06ac6",
+    digest="b769405cad0a",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -544,13 +544,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "3.0"),
+                ("fitted.select_exchange_crossings", "1.5"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_extract", "11.0"),
-                ("fitted.select_exchange", "13.0"),
+                ("fitted.select_extract", "29.9"),
+                ("fitted.select_exchange", "16.4"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -1637,7 +1637,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.select_pass_crossings", "8.0"),
+                ("fitted.select_pass_crossings", "4.46"),
                 ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -1655,8 +1655,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
-                ("fitted.select_extract", "11.0"),
-                ("fitted.select_pass", "40.0"),
+                ("fitted.select_extract", "29.9"),
+                ("fitted.select_pass", "47.2"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
                 ("invariance.batch", "M"),
@@ -3083,13 +3083,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
                 ("fitted.nest_l2_share", "0.305"),
-                ("fitted.select_visit_cycles", "3500.0"),
-                ("fitted.select_visit_word", "1.5"),
-                ("fitted.select_visit_key", "4.0"),
-                ("fitted.select_exchange_crossings", "3.0"),
-                ("fitted.select_place_cycles", "1200.0"),
-                ("fitted.select_place_key", "1.5"),
-                ("fitted.select_pass_crossings", "8.0"),
+                ("fitted.select_visit_cycles", "4470.0"),
+                ("fitted.select_visit_word", "4.36"),
+                ("fitted.select_visit_key", "4.83"),
+                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_place_cycles", "981.0"),
+                ("fitted.select_place_key", "2.0"),
+                ("fitted.select_pass_crossings", "4.46"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_load_run", "52.6"),
@@ -3103,14 +3103,14 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_step", "24.6"),
-                ("fitted.select_extract", "11.0"),
-                ("fitted.select_exchange", "13.0"),
+                ("fitted.select_extract", "29.9"),
+                ("fitted.select_exchange", "16.4"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
                 ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.select_pass", "40.0"),
+                ("fitted.select_pass", "47.2"),
                 ("fitted.nest_staged", "21.1"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
@@ -3485,7 +3485,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="merged",
-            digest="147c9a007233",
+            digest="f93583f19de1",
             applies=(
                 "M * max(groups, 0) * max(E // groups, 0) + M * max(groups, 0) * max(E // groups, 0) <= 16 *"
                 " max(M * E + M * K + M * K + M * E, 262144)"
@@ -3493,23 +3493,34 @@ DESCRIPTION = runtime.Description(
             preferred="max(E // groups, 0) > 4096",
             knobs=(
                 runtime.Knob(
-                    "tile.i_run",
+                    "tile.sorted",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(cdiv(max(E // groups, 0), 4096),"
-                        " min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 4096) * 4096 //"
-                        " (2 * gpu.sms))) // next_power_of_2(4096))"
+                        "fit(max(E // groups, 0), min(gpu.tile,"
+                        " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))))"
                     ),
                     alternatives=(
                         (
-                            "fit(cdiv(max(E // groups, 0), 4096),"
-                            " min(min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 4096) * 4096 //"
-                            " (2 * gpu.sms))) // next_power_of_2(4096), gpu.tile // 2 // next_power_of_2(4096)))"
+                            "fit(max(E // groups, 0), min(gpu.tile,"
+                            " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)), 64)"
+                            " if stride1.runs_2 > 1 or 5 * max(E // groups, 0) < 4 *"
+                            " fit(max(E // groups, 0), min(gpu.tile,"
+                            " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)))) *"
+                            " cdiv(max(E // groups, 0), fit(max(E // groups, 0),"
+                            " min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))))"
                         ),
                         (
-                            "fit(cdiv(max(E // groups, 0), 4096),"
-                            " min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 4096) * 4096 //"
-                            " (2 * gpu.sms))) // next_power_of_2(4096) // 16)"
+                            "fit(max(E // groups, 0), min(gpu.tile,"
+                            " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)), 64"
+                            " if 8 * max(E // groups, 0) >= 448 * cdiv(max(E // groups, 0), 64) else 32"
+                            " if 8 * max(E // groups, 0) >= 224 * cdiv(max(E // groups, 0), 32) else 16)"
+                            " if 5 * max(E // groups, 0) < 4 *"
+                            " fit(max(E // groups, 0), min(gpu.tile,"
+                            " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)))) *"
+                            " cdiv(max(E // groups, 0), fit(max(E // groups, 0),"
+                            " min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms)))))"
+                            " else min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))))"
                         ),
                     ),
                 ),
@@ -3517,46 +3528,16 @@ DESCRIPTION = runtime.Description(
                     "tile.g",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(groups, min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 4096) * 4096 //"
-                        " (2 * gpu.sms))) // (tile.i_run * next_power_of_2(4096)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(groups, min(min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 4096) *"
-                            " 4096 // (2 * gpu.sms))) // (tile.i_run * next_power_of_2(4096)), gpu.tile // 2 //"
-                            " (tile.i_run * next_power_of_2(4096))))"
-                        ),
-                        (
-                            "fit(groups, min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 4096) * 4096 //"
-                            " (2 * gpu.sms))) // (tile.i_run * next_power_of_2(4096)) // 16)"
-                        ),
+                        "fit(groups, min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))) //"
+                        " tile.sorted)"
                     ),
                 ),
                 runtime.Knob(
                     "tile.m",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(M, min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 4096) * 4096 //"
-                        " (2 * gpu.sms))) // (tile.g * tile.i_run * next_power_of_2(4096)))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(M, min(min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 4096) * 4096 //"
-                            " (2 * gpu.sms))) // (tile.g * tile.i_run * next_power_of_2(4096)), gpu.tile // 2 //"
-                            " (tile.g * tile.i_run * next_power_of_2(4096))))"
-                        ),
-                        (
-                            "fit(M, 4 * (min(gpu.tile, max(512, M * groups * cdiv(max(E // groups, 0), 4096) * 4096 //"
-                            " (2 * gpu.sms))) // (tile.g * tile.i_run * next_power_of_2(4096))))"
-                        ),
-                    ),
-                ),
-                runtime.Knob(
-                    "tile.sorted",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(max(E // groups, 0), min(gpu.tile,"
-                        " max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))) // (tile.m * tile.g))"
+                        "fit(M, min(gpu.tile, max(512, M * groups * max(E // groups, 0) // (2 * gpu.sms))) //"
+                        " (tile.g * tile.sorted))"
                     ),
                 ),
                 runtime.Knob(
@@ -3602,127 +3583,123 @@ DESCRIPTION = runtime.Description(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(16, launch.elements // 512)",
-                        "fit(32, launch.elements // 1024)",
-                    ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 1365 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
                 runtime.Knob(
                     "overlap",
-                    ("none", "late", "early", "prefetch"),
+                    ("none", "within", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(M, tile.m) * cdiv(groups, tile.g) *"
-                        " cdiv(cdiv(max(E // groups, 0), 4096), tile.i_run) * tile.m * tile.g * tile.i_run *"
-                        " cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                        " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) *"
-                        " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024 and divides(64, 4096)"
-                        " else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) > 16384 * gpu.sms"
-                        " and cdiv(M, tile.m) * cdiv(groups, tile.g) *"
-                        " cdiv(cdiv(max(E // groups, 0), 4096), tile.i_run) * tile.m * tile.g * tile.i_run *"
-                        " cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                        " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) *"
-                        " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024 and divides(64, 4096)"
-                        " else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(M, tile.m) * cdiv(groups, tile.g) * cdiv(max(E // groups, 0), tile.sorted) *"
+                        " tile.m * tile.g * tile.sorted > 16384 * gpu.sms"
+                        " and cdiv(M, tile.m) * cdiv(groups, tile.g) * cdiv(max(E // groups, 0), tile.sorted) * tile.m"
+                        " * tile.g * tile.sorted <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                 ),
             ),
             estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(min(estimate.part2, M * E) * bytes_of(T)) + (estimate.part3 if given.bias else 0.0) +"
-                " (0.0 + estimate.part5 * max(1.0 - estimate.part6 / max(estimate.part5, 1.0), 0.0))) / rate.memory,"
-                " estimate.part30, estimate.part40,"
-                " (estimate.part41 * (estimate.part43 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * estimate.part38)) * fitted.nest_shuffle_latency +"
-                " estimate.part39 * estimate.part44 + estimate.part29) +"
-                " max(estimate.part41 * estimate.part43 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part45) + fitted.nest_not_overlapped *"
-                " (estimate.part30 + estimate.part40 + estimate.part45)) +"
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(min(estimate.part2, M * E) * bytes_of(T)) +"
+                " (estimate.part3 if given.bias else 0.0) +"
+                " (0.0 + estimate.part5 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part5, 1.0),"
+                " 0.0))) / rate.memory, estimate.part26, estimate.part36,"
+                " (estimate.part37 * (estimate.part39 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18)) * estimate.part34)) * fitted.nest_shuffle_latency +"
+                " estimate.part35 * max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part25) + max(estimate.part37 * estimate.part39 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part40) + fitted.nest_not_overlapped *"
+                " (estimate.part26 + estimate.part36 + estimate.part40)) +"
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(12) * min(estimate.part46 / float(4096), 1.0) *"
+                " (estimate.part41 * (fitted.select_merge_key + float(10) * min(estimate.part41 / float(1024), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 1024 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part41 * (fitted.select_merge_key + float(11) * min(estimate.part41 / float(2048), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 2048 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
+                " (estimate.part41 * (fitted.select_merge_key + float(12) * min(estimate.part41 / float(4096), 1.0) *"
                 " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 4096 else 0.0) +"
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(13) * min(estimate.part46 / float(8192), 1.0) *"
+                " (estimate.part41 * (fitted.select_merge_key + float(13) * min(estimate.part41 / float(8192), 1.0) *"
                 " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 8192 else 0.0) +"
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(14) * min(estimate.part46 / float(16384), 1.0) *"
+                " (estimate.part41 * (fitted.select_merge_key + float(14) * min(estimate.part41 / float(16384), 1.0) *"
                 " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 16384 else 0.0) +"
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(15) * min(estimate.part46 / float(32768), 1.0) *"
+                " (estimate.part41 * (fitted.select_merge_key + float(15) * min(estimate.part41 / float(32768), 1.0) *"
                 " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 32768 else 0.0) +"
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(16) * min(estimate.part46 / float(65536), 1.0) *"
+                " (estimate.part41 * (fitted.select_merge_key + float(16) * min(estimate.part41 / float(65536), 1.0) *"
                 " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 65536 else 0.0) +"
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(17) * min(estimate.part46 / float(131072), 1.0)"
+                " (estimate.part41 * (fitted.select_merge_key + float(17) * min(estimate.part41 / float(131072), 1.0)"
                 " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 131072"
                 " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(18) * min(estimate.part46 / float(262144), 1.0)"
+                " (estimate.part41 * (fitted.select_merge_key + float(18) * min(estimate.part41 / float(262144), 1.0)"
                 " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 262144"
                 " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(19) * min(estimate.part46 / float(524288), 1.0)"
+                " (estimate.part41 * (fitted.select_merge_key + float(19) * min(estimate.part41 / float(524288), 1.0)"
                 " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 524288"
                 " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(20) * min(estimate.part46 / float(1048576), 1.0)"
+                " (estimate.part41 * (fitted.select_merge_key + float(20) * min(estimate.part41 / float(1048576), 1.0)"
                 " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 1048576"
                 " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(21) * min(estimate.part46 / float(2097152), 1.0)"
+                " (estimate.part41 * (fitted.select_merge_key + float(21) * min(estimate.part41 / float(2097152), 1.0)"
                 " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 2097152"
                 " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(22) * min(estimate.part46 / float(4194304), 1.0)"
+                " (estimate.part41 * (fitted.select_merge_key + float(22) * min(estimate.part41 / float(4194304), 1.0)"
                 " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 4194304"
                 " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(23) * min(estimate.part46 / float(8388608), 1.0)"
+                " (estimate.part41 * (fitted.select_merge_key + float(23) * min(estimate.part41 / float(8388608), 1.0)"
                 " * fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if max(E // groups, 0) > 8388608"
                 " else 0.0) + ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(24) *"
-                " min(estimate.part46 / float(16777216), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " (estimate.part41 * (fitted.select_merge_key + float(24) *"
+                " min(estimate.part41 / float(16777216), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
                 " rate.clock if max(E // groups, 0) > 16777216 else 0.0) +"
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(25) *"
-                " min(estimate.part46 / float(33554432), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " (estimate.part41 * (fitted.select_merge_key + float(25) *"
+                " min(estimate.part41 / float(33554432), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
                 " rate.clock if max(E // groups, 0) > 33554432 else 0.0) +"
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(26) *"
-                " min(estimate.part46 / float(67108864), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " (estimate.part41 * (fitted.select_merge_key + float(26) *"
+                " min(estimate.part41 / float(67108864), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
                 " rate.clock if max(E // groups, 0) > 67108864 else 0.0) +"
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(27) *"
-                " min(estimate.part46 / float(134217728), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " (estimate.part41 * (fitted.select_merge_key + float(27) *"
+                " min(estimate.part41 / float(134217728), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
                 " rate.clock if max(E // groups, 0) > 134217728 else 0.0) +"
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(28) *"
-                " min(estimate.part46 / float(268435456), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " (estimate.part41 * (fitted.select_merge_key + float(28) *"
+                " min(estimate.part41 / float(268435456), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
                 " rate.clock if max(E // groups, 0) > 268435456 else 0.0) +"
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(29) *"
-                " min(estimate.part46 / float(536870912), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " (estimate.part41 * (fitted.select_merge_key + float(29) *"
+                " min(estimate.part41 / float(536870912), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
                 " rate.clock if max(E // groups, 0) > 536870912 else 0.0) +"
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + float(M * groups) *"
-                " (estimate.part46 * (fitted.select_merge_key + float(30) *"
-                " min(estimate.part46 / float(1073741824), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
+                " (estimate.part41 * (fitted.select_merge_key + float(30) *"
+                " min(estimate.part41 / float(1073741824), 1.0) * fitted.select_merge_probe)) / float(gpu.sms) /"
                 " rate.clock if max(E // groups, 0) > 1073741824 else 0.0) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part81 + (estimate.part82 *"
-                " max(1.0 - estimate.part6 / max(estimate.part82, 1.0), 0.0) + 1.0 * estimate.part82 *"
-                " max(1.0 - estimate.part6 / max(estimate.part82 * min(estimate.part79 / estimate.part80, 1.0), 1.0),"
-                " 0.0)) + estimate.part81 + estimate.part84 + estimate.part84 +"
-                " (float(E * 4) * max(1.0 - estimate.part6 / max(float(E * 4), 1.0), 0.0) if given.bias else 0.0) +"
-                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part80 * estimate.part90 /"
-                " rate.clock, estimate.part101, (max(estimate.part80 / estimate.part79, 1.0) *"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part80 +"
+                " (estimate.part81 * max(1.0 - estimate.part43 / max(estimate.part81, 1.0), 0.0) + 1.0 *"
+                " estimate.part81 * max(1.0 - estimate.part43 /"
+                " max(estimate.part81 * min(estimate.part78 / estimate.part79, 1.0), 1.0), 0.0)) + estimate.part80 +"
+                " estimate.part83 + estimate.part83 +"
+                " (float(E * 4) * max(1.0 - estimate.part43 / max(float(E * 4), 1.0), 0.0) if given.bias else 0.0) +"
+                " (0.0 + float(min(M * K, M * E) * bytes_of(T)))) / rate.memory, estimate.part79 * estimate.part90 /"
+                " rate.clock, estimate.part101, (max(estimate.part79 / estimate.part78, 1.0) *"
                 " (estimate.part103 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part87 * 144) * (0.0 + log2(float(estimate.part59)) * 1.0) +"
-                " float(estimate.part89) * (0.0 + log2(float(estimate.part60)) *"
+                " (0.0 + float(estimate.part87 * 144) * (0.0 + log2(float(estimate.part55)) * 1.0) +"
+                " float(estimate.part89) * (0.0 + log2(float(estimate.part56)) *"
                 " (fitted.select_pass_crossings * 12.0)) + float(estimate.part86 * 12) *"
-                " (0.0 + log2(float(estimate.part63)) * 1.0) + float(cdiv(K, tile.r)) *"
-                " (0.0 + log2(float(estimate.part66)) * (fitted.select_pass_crossings * 12.0)) + 1.0 *"
-                " (0.0 + log2(float(estimate.part53)) * 1.0 + log2(float(estimate.part53)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part100 * estimate.part44 + estimate.part90) +"
-                " max(max(estimate.part80 / estimate.part79, 1.0) * estimate.part103 - 1.0, 0.0) *"
+                " (0.0 + log2(float(estimate.part59)) * 1.0) + float(cdiv(K, tile.r)) *"
+                " (0.0 + log2(float(estimate.part62)) * (fitted.select_pass_crossings * 12.0)) + 1.0 *"
+                " (0.0 + log2(float(estimate.part49)) * 1.0 + log2(float(estimate.part49)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part100 *"
+                " max(float(config.warps) / 4.0, fitted.nest_instruction_latency) + estimate.part90) +"
+                " max(max(estimate.part79 / estimate.part78, 1.0) * estimate.part103 - 1.0, 0.0) *"
                 " fitted.nest_queueing) / rate.clock, estimate.part104) + fitted.nest_not_overlapped *"
-                " (estimate.part80 * estimate.part90 / rate.clock + estimate.part101 + estimate.part104))"
+                " (estimate.part79 * estimate.part90 / rate.clock + estimate.part101 + estimate.part104))"
             ),
             terms=(
                 ("stride3.runs_2", "max(groups, 0) * max(E // groups, 0) if M > 1 else 0"),
@@ -3734,7 +3711,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "merges",
                     (
-                        "int(max(E // groups, 0) > 4096) + int(max(E // groups, 0) > 8192) +"
+                        "int(max(E // groups, 0) > 1024) + int(max(E // groups, 0) > 2048) +"
+                        " int(max(E // groups, 0) > 4096) + int(max(E // groups, 0) > 8192) +"
                         " int(max(E // groups, 0) > 16384) + int(max(E // groups, 0) > 32768) +"
                         " int(max(E // groups, 0) > 65536) + int(max(E // groups, 0) > 131072) +"
                         " int(max(E // groups, 0) > 262144) + int(max(E // groups, 0) > 524288) +"
@@ -3753,391 +3731,371 @@ DESCRIPTION = runtime.Description(
                 (
                     "launch.elements",
                     (
-                        "max(tile.m * tile.g * tile.i_run * next_power_of_2(4096), tile.m * tile.g * tile.sorted,"
-                        " tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q * tile.m * tile.e, tile.m *"
-                        " tile.r * tile.e)"
+                        "max(tile.m * tile.g * tile.sorted, tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m,"
+                        " tile.q * tile.m * tile.e, tile.m * tile.r * tile.e)"
                     ),
                 ),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "cdiv(max(E // groups, 0), 4096)"),
-                ("estimate.part2", "M * groups * estimate.part1 * 4096"),
-                ("estimate.part3", "float(min(groups * estimate.part1 * 4096, E) * 4)"),
+                ("estimate.part0", "fit(4, next_power_of_2(1024) // gpu.warp_size)"),
+                ("estimate.part1", "cdiv(max(E // groups, 0), 1024)"),
+                ("estimate.part2", "M * groups * estimate.part1 * 1024"),
+                ("estimate.part3", "float(min(groups * estimate.part1 * 1024, E) * 4)"),
                 ("estimate.part4", "M * max(groups, 0) * max(E // groups, 0)"),
                 ("estimate.part5", "float(min(estimate.part2, estimate.part4) * 8)"),
+                ("estimate.part6", "tiles(M, 1) * tiles(groups, 1) * tiles(estimate.part1, 1)"),
+                ("estimate.part7", "1024.0 * (float(max(estimate.part1, 1)) / float(max(estimate.part1, 1)))"),
+                ("estimate.part8", "float(max(groups, 1)) / float(max(groups, 1))"),
+                ("estimate.part9", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part10", "estimate.part7 * estimate.part8 * estimate.part9 * float(bytes_of(T))"),
+                ("estimate.part11", "gcd(16, stride1.logits, M) < 16"),
+                ("estimate.part12", "gcd(16, 1024, stride2.logits, stride3.runs_2, stride2.runs_2)"),
+                ("estimate.part13", "max(estimate.part12 if estimate.part12 < 16 else 1, 1)"),
+                ("estimate.part14", "gcd(16, E // groups, 1024)"),
                 (
-                    "estimate.part6",
+                    "estimate.part15",
+                    (
+                        "max(min(min(estimate.part13 if estimate.part11"
+                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1 else 1, 1),"
+                        " min(min(estimate.part13 if gcd(16, stride2.logits, 1024) < 16"
+                        " else gcd(16, stride2.logits, 1024), estimate.part14, 16 // bytes_of(T))"
+                        " if stride1.logits == 1 else 1, next_power_of_2(1024)))"
+                    ),
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024 and divides(64, 1024) else 4)"
+                        " if next_power_of_2(1024) >= 128 else next_power_of_2(1024)"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    "max(min(estimate.part15, next_power_of_2(1024) // (estimate.part0 * gpu.warp_size)), 1)",
+                ),
+                (
+                    "estimate.part18",
+                    "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part17))",
+                ),
+                (
+                    "estimate.part19",
+                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part17, next_power_of_2(1024))))",
+                ),
+                (
+                    "estimate.part20",
+                    "cdiv(cdiv(1024, estimate.part16) * estimate.part16, estimate.part18) * estimate.part19",
+                ),
+                ("estimate.part21", "float(estimate.part20 * estimate.part19 * estimate.part19)"),
+                (
+                    "estimate.part22",
+                    (
+                        "min(min(estimate.part13 if gcd(16, 1024) < 16 else gcd(16, 1024), estimate.part14, 4)"
+                        " if stride1.bias == 1 else 1, next_power_of_2(1024))"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part15 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part21 +"
+                        " ((1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20 * estimate.part19) if given.bias else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part20 * estimate.part19 * estimate.part19,"
+                        " estimate.part20 * estimate.part19))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    "min(min(estimate.part23, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part25",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part10 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9 if stride2.logits == 1 else 1.0),"
+                        " estimate.part7 * (estimate.part9 if estimate.part7 >= float(stride2.logits) else 1.0)"
+                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part7 * estimate.part8 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part7 if stride1.bias == 1 else 1.0) *"
+                        " 4.0)) if given.bias else 0.0) *"
+                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part7 * estimate.part8 * estimate.part9 * 8.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9 if stride3.runs_2 == 1"
+                        " else 1.0), estimate.part8 * (estimate.part9 if estimate.part8 >= float(stride3.runs_2)"
+                        " else 1.0) if stride2.runs_2 == 1 else 1.0), estimate.part7 *"
+                        " (estimate.part8 if estimate.part7 >= float(stride2.runs_2) else 1.0)"
+                        " if stride1.runs_2 == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part23 - estimate.part24) * float(estimate.part0 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part26", "float(cdiv(estimate.part6, gpu.sms)) * estimate.part25 / rate.clock"),
+                ("estimate.part27", "log2(float(next_power_of_2(1024))) + 1.0"),
+                (
+                    "estimate.part28",
+                    (
+                        "(log2(float(next_power_of_2(1024))) * estimate.part27 / 2.0 +"
+                        " (estimate.part27 if next_power_of_2(1024) > next_power_of_2(1024) else 0.0)) *"
+                        " max(float(next_power_of_2(1024)) / float(next_power_of_2(1024)), 1.0)"
+                    ),
+                ),
+                ("estimate.part29", "cdiv(next_power_of_2(1024), estimate.part0 * gpu.warp_size)"),
+                ("estimate.part30", "gcd(16, stride2.runs_2, stride1.runs_2, M) < 16"),
+                ("estimate.part31", "gcd(16, stride3.runs_2, stride1.runs_2, groups) < 16"),
+                (
+                    "estimate.part32",
+                    (
+                        "max(min(min(estimate.part13 if estimate.part30"
+                        " else gcd(16, stride2.runs_2, stride1.runs_2, M), 16, 2) if stride3.runs_2 == 1 else 1, 1),"
+                        " min(min(estimate.part13 if estimate.part31"
+                        " else gcd(16, stride3.runs_2, stride1.runs_2, groups), 16, 2) if stride2.runs_2 == 1"
+                        " else 1, 1), min(min(estimate.part13"
+                        " if gcd(16, stride3.runs_2, stride2.runs_2, 1024) < 16"
+                        " else gcd(16, stride3.runs_2, stride2.runs_2, 1024), gcd(16, 1024), 2)"
+                        " if stride1.runs_2 == 1 else 1, next_power_of_2(1024)))"
+                    ),
+                ),
+                ("estimate.part33", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part17))"),
+                (
+                    "estimate.part34",
+                    "fitted.select_exchange_crossings * estimate.part28 / log2(float(max(next_power_of_2(1024), 2)))",
+                ),
+                (
+                    "estimate.part35",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * (float(estimate.part19 * 2 + estimate.part20 * 7) + estimate.part21 *"
+                        " (0.0 + (0.0 + fitted.select_exchange * estimate.part28 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 +"
+                        " 16.0 + 1.0 + 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) +"
+                        " float(estimate.part20 * estimate.part19 * 2)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20 * estimate.part19 * estimate.part19,"
+                        " estimate.part15)) / 1.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part20 * estimate.part19, estimate.part22)) +"
+                        " (0.0 if min(estimate.part22, estimate.part29) == estimate.part17"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part20 * estimate.part19))) / 1.0 if given.bias else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20 * estimate.part19 * estimate.part19,"
+                        " estimate.part32)) + (0.0 if min(estimate.part32, estimate.part29) == estimate.part17"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0) +"
+                        " (0.0 + estimate.part21 * (fitted.nest_shuffle * log2(float(estimate.part33)) +"
+                        " (fitted.nest_across_warps if estimate.part18 > estimate.part33 else 0.0)) * estimate.part34)"
+                        " + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part36",
+                    (
+                        "float(cdiv(estimate.part6, gpu.sms) * estimate.part0 * gpu.warp_size) * estimate.part35 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "max(float(cdiv(estimate.part6, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part24, rate.threads) /"
+                        " float(estimate.part0 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part10 +"
+                        " (estimate.part7 * estimate.part8 * 4.0 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part38", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part39", "0.0 + 1.0 * (1.0 / estimate.part38)"),
+                ("estimate.part40", "float(estimate.part6) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part41", "float(max(E // groups, 0))"),
+                ("estimate.part42", "float(M * K * 4)"),
+                (
+                    "estimate.part43",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part7", "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(estimate.part1, tile.i_run)"),
                 (
-                    "estimate.part8",
-                    "4096.0 * (float(max(estimate.part1, 1)) / float(cdiv(max(estimate.part1, 1), tile.i_run)))",
-                ),
-                ("estimate.part9", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
-                ("estimate.part10", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
-                ("estimate.part11", "estimate.part8 * estimate.part9 * estimate.part10 * float(bytes_of(T))"),
-                ("estimate.part12", "max(1.0, estimate.part10 if stride2.logits == 1 else 1.0)"),
-                (
-                    "estimate.part13",
-                    (
-                        "max(max(1.0, estimate.part10 if stride3.runs_2 == 1 else 1.0), estimate.part9 *"
-                        " (estimate.part10 if estimate.part9 >= float(stride3.runs_2) else 1.0)"
-                        " if stride2.runs_2 == 1 else 1.0)"
-                    ),
-                ),
-                ("estimate.part14", "gcd(16, stride1.logits, M) < 16"),
-                ("estimate.part15", "gcd(16, 4096, stride2.logits, stride3.runs_2, stride2.runs_2)"),
-                ("estimate.part16", "max(estimate.part15 if estimate.part15 < 16 else 1, 1)"),
-                ("estimate.part17", "gcd(16, E // groups, 4096)"),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part14"
-                        " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part16 if gcd(16, stride2.logits, 4096) < 16"
-                        " else gcd(16, stride2.logits, 4096), estimate.part17, 16 // bytes_of(T))"
-                        " if stride1.logits == 1 else 1, next_power_of_2(4096)))"
-                    ),
-                ),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024 and divides(64, 4096) else 4)"
-                        " if next_power_of_2(4096) >= 128 else next_power_of_2(4096)"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "max(min(estimate.part18, tile.m * tile.g * tile.i_run * next_power_of_2(4096) //"
-                        " (config.warps * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part21", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part20))"),
-                (
-                    "estimate.part22",
-                    (
-                        "cdiv(tile.i_run, min(tile.i_run,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part20, next_power_of_2(4096))))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    "cdiv(cdiv(4096, estimate.part19) * estimate.part19, estimate.part21) * estimate.part22",
-                ),
-                (
-                    "estimate.part24",
-                    (
-                        "cdiv(tile.g, min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.i_run *"
-                        " next_power_of_2(4096))))"
-                    ),
-                ),
-                (
-                    "estimate.part25",
-                    (
-                        "estimate.part23 * estimate.part24 *"
-                        " cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part20, tile.g *"
-                        " tile.i_run * next_power_of_2(4096))))"
-                    ),
-                ),
-                (
-                    "estimate.part26",
-                    (
-                        "min(min(estimate.part16 if gcd(16, 4096) < 16 else gcd(16, 4096), estimate.part17, 4)"
-                        " if stride1.bias == 1 else 1, next_power_of_2(4096))"
-                    ),
-                ),
-                (
-                    "estimate.part27",
-                    (
-                        "16.0 + (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part18 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part25) +"
-                        " ((1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part23 * estimate.part24) if given.bias else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part25, estimate.part23 * estimate.part24))) + 1.0"
-                    ),
-                ),
-                ("estimate.part28", "rate.registers / float(config.warps * gpu.warp_size)"),
-                (
-                    "estimate.part29",
-                    (
-                        "(0.0 + 1.0 * (0.0 + estimate.part11 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part12, estimate.part8 *"
-                        " (estimate.part10 if estimate.part8 >= float(stride2.logits) else 1.0)"
-                        " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (estimate.part8 * estimate.part9 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part8 if stride1.bias == 1 else 1.0) *"
-                        " 4.0)) if given.bias else 0.0) *"
-                        " (fitted.nest_l1_hit if estimate.part3 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part8 * estimate.part9 * estimate.part10 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(estimate.part13, estimate.part8 *"
-                        " (estimate.part9 if estimate.part8 >= float(stride2.runs_2) else 1.0)"
-                        " if stride1.runs_2 == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part27 - min(min(estimate.part27, 255.0), estimate.part28)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part30", "float(cdiv(estimate.part7, gpu.sms)) * estimate.part29 / rate.clock"),
-                ("estimate.part31", "log2(float(next_power_of_2(4096))) + 1.0"),
-                (
-                    "estimate.part32",
-                    (
-                        "(log2(float(next_power_of_2(4096))) * estimate.part31 / 2.0 +"
-                        " (estimate.part31 if next_power_of_2(4096) > next_power_of_2(4096) else 0.0)) *"
-                        " max(float(next_power_of_2(4096)) / float(next_power_of_2(4096)), 1.0)"
-                    ),
-                ),
-                ("estimate.part33", "next_power_of_2(4096) * tile.i_run * tile.g"),
-                ("estimate.part34", "gcd(16, stride2.runs_2, stride1.runs_2, M) < 16"),
-                ("estimate.part35", "gcd(16, stride3.runs_2, stride1.runs_2, groups) < 16"),
-                (
-                    "estimate.part36",
-                    (
-                        "max(min(min(estimate.part16 if estimate.part34"
-                        " else gcd(16, stride2.runs_2, stride1.runs_2, M), 16, 2) if stride3.runs_2 == 1"
-                        " else 1, tile.m), min(min(estimate.part16 if estimate.part35"
-                        " else gcd(16, stride3.runs_2, stride1.runs_2, groups), 16, 2) if stride2.runs_2 == 1"
-                        " else 1, tile.g), min(min(estimate.part16"
-                        " if gcd(16, stride3.runs_2, stride2.runs_2, 4096) < 16"
-                        " else gcd(16, stride3.runs_2, stride2.runs_2, 4096), gcd(16, 4096), 2)"
-                        " if stride1.runs_2 == 1 else 1, next_power_of_2(4096)))"
-                    ),
-                ),
-                ("estimate.part37", "min(gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part20))"),
-                (
-                    "estimate.part38",
-                    "fitted.select_exchange_crossings * estimate.part32 / log2(float(max(next_power_of_2(4096), 2)))",
-                ),
-                (
-                    "estimate.part39",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * (float(estimate.part24 + estimate.part22 + estimate.part23 * 7) +"
-                        " float(estimate.part25) * (0.0 +"
-                        " (0.0 + fitted.select_exchange * estimate.part32 * 2.0 + 1.0 + 1.0 + 1.0 + 5.0 + 1.0 + 16.0 +"
-                        " 1.0 + 1.0 + 1.0 + 1.0 + 0.0) + (1.0 if given.bias else 0.0)) +"
-                        " float(estimate.part23 * estimate.part24 * 2)) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part25, estimate.part18)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part23 * estimate.part24, estimate.part26)) +"
-                        " (0.0 if min(estimate.part26, cdiv(estimate.part33, config.warps * gpu.warp_size)) =="
-                        " estimate.part20 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part23 * estimate.part24))) / 1.0 if given.bias else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part25, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, cdiv(estimate.part33 * tile.m, config.warps * gpu.warp_size))"
-                        " == estimate.part20 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part25))) / 1.0) +"
-                        " (0.0 + float(estimate.part25) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part37)) +"
-                        " (fitted.nest_across_warps if estimate.part21 > estimate.part37 else 0.0)) * estimate.part38)"
-                        " + 0.0))"
-                    ),
-                ),
-                (
-                    "estimate.part40",
-                    (
-                        "float(cdiv(estimate.part7, gpu.sms) * config.warps * gpu.warp_size) * estimate.part39 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
-                (
-                    "estimate.part41",
-                    (
-                        "max(float(cdiv(estimate.part7, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part27, 255.0), estimate.part28),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part11 +"
-                        " (estimate.part8 * estimate.part9 * 4.0 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part42", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part43", "0.0 + 1.0 * (1.0 / estimate.part42)"),
-                ("estimate.part44", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part45", "float(estimate.part7) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part46", "float(max(E // groups, 0))"),
-                ("estimate.part47", "float(M * K * 4)"),
-                (
-                    "estimate.part48",
+                    "estimate.part44",
                     (
                         "gcd(16, 2, E, K, stride3.runs_2, stride2.runs_2, stride3.merged, stride2.merged,"
                         " stride2.logits, stride2.dgates, stride2.saved_expert)"
                     ),
                 ),
-                ("estimate.part49", "max(estimate.part48 if estimate.part48 < 16 else 1, 1)"),
+                ("estimate.part45", "max(estimate.part44 if estimate.part44 < 16 else 1, 1)"),
                 (
-                    "estimate.part50",
+                    "estimate.part46",
                     (
-                        "max(min(min(estimate.part49 if gcd(16, stride1.dgates, M) < 16"
+                        "max(min(min(estimate.part45 if gcd(16, stride1.dgates, M) < 16"
                         " else gcd(16, stride1.dgates, M), 16, 4) if stride2.dgates == 1 else 1, tile.m),"
-                        " min(min(estimate.part49 if gcd(16, stride2.dgates, K) < 16"
+                        " min(min(estimate.part45 if gcd(16, stride2.dgates, K) < 16"
                         " else gcd(16, stride2.dgates, K), 16, 4) if stride1.dgates == 1 else 1, tile.r))"
                     ),
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part47",
                     (
-                        "max(min(min(estimate.part49 if estimate.part34"
+                        "max(min(min(estimate.part45 if estimate.part30"
                         " else gcd(16, stride2.runs_2, stride1.runs_2, M), 16, 2) if stride3.runs_2 == 1"
-                        " else 1, tile.m), min(min(estimate.part49 if estimate.part35"
+                        " else 1, tile.m), min(min(estimate.part45 if estimate.part31"
                         " else gcd(16, stride3.runs_2, stride1.runs_2, groups), 16, 2) if stride2.runs_2 == 1"
-                        " else 1, tile.g), min(min(estimate.part49"
+                        " else 1, tile.g), min(min(estimate.part45"
                         " if gcd(16, stride3.runs_2, stride2.runs_2, 2) < 16"
                         " else gcd(16, stride3.runs_2, stride2.runs_2, 2), 16, 2) if stride1.runs_2 == 1"
                         " else 1, tile.q2))"
                     ),
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part48",
                     (
-                        "max(min(estimate.part51, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
+                        "max(min(estimate.part47, min(max(tile.g * tile.m * tile.q2, tile.q * tile.g * tile.m, tile.q"
                         " * tile.m * tile.e, tile.m * tile.r * tile.e), tile.e) // (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part53", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part52, tile.e))"),
+                ("estimate.part49", "min(tile.r, cdiv(config.warps * gpu.warp_size * estimate.part48, tile.e))"),
                 (
-                    "estimate.part54",
-                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part52, tile.q2)))",
+                    "estimate.part50",
+                    "cdiv(tile.m, min(tile.m, cdiv(config.warps * gpu.warp_size * estimate.part48, tile.q2)))",
                 ),
-                ("estimate.part55", "float(cdiv(tile.r, estimate.part53) * estimate.part54)"),
+                ("estimate.part51", "float(cdiv(tile.r, estimate.part49) * estimate.part50)"),
                 (
-                    "estimate.part56",
+                    "estimate.part52",
                     (
-                        "min(min(1 if estimate.part14 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
+                        "min(min(1 if estimate.part11 else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T))"
                         " if stride2.logits == 1 else 1, tile.m)"
                     ),
                 ),
                 (
-                    "estimate.part57",
+                    "estimate.part53",
                     (
-                        "max(min(min(estimate.part49 if gcd(16, stride1.saved_expert, M) < 16"
+                        "max(min(min(estimate.part45 if gcd(16, stride1.saved_expert, M) < 16"
                         " else gcd(16, stride1.saved_expert, M), 16, 4) if stride2.saved_expert == 1 else 1, tile.m),"
-                        " min(min(estimate.part49 if gcd(16, stride2.saved_expert, K) < 16"
+                        " min(min(estimate.part45 if gcd(16, stride2.saved_expert, K) < 16"
                         " else gcd(16, stride2.saved_expert, K), 16, 4) if stride1.saved_expert == 1 else 1, tile.r))"
                     ),
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part54",
                     (
-                        "0.0 + (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * estimate.part55 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part55 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part55"
+                        "0.0 + (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) * estimate.part51 +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part52 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part51 + (1.0 if estimate.part53 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part51"
                     ),
                 ),
-                ("estimate.part59", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part52))"),
+                ("estimate.part55", "min(config.warps * gpu.warp_size, cdiv(tile.q2, estimate.part48))"),
                 (
-                    "estimate.part60",
-                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part52, tile.m * tile.q2))",
+                    "estimate.part56",
+                    "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part48, tile.m * tile.q2))",
                 ),
-                ("estimate.part61", "cdiv(tile.q2, estimate.part59) * estimate.part54 * cdiv(tile.g, estimate.part60)"),
+                ("estimate.part57", "cdiv(tile.q2, estimate.part55) * estimate.part50 * cdiv(tile.g, estimate.part56)"),
                 (
-                    "estimate.part62",
+                    "estimate.part58",
                     (
-                        "max(min(min(estimate.part49 if gcd(16, stride2.merged, stride1.merged, M) < 16"
+                        "max(min(min(estimate.part45 if gcd(16, stride2.merged, stride1.merged, M) < 16"
                         " else gcd(16, stride2.merged, stride1.merged, M), 16, 2) if stride3.merged == 1"
-                        " else 1, tile.m), min(min(estimate.part49"
+                        " else 1, tile.m), min(min(estimate.part45"
                         " if gcd(16, stride3.merged, stride1.merged, groups) < 16"
                         " else gcd(16, stride3.merged, stride1.merged, groups), 16, 2) if stride2.merged == 1"
-                        " else 1, tile.g), min(min(estimate.part49"
+                        " else 1, tile.g), min(min(estimate.part45"
                         " if gcd(16, stride3.merged, stride2.merged, 2) < 16"
                         " else gcd(16, stride3.merged, stride2.merged, 2), 16, 2) if stride1.merged == 1"
                         " else 1, tile.q2))"
                     ),
                 ),
                 (
-                    "estimate.part63",
-                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part52, tile.g * tile.m))",
+                    "estimate.part59",
+                    "min(tile.q, cdiv(config.warps * gpu.warp_size * estimate.part48, tile.g * tile.m))",
                 ),
                 (
-                    "estimate.part64",
-                    "float(estimate.part54 * cdiv(tile.g, estimate.part60) * cdiv(tile.q, estimate.part63))",
+                    "estimate.part60",
+                    "float(estimate.part50 * cdiv(tile.g, estimate.part56) * cdiv(tile.q, estimate.part59))",
                 ),
                 (
-                    "estimate.part65",
+                    "estimate.part61",
                     (
-                        "max(min(min(estimate.part49 if estimate.part14"
+                        "max(min(min(estimate.part45 if estimate.part11"
                         " else gcd(16, stride1.logits, M), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.m), min(min(estimate.part49 if gcd(16, stride2.logits, E) < 16"
+                        " else 1, tile.m), min(min(estimate.part45 if gcd(16, stride2.logits, E) < 16"
                         " else gcd(16, stride2.logits, E), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, tile.e))"
                     ),
                 ),
-                ("estimate.part66", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part52))"),
-                ("estimate.part67", "float(cdiv(tile.e, estimate.part66) * estimate.part54)"),
+                ("estimate.part62", "min(config.warps * gpu.warp_size, cdiv(tile.e, estimate.part48))"),
+                ("estimate.part63", "float(cdiv(tile.e, estimate.part62) * estimate.part50)"),
                 (
-                    "estimate.part68",
+                    "estimate.part64",
                     (
-                        "min(min(estimate.part49 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
+                        "min(min(estimate.part45 if gcd(16, E) < 16 else gcd(16, E), 16, 4) if stride1.bias == 1"
                         " else 1, tile.e)"
                     ),
                 ),
                 (
-                    "estimate.part69",
-                    "float(cdiv(tile.e, estimate.part66) * cdiv(tile.r, estimate.part53) * estimate.part54)",
+                    "estimate.part65",
+                    "float(cdiv(tile.e, estimate.part62) * cdiv(tile.r, estimate.part49) * estimate.part50)",
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part66",
                     (
                         "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
-                        " max(max(max(max(max(estimate.part58 +"
-                        " float(cdiv(tile.r, estimate.part53) * estimate.part54 + cdiv(tile.r, estimate.part53) *"
-                        " estimate.part54) + fitted.nest_registers * estimate.part55, 0.0 +"
-                        " (2.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part61) +"
-                        " (2.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) * float(estimate.part61) +"
-                        " float(estimate.part61) + fitted.nest_registers * float(estimate.part61)), estimate.part64 +"
+                        " max(max(max(max(max(estimate.part54 +"
+                        " float(cdiv(tile.r, estimate.part49) * estimate.part50 + cdiv(tile.r, estimate.part49) *"
+                        " estimate.part50) + fitted.nest_registers * estimate.part51, 0.0 +"
+                        " (2.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) * float(estimate.part57) +"
+                        " (2.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) * float(estimate.part57) +"
+                        " float(estimate.part57) + fitted.nest_registers * float(estimate.part57)), estimate.part60 +"
                         " fitted.nest_registers * 1.0), 0.0 + fitted.nest_registers * 1.0), 0.0 +"
-                        " (float(bytes_of(T)) / 4.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part67 + ((1.0 if estimate.part68 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.e, estimate.part66)) if given.bias else 0.0) + estimate.part69 +"
-                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part66) * estimate.part54,"
-                        " cdiv(tile.e, estimate.part66)))), estimate.part58 + 0.0 + fitted.nest_registers *"
-                        " estimate.part55)"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part61 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part63 + ((1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.e, estimate.part62)) if given.bias else 0.0) + estimate.part65 +"
+                        " fitted.nest_registers * float(max(cdiv(tile.e, estimate.part62) * estimate.part50,"
+                        " cdiv(tile.e, estimate.part62)))), estimate.part54 + 0.0 + fitted.nest_registers *"
+                        " estimate.part51)"
                     ),
                 ),
-                ("estimate.part71", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
-                ("estimate.part72", "1.0 * estimate.part71 * estimate.part10 * 4.0"),
-                ("estimate.part73", "1.0 * estimate.part71 * estimate.part10 * float(bytes_of(T))"),
-                ("estimate.part74", "config.stages if estimate.part52 > 1 else 1"),
-                ("estimate.part75", "2.0 / float(cdiv(2, tile.q2))"),
-                ("estimate.part76", "1.0 * estimate.part75 * estimate.part10 * estimate.part9 * 8.0"),
-                ("estimate.part77", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
-                ("estimate.part78", "1.0 * estimate.part77 * estimate.part10 * float(bytes_of(T))"),
                 (
-                    "estimate.part79",
+                    "estimate.part67",
+                    "min(min(estimate.part66, 255.0), rate.registers / float(config.warps * gpu.warp_size))",
+                ),
+                ("estimate.part68", "float(max(K, 1)) / float(cdiv(max(K, 1), tile.r))"),
+                ("estimate.part69", "float(max(M, 1)) / float(cdiv(max(M, 1), tile.m))"),
+                ("estimate.part70", "1.0 * estimate.part68 * estimate.part69 * 4.0"),
+                ("estimate.part71", "1.0 * estimate.part68 * estimate.part69 * float(bytes_of(T))"),
+                ("estimate.part72", "config.stages if estimate.part48 > 1 else 1"),
+                ("estimate.part73", "2.0 / float(cdiv(2, tile.q2))"),
+                ("estimate.part74", "float(max(groups, 1)) / float(cdiv(max(groups, 1), tile.g))"),
+                ("estimate.part75", "1.0 * estimate.part73 * estimate.part69 * estimate.part74 * 8.0"),
+                ("estimate.part76", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e))"),
+                ("estimate.part77", "1.0 * estimate.part76 * estimate.part69 * float(bytes_of(T))"),
+                (
+                    "estimate.part78",
                     (
-                        "max(min(min(min(rate.registers / min(min(estimate.part70, 255.0), estimate.part28),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(max(0.0 * (0.0 + estimate.part72 + estimate.part73 + estimate.part72),"
-                        " float(estimate.part74 - 1) * (0.0 + estimate.part76 + estimate.part76)), 0.0), 0.0 *"
-                        " (0.0 + estimate.part78 + (1.0 * estimate.part77 * 4.0 if given.bias else 0.0))), 1.0)),"
+                        "max(min(min(min(rate.registers / estimate.part67, rate.threads) /"
+                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(0.0 * (0.0 + estimate.part70 + estimate.part71 + estimate.part70),"
+                        " float(estimate.part72 - 1) * (0.0 + estimate.part75 + estimate.part75)), 0.0), 0.0 *"
+                        " (0.0 + estimate.part77 + (1.0 * estimate.part76 * 4.0 if given.bias else 0.0))), 1.0)),"
                         " 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part80", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
+                ("estimate.part79", "float(cdiv(tiles(M, tile.m), gpu.sms))"),
                 (
-                    "estimate.part81",
+                    "estimate.part80",
                     (
-                        "estimate.part47 + 1.0 * estimate.part47 *"
-                        " max(1.0 - estimate.part6 / max(estimate.part47 *"
-                        " min(estimate.part79 / estimate.part80, 1.0), 1.0), 0.0)"
+                        "estimate.part42 + 1.0 * estimate.part42 *"
+                        " max(1.0 - estimate.part43 / max(estimate.part42 *"
+                        " min(estimate.part78 / estimate.part79, 1.0), 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part82", "float(min(M * K + M * E, M * E) * bytes_of(T))"),
-                ("estimate.part83", "float(min(M * groups * 2, estimate.part4) * 8)"),
-                ("estimate.part84", "estimate.part83 * max(1.0 - estimate.part6 / max(estimate.part83, 1.0), 0.0)"),
+                ("estimate.part81", "float(min(M * K + M * E, M * E) * bytes_of(T))"),
+                ("estimate.part82", "float(min(M * groups * 2, estimate.part4) * 8)"),
+                ("estimate.part83", "estimate.part82 * max(1.0 - estimate.part43 / max(estimate.part82, 1.0), 0.0)"),
+                ("estimate.part84", "max(1.0, estimate.part69 if stride2.logits == 1 else 1.0)"),
                 (
                     "estimate.part85",
                     (
-                        "0.0 + estimate.part72 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.dgates == 1 else 1.0), estimate.part71 *"
-                        " (estimate.part10 if estimate.part71 >= float(stride2.dgates) else 1.0)"
-                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part73 *"
-                        " (1.0 + fitted.nest_load_run / (estimate.part12 * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " estimate.part72 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(1.0, estimate.part10 if stride2.saved_expert == 1 else 1.0), estimate.part71 *"
-                        " (estimate.part10 if estimate.part71 >= float(stride2.saved_expert) else 1.0)"
+                        "0.0 + estimate.part70 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part69 if stride2.dgates == 1 else 1.0), estimate.part68 *"
+                        " (estimate.part69 if estimate.part68 >= float(stride2.dgates) else 1.0)"
+                        " if stride1.dgates == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part71 *"
+                        " (1.0 + fitted.nest_load_run / (estimate.part84 * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part70 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part69 if stride2.saved_expert == 1 else 1.0), estimate.part68 *"
+                        " (estimate.part69 if estimate.part68 >= float(stride2.saved_expert) else 1.0)"
                         " if stride1.saved_expert == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
@@ -4149,27 +4107,28 @@ DESCRIPTION = runtime.Description(
                     "estimate.part90",
                     (
                         "(0.0 + float(cdiv(K, tile.r)) * estimate.part85 + float(estimate.part88) *"
-                        " (0.0 + estimate.part76 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part13, estimate.part75 *"
-                        " (estimate.part9 if estimate.part75 >= float(stride2.runs_2) else 1.0)"
-                        " if stride1.runs_2 == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part76 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10 if stride3.merged == 1"
-                        " else 1.0), estimate.part9 * (estimate.part10 if estimate.part9 >= float(stride3.merged)"
-                        " else 1.0) if stride2.merged == 1 else 1.0), estimate.part75 *"
-                        " (estimate.part9 if estimate.part75 >= float(stride2.merged) else 1.0)"
+                        " (0.0 + estimate.part75 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part69 if stride3.runs_2 == 1 else 1.0), estimate.part74 *"
+                        " (estimate.part69 if estimate.part74 >= float(stride3.runs_2) else 1.0)"
+                        " if stride2.runs_2 == 1 else 1.0), estimate.part73 *"
+                        " (estimate.part74 if estimate.part73 >= float(stride2.runs_2) else 1.0)"
+                        " if stride1.runs_2 == 1 else 1.0) * 8.0)) * 1.0 / 1.0 + estimate.part75 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part69 if stride3.merged == 1"
+                        " else 1.0), estimate.part74 * (estimate.part69"
+                        " if estimate.part74 >= float(stride3.merged) else 1.0) if stride2.merged == 1 else 1.0),"
+                        " estimate.part73 * (estimate.part74 if estimate.part73 >= float(stride2.merged) else 1.0)"
                         " if stride1.merged == 1 else 1.0) * 8.0)) * 1.0 / 1.0) + 0.0 + 0.0 +"
-                        " float(estimate.part86 * 12) * (0.0 + estimate.part78 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part12, estimate.part77 *"
-                        " (estimate.part10 if estimate.part77 >= float(stride2.logits) else 1.0)"
+                        " float(estimate.part86 * 12) * (0.0 + estimate.part77 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part84, estimate.part76 *"
+                        " (estimate.part69 if estimate.part76 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part77 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part77 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
+                        " (1.0 * estimate.part76 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part76 if stride1.bias == 1 else 1.0) * 4.0)) if given.bias else 0.0) *"
                         " (fitted.nest_l1_hit if float(E * 4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) +"
-                        " float(cdiv(K, tile.r)) * (estimate.part85 + estimate.part73 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part10 if stride2.dlogits == 1 else 1.0) *"
+                        " float(cdiv(K, tile.r)) * (estimate.part85 + estimate.part71 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part69 if stride2.dlogits == 1 else 1.0) *"
                         " float(bytes_of(T))))) + 0.0 + fitted.nest_spill_bytes *"
-                        " ((estimate.part70 - min(min(estimate.part70, 255.0), estimate.part28)) *"
-                        " float(config.warps * gpu.warp_size) *"
+                        " ((estimate.part66 - estimate.part67) * float(config.warps * gpu.warp_size) *"
                         " float(max(cdiv(K, tile.r), estimate.part88, estimate.part87 * 144, estimate.part89,"
                         " estimate.part86 * 12, 1)))) / fitted.nest_sm_bytes"
                     ),
@@ -4179,20 +4138,20 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part93",
                     (
-                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part53) * estimate.part54,"
-                        " estimate.part50)) + (0.0 if min(estimate.part50, estimate.part92) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part55)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part53) * estimate.part54,"
-                        " estimate.part56)) + (0.0 if min(estimate.part56, estimate.part92) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part55)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part53) * estimate.part54,"
-                        " estimate.part57)) + (0.0 if min(estimate.part57, estimate.part92) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part55)) / 1.0"
+                        "0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part49) * estimate.part50,"
+                        " estimate.part46)) + (0.0 if min(estimate.part46, estimate.part92) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part51)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part49) * estimate.part50,"
+                        " estimate.part52)) + (0.0 if min(estimate.part52, estimate.part92) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part51)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.r, estimate.part49) * estimate.part50,"
+                        " estimate.part53)) + (0.0 if min(estimate.part53, estimate.part92) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part51)) / 1.0"
                     ),
                 ),
                 ("estimate.part94", "0.0 + (0.0 + fitted.select_pass * 1.0 * 2.0)"),
-                ("estimate.part95", "min(tile.g, cdiv(gpu.warp_size * estimate.part52, tile.m * tile.q2))"),
-                ("estimate.part96", "min(tile.q, cdiv(gpu.warp_size * estimate.part52, tile.g * tile.m))"),
+                ("estimate.part95", "min(tile.g, cdiv(gpu.warp_size * estimate.part48, tile.m * tile.q2))"),
+                ("estimate.part96", "min(tile.q, cdiv(gpu.warp_size * estimate.part48, tile.g * tile.m))"),
                 (
                     "estimate.part97",
                     (
@@ -4201,68 +4160,68 @@ DESCRIPTION = runtime.Description(
                         " else 1, tile.m)"
                     ),
                 ),
-                ("estimate.part98", "min(tile.r, cdiv(gpu.warp_size * estimate.part52, tile.e))"),
+                ("estimate.part98", "min(tile.r, cdiv(gpu.warp_size * estimate.part48, tile.e))"),
                 (
                     "estimate.part99",
                     (
-                        "float(estimate.part54) * (fitted.nest_shuffle * log2(float(estimate.part98)) +"
-                        " (fitted.nest_across_warps if estimate.part53 > estimate.part98 else 0.0)) * 1.0"
+                        "float(estimate.part50) * (fitted.nest_shuffle * log2(float(estimate.part98)) +"
+                        " (fitted.nest_across_warps if estimate.part49 > estimate.part98 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part100",
                     (
                         "fitted.nest_prologue + (0.0 + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part53) * estimate.part54 *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part49) * estimate.part50 *"
                         " ((3 if estimate.part91 else 0) + 19 + (2 if normalise else 0))) + estimate.part93 + 0.0 +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part88) *"
-                        " (fitted.nest_issue * float(cdiv(tile.q2, estimate.part59) + estimate.part61 * 16) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part61, estimate.part51)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part62)) +"
-                        " (0.0 if min(estimate.part62, cdiv(tile.q2 * tile.m * tile.g, config.warps * gpu.warp_size))"
-                        " == estimate.part52 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part61))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part74 > 1 else 0.0))) +"
+                        " (fitted.nest_issue * float(cdiv(tile.q2, estimate.part55) + estimate.part57 * 16) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part57, estimate.part47)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part57, estimate.part58)) +"
+                        " (0.0 if min(estimate.part58, cdiv(tile.q2 * tile.m * tile.g, config.warps * gpu.warp_size))"
+                        " == estimate.part48 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part57))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part72 > 1 else 0.0))) +"
                         " float(estimate.part87 * 144) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.g, estimate.part60) * 3 + estimate.part54 * cdiv(tile.g, estimate.part60) *"
-                        " 11) + estimate.part64 * estimate.part94) + 0.0 +"
-                        " (0.0 + float(estimate.part54 * cdiv(tile.g, estimate.part60)) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part52)))) +"
-                        " (fitted.nest_across_warps if estimate.part59 >"
-                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part52)) else 0.0)) * 1.0) +"
+                        " (float(cdiv(tile.g, estimate.part56) * 3 + estimate.part50 * cdiv(tile.g, estimate.part56) *"
+                        " 11) + estimate.part60 * estimate.part94) + 0.0 +"
+                        " (0.0 + float(estimate.part50 * cdiv(tile.g, estimate.part56)) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.q2, estimate.part48)))) +"
+                        " (fitted.nest_across_warps if estimate.part55 >"
+                        " min(gpu.warp_size, cdiv(tile.q2, estimate.part48)) else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(estimate.part89) *"
-                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part66) * estimate.part54 *"
-                        " cdiv(tile.q, estimate.part63) * 4 + estimate.part54 * cdiv(tile.q, estimate.part63) * 6) +"
-                        " 0.0 + (0.0 + float(estimate.part54 * cdiv(tile.q, estimate.part63)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.e, estimate.part62) * estimate.part50 *"
+                        " cdiv(tile.q, estimate.part59) * 4 + estimate.part50 * cdiv(tile.q, estimate.part59) * 6) +"
+                        " 0.0 + (0.0 + float(estimate.part50 * cdiv(tile.q, estimate.part59)) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part95)) +"
-                        " (fitted.nest_across_warps if estimate.part60 > estimate.part95 else 0.0)) *"
+                        " (fitted.nest_across_warps if estimate.part56 > estimate.part95 else 0.0)) *"
                         " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) +"
                         " float(estimate.part86 * 12) * (fitted.nest_issue *"
-                        " (float(cdiv(tile.e, estimate.part66) * 24 + cdiv(tile.e, estimate.part66) * estimate.part54"
-                        " * (33 + (1 if given.bias else 0))) + estimate.part69 * estimate.part94) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part66) * estimate.part54,"
-                        " estimate.part65)) + (0.0 if min(estimate.part65,"
-                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part52"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part67)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part66), estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part52"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part66))))"
+                        " (float(cdiv(tile.e, estimate.part62) * 24 + cdiv(tile.e, estimate.part62) * estimate.part50"
+                        " * (33 + (1 if given.bias else 0))) + estimate.part65 * estimate.part94) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part62) * estimate.part50,"
+                        " estimate.part61)) + (0.0 if min(estimate.part61,"
+                        " cdiv(tile.e * tile.m, config.warps * gpu.warp_size)) == estimate.part48"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part63)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(tile.e, estimate.part62), estimate.part64)) +"
+                        " (0.0 if min(estimate.part64, cdiv(tile.e, config.warps * gpu.warp_size)) == estimate.part48"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(cdiv(tile.e, estimate.part62))))"
                         " / 1.0 if given.bias else 0.0)) +"
-                        " (0.0 + estimate.part67 * (fitted.nest_shuffle * log2(float(estimate.part96)) +"
-                        " (fitted.nest_across_warps if estimate.part63 > estimate.part96 else 0.0)) * 1.0) +"
+                        " (0.0 + estimate.part63 * (fitted.nest_shuffle * log2(float(estimate.part96)) +"
+                        " (fitted.nest_across_warps if estimate.part59 > estimate.part96 else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(K, tile.r)) *"
-                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part53) * estimate.part54 *"
+                        " (fitted.nest_issue * float(cdiv(tile.r, estimate.part49) * estimate.part50 *"
                         " (30 + (9 if normalise else 0))) +"
                         " (estimate.part93 + (fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.r, estimate.part53) * estimate.part54, estimate.part97)) +"
+                        " float(cdiv(cdiv(tile.r, estimate.part49) * estimate.part50, estimate.part97)) +"
                         " (0.0 if min(estimate.part97, estimate.part92) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part55)) / 1.0) +"
-                        " (0.0 + estimate.part55 * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part52)))) +"
-                        " (fitted.nest_across_warps if estimate.part66 >"
-                        " min(gpu.warp_size, cdiv(tile.e, estimate.part52)) else 0.0)) *"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part51)) / 1.0) +"
+                        " (0.0 + estimate.part51 * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.e, estimate.part48)))) +"
+                        " (fitted.nest_across_warps if estimate.part62 >"
+                        " min(gpu.warp_size, cdiv(tile.e, estimate.part48)) else 0.0)) *"
                         " (fitted.select_pass_crossings * 12.0)) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part54 *"
+                        " (fitted.nest_issue * float(estimate.part50 *"
                         " ((2 if normalise else 0) + (2 if normalise and 0 < K else 0) +"
                         " (17 if estimate.part91 else 0))) + 0.0 + (0.0 + estimate.part99 + estimate.part99) + 0.0))"
                     ),
@@ -4274,31 +4233,31 @@ DESCRIPTION = runtime.Description(
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part102", "float(cdiv(K, tile.r)) * (2.0 / estimate.part42)"),
+                ("estimate.part102", "float(cdiv(K, tile.r)) * (2.0 / estimate.part38)"),
                 (
                     "estimate.part103",
                     (
                         "0.0 + estimate.part102 + float(estimate.part88) *"
-                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part74 - 1)))) +"
-                        " float(estimate.part87 * 144) * (0.0 / estimate.part42) + float(estimate.part89) *"
-                        " (0.0 / estimate.part42) + float(estimate.part86 * 12) * (1.0 / estimate.part42) +"
-                        " estimate.part102 + 1.0 * (0.0 / estimate.part42)"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part72 - 1)))) +"
+                        " float(estimate.part87 * 144) * (0.0 / estimate.part38) + float(estimate.part89) *"
+                        " (0.0 / estimate.part38) + float(estimate.part86 * 12) * (1.0 / estimate.part38) +"
+                        " estimate.part102 + 1.0 * (0.0 / estimate.part38)"
                     ),
                 ),
                 ("estimate.part104", "float(tiles(M, tile.m)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.select_merge_cycles", "2500.0"),
-                ("fitted.select_merge_key", "1.2"),
-                ("fitted.select_merge_probe", "0.5"),
-                ("fitted.select_pass_crossings", "8.0"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.select_merge_cycles", "10200.0"),
+                ("fitted.select_merge_key", "2.85"),
+                ("fitted.select_merge_probe", "0.219"),
+                ("fitted.select_pass_crossings", "4.46"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -4306,42 +4265,41 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.select_exchange_crossings", "3.0"),
+                ("fitted.select_exchange_crossings", "1.5"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "13.0"),
+                ("fitted.select_exchange", "16.4"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_dispatch", "1.96"),
-                ("fitted.select_pass", "40.0"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.select_pass", "47.2"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
                 ("invariance.batch", "M"),
                 ("invariance.is_requested", "False"),
             ),
             legal=(
-                "max(launch.elements, 1) <= 65536",
+                "max(launch.elements, next_power_of_2(1024)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.i_run <= next_power_of_2(cdiv(max(E // groups, 0), 4096))",
+                "tile.sorted <= next_power_of_2(max(E // groups, 0))",
                 "tile.g <= next_power_of_2(groups)",
                 "tile.m <= next_power_of_2(M)",
-                "tile.sorted <= next_power_of_2(max(E // groups, 0))",
                 "tile.q2 <= next_power_of_2(2)",
                 "tile.e <= next_power_of_2(E)",
                 "tile.r <= next_power_of_2(K)",
                 "tile.q <= next_power_of_2(kept)",
                 (
-                    "min(64, next_power_of_2(cdiv(max(E // groups, 0), 4096)) * next_power_of_2(groups) *"
-                    " next_power_of_2(M) * next_power_of_2(max(E // groups, 0)) * next_power_of_2(2) *"
-                    " next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(kept)) <= launch.elements"
+                    "min(64, next_power_of_2(max(E // groups, 0)) * next_power_of_2(groups) * next_power_of_2(M) *"
+                    " next_power_of_2(2) * next_power_of_2(E) * next_power_of_2(K) * next_power_of_2(kept)) <="
+                    " launch.elements"
                 ),
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
                 "launch.elements <= 128 * config.warps * gpu.warp_size",
@@ -4353,86 +4311,145 @@ DESCRIPTION = runtime.Description(
             launches=(
                 runtime.Launch(
                     "grouped_routing_backward_merged",
-                    programs=(
-                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(cdiv(max(E // groups, 0), 4096), tile.i_run)"
-                    ),
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    programs="tiles(M, 1) * tiles(groups, 1) * tiles(cdiv(max(E // groups, 0), 1024), 1)",
+                    warps="fit(4, next_power_of_2(1024) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
                     tensors=("logits", "bias", "runs_2"),
                     scalars=(),
                     values=(
-                        "tiles(cdiv(max(E // groups, 0), 4096), tile.i_run)",
+                        "tiles(cdiv(max(E // groups, 0), 1024), 1)",
+                        "tiles(groups, 1)",
+                        "E",
+                        "M",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "groups",
+                        "1",
+                        "next_power_of_2(1024)",
+                        (
+                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)), 1024)"
+                        ),
+                        (
+                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) -"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                        ),
+                        (
+                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                        ),
+                        "next_power_of_2(1024)",
+                        (
+                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)), 1024)"
+                        ),
+                        (
+                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) -"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                        ),
+                        (
+                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                        ),
+                        "config.overlap",
+                        (
+                            "gcd(16, 1024, stride2.logits, stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, 1024, stride2.logits, stride3.runs_2, stride2.runs_2) < 16 else 1"
+                        ),
+                        "cdiv(next_power_of_2(1024), 16)",
+                        "given.bias",
+                        "0",
+                        "next_power_of_2(1024)",
+                        "True",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 1024 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs_2", "merged"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
                         "tiles(groups, tile.g)",
                         "E",
+                        "10",
                         "M",
                         "dtype(call.int)",
                         "tile.m",
                         "tile.g",
                         "groups",
-                        "tile.i_run",
-                        "next_power_of_2(4096)",
+                        "tile.sorted",
                         (
-                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) *"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)), 4096)"
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
                         ),
-                        (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) *"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) -"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
-                        ),
-                        (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) *"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
-                        ),
-                        "next_power_of_2(4096)",
-                        (
-                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) *"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)), 4096)"
-                        ),
-                        (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) *"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) -"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
-                        ),
-                        (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) *"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
-                        ),
+                        "divides(tile.sorted, max(E // groups, 0))",
                         "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "grouped_routing_backward_merged_2",
+                    programs=(
+                        "tiles(M, tile.m) * tiles(groups, tile.g) * tiles(max(E // groups, 0), tile.sorted)"
+                        " if max(E // groups, 0) > 2048 else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(max(E // groups, 0), tile.sorted)",
+                        "tiles(groups, tile.g)",
+                        "E",
+                        "11",
+                        "M",
+                        "dtype(call.int)",
+                        "tile.m",
+                        "tile.g",
+                        "groups",
+                        "tile.sorted",
                         (
-                            "gcd(16, 4096, stride2.logits, stride3.runs_2, stride2.runs_2)"
-                            " if gcd(16, 4096, stride2.logits, stride3.runs_2, stride2.runs_2) < 16 else 1"
+                            "0 if stride1.runs_2 == 1 and max(E // groups, 0) > 0"
+                            " and max(E // groups, 0) % 2 == 1"
+                            " else gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2)"
+                            " if gcd(16, max(E // groups, 0), stride3.runs_2, stride2.runs_2) < 16 else 1"
                         ),
-                        "cdiv(next_power_of_2(4096), 16)",
-                        "given.bias",
-                        "'' if config.cache == 'default' else 'evict_first'",
-                        "0",
-                        "next_power_of_2(4096)",
-                        "True",
+                        "divides(tile.sorted, max(E // groups, 0))",
+                        "config.overlap",
                     ),
                 ),
                 runtime.Launch(
@@ -5620,13 +5637,13 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "3.0"),
+                ("fitted.select_exchange_crossings", "1.5"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_step", "24.6"),
-                ("fitted.select_exchange", "13.0"),
+                ("fitted.select_exchange", "16.4"),
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -6235,7 +6252,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.select_pass_crossings", "8.0"),
+                ("fitted.select_pass_crossings", "4.46"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
@@ -6252,14 +6269,14 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "3.0"),
-                ("fitted.select_pass", "40.0"),
+                ("fitted.select_exchange_crossings", "1.5"),
+                ("fitted.select_pass", "47.2"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_step", "24.6"),
-                ("fitted.select_exchange", "13.0"),
+                ("fitted.select_exchange", "16.4"),
                 ("fitted.nest_staged", "21.1"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),

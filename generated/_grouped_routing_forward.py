@@ -1296,8 +1296,8 @@ def grouped_routing_forward_merged(
     BLOCK_RANK_IN_RUN: tl.constexpr, EVEN_RANK_IN_RUN: tl.constexpr, FULL_RANK_IN_RUN: tl.constexpr,
     USED_RANK_IN_RUN: tl.constexpr, BLOCK_I_IN_RUN: tl.constexpr, EVEN_I_IN_RUN: tl.constexpr,
     FULL_I_IN_RUN: tl.constexpr, USED_I_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
-    I_IN_RUN_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr,
-    BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
+    I_IN_RUN_SECTORS: tl.constexpr, HAS_BIAS: tl.constexpr, RANKS: tl.constexpr, BEST: tl.constexpr,
+    ALL_RANKS: tl.constexpr,
 ):
     """Programs sort runs of each row, which are then merged. Writes runs_2."""
     pid = tl.program_id(0).to(INT)
@@ -1309,21 +1309,21 @@ def grouped_routing_forward_merged(
     g_mask = g < groups
     pid_i_run = pid % i_run_tiles
     i_run = pid_i_run * BLOCK_I_RUN + tl.arange(0, BLOCK_I_RUN).to(INT)[None, None, :, None]
-    i_run_mask = i_run < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 4096)
+    i_run_mask = i_run < tl.cdiv(tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0), 1024)
     rank_in_run = tl.arange(0, BLOCK_RANK_IN_RUN).to(INT)[None, None, None, :]
-    rank_in_run_mask = (rank_in_run < 4096) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
+    rank_in_run_mask = (rank_in_run < 1024) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
     rank_in_run_mask &= rank_in_run < USED_RANK_IN_RUN
     i_in_run = tl.arange(0, BLOCK_I_IN_RUN).to(INT)[None, None, None, :]
-    i_in_run_mask = (i_in_run < 4096) | EVEN_I_IN_RUN | (i_in_run < FULL_I_IN_RUN)
+    i_in_run_mask = (i_in_run < 1024) | EVEN_I_IN_RUN | (i_in_run < FULL_I_IN_RUN)
     i_in_run_mask &= i_in_run < USED_I_IN_RUN
     if OVERLAP == "prefetch":
         g_term = g * kl.floor_div(tl.cast(E, INT), groups)
         i_in_run_sector = tl.arange(0, I_IN_RUN_SECTORS).to(INT)[None, None, None, :] * 16
 
         # let t = g * (E // groups) + i
-        t = g_term + (i_run * 4096 + i_in_run_sector)
+        t = g_term + (i_run * 1024 + i_in_run_sector)
         logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
-        i_in_run_sector_test = i_in_run_sector < 4096
+        i_in_run_sector_test = i_in_run_sector < 1024
         logits_mask = m_mask & g_mask & i_run_mask & i_in_run_sector_test & (t < E)
         kl.prefetch(logits_ptrs, logits_mask)
         if HAS_BIAS:
@@ -1333,13 +1333,13 @@ def grouped_routing_forward_merged(
 
     # let t = g * (E // groups) + i
     g_term = g * kl.floor_div(tl.cast(E, INT), groups)
-    i_run_plus_i_in_run = i_run * 4096 + i_in_run
+    i_run_plus_i_in_run = i_run * 1024 + i_in_run
     t = g_term + i_run_plus_i_in_run
 
     # let score = sigmoid(logits[m, t]) + (bias[t] ?? 0.0)
     logits_ptrs = logits_ptr + kl.multiple_of(m * logits_stride_0, ALIGN) + t * logits_stride_1
     logits_mask = m_mask & g_mask & i_run_mask & i_in_run_mask & (t < E)
-    logits = tl.load(logits_ptrs, logits_mask, eviction_policy=EVICT).to(tl.float32)
+    logits = tl.load(logits_ptrs, logits_mask).to(tl.float32)
     bias = tl.load(bias_ptr + t * bias_stride_0, g_mask & i_run_mask & i_in_run_mask & (t < E)) if HAS_BIAS else 0.0
     mask = i_run_plus_i_in_run < tl.maximum(kl.floor_div(tl.cast(E, INT), groups), 0)
     score = kl.fast_sigmoid(logits)
@@ -1357,7 +1357,7 @@ def grouped_routing_forward_merged(
         selected = kl.at_rank(
             keys_best_of, selected_if_all_ranks, 3, (BLOCK_M, BLOCK_G, BLOCK_I_RUN, BLOCK_RANK_IN_RUN)
         )
-    i_run_plus_rank_in_run = i_run * 4096 + rank_in_run
+    i_run_plus_rank_in_run = i_run * 1024 + rank_in_run
     runs_2_ptrs = (
         runs_2_ptr + kl.multiple_of(m * runs_2_stride_0 + g * runs_2_stride_1, ALIGN)
         + i_run_plus_rank_in_run * runs_2_stride_2
@@ -2173,4 +2173,4 @@ def grouped_routing_forward_looped(
         tl.store(saved_expert_ptrs, expert.to(tl.int32), m_mask & r_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(grouped_routing_forward, DESCRIPTION, digest="f9aaf9f8097b")
+KERNEL = runtime.Kernel(grouped_routing_forward, DESCRIPTION, digest="4a79f66b038b")

@@ -3,9 +3,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._kimi_delta_attention_launches import DESCRIPTION
 
@@ -61,10 +64,10 @@ def kimi_delta_attention_chunked(
     o_stride_0, o_stride_1, o_stride_2,
     last_stride_0, last_stride_1, last_stride_2, last_stride_3,
     e_tiles, h_tiles, E, D, checkers, points, N, B,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
-    T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, normalise: tl.constexpr, PRECISION: tl.constexpr,
-    WAIT: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    BLOCK_T: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, normalise: tl.constexpr,
+    PRECISION: tl.constexpr, WAIT: tl.constexpr,
 ):
     """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
     o, last."""
@@ -81,49 +84,44 @@ def kimi_delta_attention_chunked(
             cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
             cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
             in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
-            tl.device_assert(
-                in_range, "kimi_delta_attention: 'cu' must start at 0, never decrease and end at or below N"
+            kl.require(
+                in_range, "kimi_delta_attention: 'cu' must start at 0, never decrease and end at or below N", TRAPS
             )
         return
     pid = tl.program_id(0).to(INT) - checkers
     b = pid // e_tiles // h_tiles
     h = pid // e_tiles % h_tiles
     pid_e = pid % e_tiles
-    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
     e_mask = (e < E) | EVEN_E
-    d_2 = tl.arange(0, BLOCK_D).to(INT)[:, None]
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
     d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
     if b == B:
-        d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-        d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
-
         # for b < B, t in cu[b]..cu[b + 1]:
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
         for row in range(cu, N, BLOCK_T):
-            t = row + tl.arange(0, BLOCK_T).to(INT)[:, None]
+            t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
             t_mask = t < N
 
             # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
-            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & e_mask)
+            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
         return
 
     # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
     if HAS_FIRST:
         first_2 = tl.load(
             first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
-            d_mask & e_mask
+            e_mask & d_mask
         )
     else:
         first_2 = 0.0
-    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
-    s = tl.where(d_mask & e_mask, s, 0.0)
-    probe = tl.zeros((BLOCK_T, 1), tl.float32)
-    d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
+    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
@@ -133,61 +131,68 @@ def kimi_delta_attention_chunked(
         steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
         t = cu + steps
         t_mask = steps < cu_next - cu
-        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_3 * k_stride_2
-        k = tl.load(k_ptrs, t_mask & d_mask_2, other=0.0)
+        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
 
         # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
-        total = tl.sum(tl.where(d_mask_2, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+        total = tl.sum(tl.where(d_mask, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
 
         # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
         total_term = tl.rsqrt(total + 1e-06) if normalise else 1.0
         beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
 
         # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
-        beta_term = tl.where(t_mask, total_term * total_term * beta * -1.0, 0.0)
-        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d_3 * g_stride_2, t_mask & d_mask_2)
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2, t_mask & d_mask)
 
         # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
-        logs = kl.log2_decays(tl.where(t_mask & d_mask_2, g, 0.0))
-        size = kl.mild_block(logs)
-        coupling = beta_term * kl.scores_by_blocks(k, k, logs, size, 0, T, PRECISION)
-        inverse = kl.invert_unit_lower(coupling, T, PRECISION).to(T)
-        inverse = inverse
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, False, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 0, False, T)
+        coupling = kl.only_seen(kl.scores_by_blocks(k, k, late, early, logs, size, 0, False, T, PRECISION), 0, False)
+        coupling = tl.where(t_mask, total_term * total_term * beta * -1.0, 0.0) * coupling
+        inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+        scalar = tl.where(t_mask, beta * total_term, 0.0)
 
         # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
-        v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
-        v = tl.load(v_ptrs, t_mask & e_mask).to(tl.float32)
-        value = tl.where(t_mask & e_mask, v * beta * total_term, 0.0)
-        scale_2 = beta_term
-        from_start = kl.decay_from_start(logs, 0)
-        query = (k * from_start).to(T)
+        v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e * v_stride_2
+        v = tl.load(v_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, scalar.T * v, 0.0)
+        scalar = tl.where(t_mask, total_term * total_term * beta * -1.0, 0.0)
+        scale_2 = tl.where(t_mask_2, scalar.T, 0.0)
         s_in = s.to(T)
-        known = value + scale_2 * tl.dot(query, s_in, input_precision=PRECISION)
-        corrected = tl.dot(inverse, known.to(T), input_precision=PRECISION)
-        q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_3 * q_stride_2
-        q = tl.load(q_ptrs, t_mask & d_mask_2, other=0.0)
-        scores = kl.scores_by_blocks(q, k, logs, size, 0, T, PRECISION).to(T)
+        query = (k * from_start).to(T)
+        known = value + scale_2 * tl.dot(s_in, query.T, input_precision=PRECISION)
+        corrected = tl.dot(known.to(T), inverse.T, input_precision=PRECISION)
+        q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
+        scores = kl.scores_by_blocks(q, k, late, early, logs, size, 0, False, T, PRECISION)
+        scores = kl.only_seen(scores, 0, False).to(T)
         query = (q * from_start).to(T)
         readout = tl.dot(
-            scores, corrected.to(T), tl.dot(query, s_in, input_precision=PRECISION), input_precision=PRECISION
+            corrected.to(T), scores.T, tl.dot(s_in, query.T, input_precision=PRECISION), input_precision=PRECISION
         )
         probe += tl.sum(readout, 1, keep_dims=True)
 
         # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
-        total = tl.sum(tl.where(d_mask_2, q.to(tl.float32) * q.to(tl.float32), 0.0), 1, keep_dims=True)
+        total = tl.sum(tl.where(d_mask, q.to(tl.float32) * q.to(tl.float32), 0.0), 1, keep_dims=True)
+        total_float32 = tl.cast(tl.rsqrt(total + 1e-06) if normalise else 1.0, tl.float32)
+        scalar = tl.where(t_mask, total_float32, 0.0)
 
         # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
-        o_out = (scale * ((tl.rsqrt(total + 1e-06) if normalise else 1.0) * readout)).to(T)
-        tl.store(o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2, o_out, t_mask & e_mask)
+        o_ptrs = o_ptr + t_2 * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        tl.store(o_ptrs, (scale * (scalar.T * readout)).to(T), e_mask & t_mask_2)
         decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
-        s *= decay
-        to_end = kl.decay_to_end(logs)
+        s *= decay.T
         key = (k * to_end).to(T)
-        s = tl.dot(key.T, corrected.to(T), s, input_precision=PRECISION)
+        s = tl.dot(corrected.to(T), key, s, input_precision=PRECISION)
         s = kl.wait_for_dot(s, WAIT)
 
     # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
-    if kl.has_nonfinite(s, probe):
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
         tl.debug_barrier()
         d = d_2
 
@@ -195,71 +200,77 @@ def kimi_delta_attention_chunked(
         if HAS_FIRST:
             first = tl.load(
                 first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
-                d_mask & e_mask
+                e_mask & d_mask
             )
         else:
             first = 0.0
-        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
         for t_2 in range(cu, cu_next):
             t = t_2.to(INT)
 
             # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
             g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
-            old = tl.exp(g) * s
 
             # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
             k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
             k = tl.load(k_ptrs, d_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, k * k, 0.0), 0, keep_dims=True)
-            key = k * tl.rsqrt(total + 1e-06) if normalise else k
 
             # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
             beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
             v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
             v = tl.load(v_ptrs, e_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, key * old, 0.0), 0, keep_dims=True)
+
+            # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
+            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+            q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s
+
+            # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
+            total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+            key = k * tl.rsqrt(total + 1e-06) if normalise else k
+
+            # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+            total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
             change = beta * (v - total)
 
             # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
             s_next = old + key * change
 
             # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
-            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
-            q = tl.load(q_ptrs, d_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, q * q, 0.0), 0, keep_dims=True)
+            total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
             query = q * tl.rsqrt(total + 1e-06) if normalise else q
 
             # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
-            total = tl.sum(tl.where(d_mask, query * s_next, 0.0), 0, keep_dims=True)
+            total = tl.sum(tl.where(d_mask, query * s_next, 0.0), 1, keep_dims=True)
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
             tl.store(o_ptrs, (scale * total).to(T), e_mask)
             s = s_next
 
     # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
     last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d_2 * last_stride_2 + e * last_stride_3
-    tl.store(last_ptrs, s, d_mask & e_mask)
+    tl.store(last_ptrs, s, e_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["B", "N"])
 def kimi_delta_attention_chunked_staged_factors(
-    q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_decay_ptr, chunk_query_ptr, chunk_query_2_ptr, chunk_key_ptr,
-    chunk_sum_ptr, chunk_sum_2_ptr, chunk_scores_ptr, chunk_inverse_ptr,
+    q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_query_2_ptr, chunk_key_ptr,
+    chunk_scores_ptr, chunk_inverse_ptr,
     q_stride_0, q_stride_1, q_stride_2,
     k_stride_0, k_stride_1, k_stride_2,
     g_stride_0, g_stride_1, g_stride_2,
     beta_stride_0, beta_stride_1, cu_stride_0,
-    chunk_decay_stride_0, chunk_decay_stride_1, chunk_decay_stride_2, chunk_decay_stride_3,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
     chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
     chunk_query_2_stride_0, chunk_query_2_stride_1, chunk_query_2_stride_2, chunk_query_2_stride_3,
     chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
-    chunk_sum_stride_0, chunk_sum_stride_1, chunk_sum_stride_2, chunk_sum_stride_3,
-    chunk_sum_2_stride_0, chunk_sum_2_stride_1, chunk_sum_2_stride_2, chunk_sum_2_stride_3,
     chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
     chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
     h_tiles, D, tile_t, B, N,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
-    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D_2: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr,
-    normalise: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D_2: tl.constexpr, AT: tl.constexpr, T: tl.constexpr,
+    PRECISION: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
 ):
     """Works out each chunk's factors, which need neither the state nor the values."""
     pid = tl.program_id(0).to(INT)
@@ -271,20 +282,31 @@ def kimi_delta_attention_chunked_staged_factors(
     b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
 
     # for b < B, t in cu[b]..cu[b + 1]:
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     if chunk * BLOCK_T >= cu_next - cu:
         return
     steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
     t = cu + steps
     t_mask = steps < cu_next - cu
+    k_ptrs_2 = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs_2, t_mask & d_mask_2, other=0.0)
+
+    # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
+    total = tl.sum(tl.where(d_mask_2, k_2.to(tl.float32) * k_2.to(tl.float32), 0.0), 1, keep_dims=True)
+    q_ptrs_2 = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+    q_2 = tl.load(q_ptrs_2, t_mask & d_mask_2, other=0.0)
+
+    # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
+    total_2 = tl.sum(tl.where(d_mask_2, q_2.to(tl.float32) * q_2.to(tl.float32), 0.0), 1, keep_dims=True)
     scores = tl.zeros((BLOCK_T, BLOCK_T), tl.float32)
     scores_2 = tl.zeros((BLOCK_T, BLOCK_T), tl.float32)
     for first in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
-        chunk_decay_ptrs = (
-            chunk_decay_ptr + (cu // tile_t + b + chunk) * chunk_decay_stride_0 + h * chunk_decay_stride_1
-            + (tl.arange(0, BLOCK_D_2).to(INT)[:, None] + first) * chunk_decay_stride_2
-            + tl.arange(0, 1).to(INT)[None, :] * chunk_decay_stride_3
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + (first + AT) * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_D_2).to(INT)[:, None] * chunk_vectors_stride_2
+            + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
         )
         d = first + tl.arange(0, BLOCK_D_2).to(INT)[None, :]
         d_mask = d < D
@@ -295,82 +317,93 @@ def kimi_delta_attention_chunked_staged_factors(
         # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
         logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
         decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
-        tl.store(chunk_decay_ptrs, decay)
-        first_term = tl.arange(0, BLOCK_D_2).to(INT)[None, :] + first
-        chunk_query_ptrs = (
+        tl.store(ptrs, decay)
+        ptrs = (
             chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_stride_2 + first_term * chunk_query_stride_3
+            + 0 * chunk_query_stride_2 + first * chunk_query_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_query_stride_3
         )
         k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
-        from_start = kl.decay_from_start(logs, 0)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, False, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 0, False, T)
         query = (k * from_start).to(T)
-        tl.store(chunk_query_ptrs, query)
-        chunk_query_2_ptrs = (
+        tl.store(ptrs, query)
+        ptrs = (
             chunk_query_2_ptr + (cu // tile_t + b + chunk) * chunk_query_2_stride_0 + h * chunk_query_2_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_2_stride_2 + first_term * chunk_query_2_stride_3
+            + 0 * chunk_query_2_stride_2 + first * chunk_query_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_2_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_query_2_stride_3
         )
         q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
         q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
         query = (q * from_start).to(T)
-        tl.store(chunk_query_2_ptrs, query)
-        chunk_key_ptrs = (
+        tl.store(ptrs, query)
+        ptrs = (
             chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_stride_2 + first_term * chunk_key_stride_3
+            + 0 * chunk_key_stride_2 + first * chunk_key_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_key_stride_3
         )
-        to_end = kl.decay_to_end(logs)
         key = (k * to_end).to(T)
-        tl.store(chunk_key_ptrs, key)
-        size = kl.mild_block(logs)
-        scores += kl.scores_by_blocks(k, k, logs, size, 0, T, PRECISION)
-        scores_2 += kl.scores_by_blocks(q, k, logs, size, 0, T, PRECISION)
-    chunk_sum_ptrs = (
-        chunk_sum_ptr + (cu // tile_t + b + chunk) * chunk_sum_stride_0 + h * chunk_sum_stride_1
-        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_sum_stride_2
-        + tl.arange(0, 1).to(INT)[None, :] * chunk_sum_stride_3
-    )
-    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
-    k = tl.load(k_ptrs, t_mask & d_mask_2, other=0.0)
+        tl.store(ptrs, key)
+        scores += kl.scores_by_blocks(k, k, late, early, logs, size, 0, False, T, PRECISION)
+        scores_2 += kl.scores_by_blocks(q, k, late, early, logs, size, 0, False, T, PRECISION)
 
-    # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
-    total = tl.sum(tl.where(d_mask_2, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
-    tl.store(chunk_sum_ptrs, total)
-    chunk_sum_2_ptrs = (
-        chunk_sum_2_ptr + (cu // tile_t + b + chunk) * chunk_sum_2_stride_0 + h * chunk_sum_2_stride_1
-        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_sum_2_stride_2
-        + tl.arange(0, 1).to(INT)[None, :] * chunk_sum_2_stride_3
+    # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
     )
-    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
-    q = tl.load(q_ptrs, t_mask & d_mask_2, other=0.0)
-
-    # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
-    total_2 = tl.sum(tl.where(d_mask_2, q.to(tl.float32) * q.to(tl.float32), 0.0), 1, keep_dims=True)
-    tl.store(chunk_sum_2_ptrs, total_2)
-    chunk_scores_ptrs = (
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    total_term = tl.rsqrt(total + 1e-06) if normalise else 1.0
+    scalar = tl.where(t_mask, beta * total_term, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    beta_term = tl.where(t_mask, total_term * total_term * beta * -1.0, 0.0)
+    scalar = beta_term
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    total_float32 = tl.cast(tl.rsqrt(total_2 + 1e-06) if normalise else 1.0, tl.float32)
+    scalar = tl.where(t_mask, total_float32, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
         chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
         + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
         + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
     )
-    scores_2 = scores_2.to(T)
-    tl.store(chunk_scores_ptrs, scores_2)
-
-    # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
-    chunk_inverse_ptrs = (
+    scores_2 = kl.only_seen(scores_2, 0, False).to(T)
+    tl.store(ptrs, scores_2)
+    ptrs = (
         chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+        + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
         + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_stride_2
         + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_stride_3
     )
-    total_term = tl.rsqrt(total + 1e-06) if normalise else 1.0
-    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
-    coupling = tl.where(t_mask, total_term * total_term * beta * -1.0, 0.0) * scores
-    inverse = kl.invert_unit_lower(coupling, T, PRECISION).to(T)
-    tl.store(chunk_inverse_ptrs, inverse)
+    coupling = beta_term * kl.only_seen(scores, 0, False)
+    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+    tl.store(ptrs, inverse)
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
 def kimi_delta_attention_chunked_staged(
-    q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, chunk_inverse_ptr, chunk_sum_ptr,
-    chunk_query_ptr, chunk_scores_ptr, chunk_query_2_ptr, chunk_sum_2_ptr, chunk_decay_ptr, chunk_key_ptr,
+    q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, chunk_inverse_ptr, chunk_vectors_ptr,
+    chunk_query_ptr, chunk_scores_ptr, chunk_query_2_ptr, chunk_key_ptr,
     scale: tl.float32,
     q_stride_0, q_stride_1, q_stride_2,
     k_stride_0, k_stride_1, k_stride_2,
@@ -381,21 +414,612 @@ def kimi_delta_attention_chunked_staged(
     o_stride_0, o_stride_1, o_stride_2,
     last_stride_0, last_stride_1, last_stride_2, last_stride_3,
     chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
-    chunk_sum_stride_0, chunk_sum_stride_1, chunk_sum_stride_2, chunk_sum_stride_3,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
     chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
     chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
     chunk_query_2_stride_0, chunk_query_2_stride_1, chunk_query_2_stride_2, chunk_query_2_stride_3,
-    chunk_sum_2_stride_0, chunk_sum_2_stride_1, chunk_sum_2_stride_2, chunk_sum_2_stride_3,
-    chunk_decay_stride_0, chunk_decay_stride_1, chunk_decay_stride_2, chunk_decay_stride_3,
     chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
     e_tiles, h_tiles, E, D, tile_t, checkers, points, N, B,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
-    T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, normalise: tl.constexpr, PRECISION: tl.constexpr,
-    WAIT: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    BLOCK_T: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, AT: tl.constexpr,
+    AT_2: tl.constexpr, PRECISION: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, WAIT: tl.constexpr,
+    normalise: tl.constexpr,
 ):
     """With each chunk's factors in scratch, each program keeps a tile of the state on chip, and takes a chunk of steps
     at a time on the tensor cores. Writes o, last."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            kl.require(
+                in_range, "kimi_delta_attention: 'cu' must start at 0, never decrease and end at or below N", TRAPS
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+            o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+            t_mask = t < N
+
+            # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
+            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_2 = 0.0
+    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in tl.range(0, tiles, num_stages=STAGES):
+        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        ptrs = (
+            chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+            + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_stride_3
+        )
+        inverse = tl.load(ptrs)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+
+        # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+        v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+        v = tl.load(v_ptrs, e_mask & t_mask).to(tl.float32)
+        value = tl.where(e_mask & t_mask, scalar * v, 0.0)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+        scale_2 = tl.where(t_mask, scalar, 0.0)
+        s_in = s.to(T)
+        ptrs = (
+            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
+            + 0 * chunk_query_stride_2 + 0 * chunk_query_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_query_stride_3
+        )
+        query = tl.load(ptrs)
+        known = value + scale_2 * tl.dot(s_in, query.T, input_precision=PRECISION)
+        corrected = tl.dot(known.to(T), inverse.T, input_precision=PRECISION)
+        ptrs = (
+            chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+            + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
+        )
+        scores = tl.load(ptrs)
+        ptrs = (
+            chunk_query_2_ptr + (cu // tile_t + b + chunk) * chunk_query_2_stride_0 + h * chunk_query_2_stride_1
+            + 0 * chunk_query_2_stride_2 + 0 * chunk_query_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_2_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_query_2_stride_3
+        )
+        query = tl.load(ptrs)
+        readout = tl.dot(
+            corrected.to(T), scores.T, tl.dot(s_in, query.T, input_precision=PRECISION), input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+
+        # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
+        o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+        tl.store(o_ptrs, (scale * (scalar * readout)).to(T), e_mask & t_mask)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        decay = tl.load(ptrs)
+        s *= decay
+        ptrs = (
+            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
+            + 0 * chunk_key_stride_2 + 0 * chunk_key_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_key_stride_3
+        )
+        key = tl.load(ptrs)
+        s = tl.dot(corrected.to(T), key, s, input_precision=PRECISION)
+        s = kl.wait_for_dot(s, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+        if HAS_FIRST:
+            first = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first = 0.0
+        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for t_2 in range(cu, cu_next):
+            t = t_2.to(INT)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+            # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
+            k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+            k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+            # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+            beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+            v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+            v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+            # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
+            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+            q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s
+
+            # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
+            total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+            key = k * tl.rsqrt(total + 1e-06) if normalise else k
+
+            # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+            total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
+            change = beta * (v - total)
+
+            # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+            s_next = old + key * change
+
+            # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
+            total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
+            query = q * tl.rsqrt(total + 1e-06) if normalise else q
+
+            # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
+            total = tl.sum(tl.where(d_mask, query * s_next, 0.0), 1, keep_dims=True)
+            o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
+            tl.store(o_ptrs, (scale * total).to(T), e_mask)
+            s = s_next
+
+    # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
+    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d_2 * last_stride_2 + e * last_stride_3
+    tl.store(last_ptrs, s, e_mask & d_mask)
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_chunked_hopper_factors(
+    q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_query_2_ptr, chunk_key_ptr,
+    chunk_scores_ptr, chunk_inverse_ptr,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_query_2_stride_0, chunk_query_2_stride_1, chunk_query_2_stride_2, chunk_query_2_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    h_tiles, D, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_D_2: tl.constexpr,
+    AT: tl.constexpr, PRECISION: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr,
+    k_desc, q_desc, g_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (
+            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2),
+            hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2)
+        ),
+        True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        q_at_2 = kl.clipped_rows(q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc, q_desc, g_desc), (k_at_2, q_at_2, g_at_2))
+
+    # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
+    t = cu + steps
+    t_mask_2 = steps < cu_next - cu
+    d_2 = hopper.lanes(BLOCK_D, 1, BY_ROWS, INT)
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+
+    # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
+    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+    total = tl.sum(tl.where(d_mask_2, k_2 * k_2, 0.0), 1, keep_dims=True)
+    total = kl.laid_out_as(total, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+
+    # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
+    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+    q_2 = tl.load(q_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+    total_2 = tl.sum(tl.where(d_mask_2, q_2 * q_2, 0.0), 1, keep_dims=True)
+    total_2 = kl.laid_out_as(total_2, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+    scores = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    scores_2 = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        block = first_2 // BLOCK_D_2
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        chunk_vectors_first = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + (first_2 + AT) * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        )
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
+        d_mask = d < D
+        g = keys_slot[2].load(LAYOUT)
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
+        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+        hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, decay)
+        chunk_query_first = (
+            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
+            + 0 * chunk_query_stride_2 + first_2 * chunk_query_stride_3
+        )
+        k = keys_slot[0].load(LAYOUT)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, False, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 0, False, T)
+        query = (k * from_start).to(T)
+        hopper.store_tile(chunk_query_first, chunk_query_stride_2, query)
+        chunk_query_2_first = (
+            chunk_query_2_ptr + (cu // tile_t + b + chunk) * chunk_query_2_stride_0 + h * chunk_query_2_stride_1
+            + 0 * chunk_query_2_stride_2 + first_2 * chunk_query_2_stride_3
+        )
+        q = keys_slot[1].load(LAYOUT)
+        query = (q * from_start).to(T)
+        hopper.store_tile(chunk_query_2_first, chunk_query_2_stride_2, query)
+        chunk_key_first = (
+            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
+            + 0 * chunk_key_stride_2 + first_2 * chunk_key_stride_3
+        )
+        key = (k * to_end).to(T)
+        hopper.store_tile(chunk_key_first, chunk_key_stride_2, key)
+        scores += kl.scores_by_blocks(k, k, late, early, logs, size, 0, False, T, PRECISION)
+        scores_2 += kl.scores_by_blocks(q, k, late, early, logs, size, 0, False, T, PRECISION)
+        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            k_at = kl.clipped_rows(
+                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            q_at = kl.clipped_rows(
+                q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            g_at = kl.clipped_rows(
+                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (k_desc, q_desc, g_desc), (k_at, q_at, g_at))
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    total_term = tl.rsqrt(total + 1e-06) if normalise else 1.0
+    scalar = tl.where(t_mask, beta * total_term, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    beta_term = tl.where(t_mask, total_term * total_term * beta * -1.0, 0.0)
+    scalar = beta_term
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    total_float32 = tl.cast(tl.rsqrt(total_2 + 1e-06) if normalise else 1.0, tl.float32)
+    scalar = tl.where(t_mask, total_float32, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_scores_first = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+    )
+    scores_2 = kl.only_seen(scores_2, 0, False).to(T)
+    hopper.store_tile(chunk_scores_first, chunk_scores_stride_2, scores_2)
+    chunk_inverse_first = (
+        chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+        + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
+    )
+    coupling = beta_term * kl.only_seen(scores, 0, False)
+    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+    hopper.store_tile(chunk_inverse_first, chunk_inverse_stride_2, inverse)
+    hopper.close_ring(keys)
+
+
+@gluon.jit(do_not_specialize=["N"])
+def kimi_delta_attention_chunked_hopper_chunks(
+    v_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, is_redone_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_query_2_ptr,
+    chunk_key_ptr, chunk_scores_ptr, chunk_inverse_ptr,
+    scale: tl.float32,
+    v_stride_0, v_stride_1, v_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    o_stride_0, o_stride_1, o_stride_2,
+    last_stride_0, last_stride_1, last_stride_2, last_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_query_2_stride_0, chunk_query_2_stride_1, chunk_query_2_stride_2, chunk_query_2_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    e_tiles, h_tiles, tile_t, H, E, D, N,
+    T: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, VECTORS: tl.constexpr,
+    WIDTH_2: tl.constexpr, WIDTH_3: tl.constexpr, CONSUMERS: tl.constexpr, WIDTH_4: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT_2: tl.constexpr, BLOCK_D: tl.constexpr,
+    HAS_FIRST: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
+    v_desc, chunk_vectors_desc, chunk_query_desc, chunk_query_2_desc, chunk_key_desc, chunk_scores_desc,
+    chunk_inverse_desc, o_desc,
+):
+    """With each chunk's factors in scratch, one warp group loads, and each other keeps a tile of the state. Writes o,
+    last."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH), hopper.allocate_vectors(STAGES, VECTORS),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2), hopper.allocate(T, STAGES, HEIGHT, WIDTH_2),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2), hopper.allocate(T, STAGES, HEIGHT, WIDTH_3),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_3)
+        ),
+        True, CONSUMERS
+    )
+    o_staging = hopper.allocate(T, CONSUMERS, HEIGHT, WIDTH_4)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                kimi_delta_attention_chunked_hopper_chunks_producer,
+                (
+                    ring, cu_ptr, v_stride_0, v_stride_1, cu_stride_0, e_tiles, h_tiles, tile_t, H, N, INT, BLOCK_T,
+                    BLOCK_E, HEIGHT_2, HEIGHT, v_desc, chunk_vectors_desc, chunk_query_desc, chunk_query_2_desc,
+                    chunk_key_desc, chunk_scores_desc, chunk_inverse_desc
+                )
+            ),
+            (
+                kimi_delta_attention_chunked_hopper_chunks_consumer,
+                (
+                    0, ring, o_staging, cu_ptr, first_ptr, last_ptr, is_redone_ptr, scale, cu_stride_0, first_stride_0,
+                    first_stride_1, first_stride_2, first_stride_3, o_stride_0, o_stride_1, last_stride_0,
+                    last_stride_1, last_stride_2, last_stride_3, is_redone_stride_0, is_redone_stride_1,
+                    is_redone_stride_2, e_tiles, E, D, h_tiles, N, BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_FIRST, T, AT,
+                    AT_2, AT_3, AT_4, o_desc
+                )
+            ),
+            (
+                kimi_delta_attention_chunked_hopper_chunks_consumer,
+                (
+                    1, ring, o_staging, cu_ptr, first_ptr, last_ptr, is_redone_ptr, scale, cu_stride_0, first_stride_0,
+                    first_stride_1, first_stride_2, first_stride_3, o_stride_0, o_stride_1, last_stride_0,
+                    last_stride_1, last_stride_2, last_stride_3, is_redone_stride_0, is_redone_stride_1,
+                    is_redone_stride_2, e_tiles, E, D, h_tiles, N, BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_FIRST, T, AT,
+                    AT_2, AT_3, AT_4, o_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4][:CONSUMERS],
+        hopper.repeated(232, CONSUMERS),
+    )
+
+
+@gluon.jit
+def kimi_delta_attention_chunked_hopper_chunks_producer(
+    ring,
+    cu_ptr,
+    v_stride_0, v_stride_1, cu_stride_0,
+    e_tiles, h_tiles, tile_t, H, N,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT: tl.constexpr, HEIGHT_2: tl.constexpr,
+    v_desc, chunk_vectors_desc, chunk_query_desc, chunk_query_2_desc, chunk_key_desc, chunk_scores_desc,
+    chunk_inverse_desc,
+):
+    """Keeps the ring full."""
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles):
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+        v_at = kl.clipped_rows(
+            v_desc, h * v_stride_1, v_stride_0, first, tl.minimum(end, N), tl.program_id(0).to(INT) % e_tiles * BLOCK_E
+        )
+        tile = (cu // tile_t + b + chunk) * H + h
+        hopper.tma_load(
+            ring, chunk,
+            (
+                v_desc, chunk_vectors_desc, chunk_query_desc, chunk_query_2_desc, chunk_key_desc, chunk_scores_desc,
+                chunk_inverse_desc
+            ),
+            (
+                v_at, (tile * HEIGHT, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0),
+                (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0)
+            )
+        )
+
+
+@gluon.jit
+def kimi_delta_attention_chunked_hopper_chunks_consumer(
+    CONSUMER: tl.constexpr, ring, o_staging,
+    cu_ptr, first_ptr, last_ptr, is_redone_ptr,
+    scale,
+    cu_stride_0, first_stride_0, first_stride_1, first_stride_2, first_stride_3, o_stride_0, o_stride_1, last_stride_0,
+    last_stride_1, last_stride_2, last_stride_3, is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    e_tiles, E, D, h_tiles, N,
+    BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, HAS_FIRST: tl.constexpr,
+    T: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
+    o_desc,
+):
+    """Takes its columns of the state through the chunks."""
+    STATE: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
+    VALUES: tl.constexpr = hopper.mma_layout(BLOCK_T, 16)
+    first_column = tl.program_id(0).to(INT) % e_tiles * BLOCK_E + CONSUMER * 64
+    e = first_column + hopper.lanes(64, 0, STATE, INT)
+    e_mask = e < E
+    d = hopper.lanes(BLOCK_D, 1, STATE, INT)
+    d_mask = d < D
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+    h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = tl.where(e_mask & d_mask, first_float32, gl.zeros((64, BLOCK_D), tl.float32, STATE))
+    probe = gl.zeros((64, 1), tl.float32, VALUES)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles_2 = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles_2):
+        s_in = hopper.as_operand(s, T, VALUES)
+        hopper.wait_full(ring, chunk, True)
+        tiles = hopper.tiles(ring, chunk)
+        running = hopper.wgmma(s_in, tiles[2].permute((1, 0)))
+        running_2 = hopper.wgmma(s_in, tiles[3].permute((1, 0)))
+        hopper.reclaim_staging()
+        scalar = hopper.load_row(tiles[1], AT, BLOCK_T, VALUES)
+        v = hopper.load_column_slice(tiles[0], CONSUMER * 64, VALUES).to(tl.float32)
+        value = scalar * v
+        decay = hopper.load_row(tiles[1], AT_2, BLOCK_D, STATE)
+        s *= decay
+        entering = hopper.finish(1, running, (s_in,))
+        scalar = hopper.load_row(tiles[1], AT_3, BLOCK_T, VALUES)
+        known = hopper.as_operand(value + scalar * entering, T, VALUES)
+        running = hopper.wgmma(known, tiles[6].permute((1, 0)))
+        entering = hopper.finish(1, running_2, (s_in,))
+        readout = entering
+        corrected = hopper.finish(0, running, (known,))
+        value = hopper.as_operand(corrected, T, VALUES)
+        running = hopper.wgmma(value, tiles[5].permute((1, 0)), readout)
+        decayed = hopper.as_operand(corrected, T, STATE)
+        running_2 = hopper.wgmma(decayed, tiles[4], s)
+        readout = hopper.finish(1, running, (value,))
+        scalar = hopper.load_row(tiles[1], AT_4, BLOCK_T, VALUES)
+
+        # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
+        o_staging.index(CONSUMER).permute((1, 0)).store((scale * (scalar * readout)).to(T))
+        hopper.synchronise()
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        o_at = kl.clipped_rows(o_desc, h * o_stride_1, o_stride_0, first, tl.minimum(end, N), first_column)
+        hopper.store_staged(o_desc, o_at, o_staging.index(CONSUMER))
+        probe += gl.sum(readout, 1, keep_dims=True)
+        advanced = hopper.finish(0, running_2, (decayed,))
+        s = advanced
+        hopper.release(ring, chunk)
+
+    # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
+    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d * last_stride_2 + e * last_stride_3
+    tl.store(last_ptrs, s, e_mask & d_mask)
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    tl.store(
+        is_redone_ptrs + first_column // 64 * is_redone_stride_2, hopper.has_nonfinite(s, probe).to(tl.int32),
+        first_column // 64 < tl.cdiv(E, 64)
+    )
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def kimi_delta_attention_chunked_hopper_redo(
+    q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, o_ptr, last_ptr, is_redone_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    o_stride_0, o_stride_1, o_stride_2,
+    last_stride_0, last_stride_1, last_stride_2, last_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    e_tiles, h_tiles, E, D, checkers, points, N, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, HAS_FIRST: tl.constexpr, normalise: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes o, last."""
     checker = tl.program_id(0).to(INT)
 
     # The first programs only check subscripts.
@@ -417,10 +1041,10 @@ def kimi_delta_attention_chunked_staged(
     b = pid // e_tiles // h_tiles
     h = pid // e_tiles % h_tiles
     pid_e = pid % e_tiles
-    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
     e_mask = (e < E) | EVEN_E
-    d_2 = tl.arange(0, BLOCK_D).to(INT)[:, None]
-    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
@@ -428,158 +1052,74 @@ def kimi_delta_attention_chunked_staged(
         # for b < B, t in cu[b]..cu[b + 1]:
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
         for row in range(cu, N, BLOCK_T):
-            t = row + tl.arange(0, BLOCK_T).to(INT)[:, None]
+            t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
             t_mask = t < N
 
             # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
-            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & e_mask)
+            tl.store(o_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
         return
-
-    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
-    if HAS_FIRST:
-        first_2 = tl.load(
-            first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
-            d_mask & e_mask
-        )
-    else:
-        first_2 = 0.0
-    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
-    s = tl.where(d_mask & e_mask, s, 0.0)
-    probe = tl.zeros((BLOCK_T, 1), tl.float32)
-
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
-    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
-    for chunk in tl.range(0, tiles, num_stages=STAGES):
-        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
-        t = cu + steps
-        t_mask = steps < cu_next - cu
-        chunk_inverse_ptrs = (
-            chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_stride_2
-            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_stride_3
-        )
-        inverse = tl.load(chunk_inverse_ptrs)
-        inverse = inverse
-
-        # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
-        v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
-        v = tl.load(v_ptrs, t_mask & e_mask).to(tl.float32)
-        beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
-        chunk_sum_ptrs = (
-            chunk_sum_ptr + (cu // tile_t + b + chunk) * chunk_sum_stride_0 + h * chunk_sum_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_sum_stride_2
-            + tl.arange(0, 1).to(INT)[None, :] * chunk_sum_stride_3
-        )
-        sum = tl.load(chunk_sum_ptrs)
-        sum_term = tl.rsqrt(sum + 1e-06) if normalise else 1.0
-        value = tl.where(t_mask & e_mask, v * beta * sum_term, 0.0)
-        scale_2 = tl.where(t_mask, sum_term * sum_term * beta * -1.0, 0.0)
-        chunk_query_ptrs = (
-            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_stride_2
-            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_query_stride_3
-        )
-        query = tl.load(chunk_query_ptrs)
-        s_in = s.to(T)
-        known = value + scale_2 * tl.dot(query, s_in, input_precision=PRECISION)
-        corrected = tl.dot(inverse, known.to(T), input_precision=PRECISION)
-        chunk_scores_ptrs = (
-            chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
-            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
-        )
-        scores = tl.load(chunk_scores_ptrs)
-        chunk_query_2_ptrs = (
-            chunk_query_2_ptr + (cu // tile_t + b + chunk) * chunk_query_2_stride_0 + h * chunk_query_2_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_2_stride_2
-            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_query_2_stride_3
-        )
-        query = tl.load(chunk_query_2_ptrs)
-        readout = tl.dot(
-            scores, corrected.to(T), tl.dot(query, s_in, input_precision=PRECISION), input_precision=PRECISION
-        )
-        probe += tl.sum(readout, 1, keep_dims=True)
-        chunk_sum_2_ptrs = (
-            chunk_sum_2_ptr + (cu // tile_t + b + chunk) * chunk_sum_2_stride_0 + h * chunk_sum_2_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_sum_2_stride_2
-            + tl.arange(0, 1).to(INT)[None, :] * chunk_sum_2_stride_3
-        )
-        sum = tl.load(chunk_sum_2_ptrs)
-
-        # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
-        o_out = (scale * ((tl.rsqrt(sum + 1e-06) if normalise else 1.0) * readout)).to(T)
-        tl.store(o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2, o_out, t_mask & e_mask)
-        chunk_decay_ptrs = (
-            chunk_decay_ptr + (cu // tile_t + b + chunk) * chunk_decay_stride_0 + h * chunk_decay_stride_1
-            + tl.arange(0, BLOCK_D).to(INT)[:, None] * chunk_decay_stride_2
-            + tl.arange(0, 1).to(INT)[None, :] * chunk_decay_stride_3
-        )
-        decay = tl.load(chunk_decay_ptrs)
-        s *= decay
-        chunk_key_ptrs = (
-            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
-            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_stride_2
-            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_key_stride_3
-        )
-        key = tl.load(chunk_key_ptrs)
-        s = tl.dot(key.T, corrected.to(T), s, input_precision=PRECISION)
-        s = kl.wait_for_dot(s, WAIT)
-
-    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
-    if kl.has_nonfinite(s, probe):
-        tl.debug_barrier()
-        d = d_2
-
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    if tl.load(is_redone_ptrs + pid_e * BLOCK_E // BLOCK_E * is_redone_stride_2) > 0:
         # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
         if HAS_FIRST:
             first = tl.load(
                 first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
-                d_mask & e_mask
+                e_mask & d_mask
             )
         else:
             first = 0.0
-        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
         for t_2 in range(cu, cu_next):
             t = t_2.to(INT)
 
             # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
             g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
-            old = tl.exp(g) * s
 
             # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
             k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
             k = tl.load(k_ptrs, d_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, k * k, 0.0), 0, keep_dims=True)
-            key = k * tl.rsqrt(total + 1e-06) if normalise else k
 
             # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
             beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
             v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
             v = tl.load(v_ptrs, e_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, key * old, 0.0), 0, keep_dims=True)
+
+            # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
+            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+            q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s
+
+            # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
+            total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+            key = k * tl.rsqrt(total + 1e-06) if normalise else k
+
+            # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
+            total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
             change = beta * (v - total)
 
             # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0
             s_next = old + key * change
 
             # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
-            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
-            q = tl.load(q_ptrs, d_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, q * q, 0.0), 0, keep_dims=True)
+            total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
             query = q * tl.rsqrt(total + 1e-06) if normalise else q
 
             # o[t, h, e] = scale * sum(d: query * s[b, t, h, d, e])
-            total = tl.sum(tl.where(d_mask, query * s_next, 0.0), 0, keep_dims=True)
+            total = tl.sum(tl.where(d_mask, query * s_next, 0.0), 1, keep_dims=True)
             o_ptrs = o_ptr + t * o_stride_0 + h * o_stride_1 + e * o_stride_2
             tl.store(o_ptrs, (scale * total).to(T), e_mask)
             s = s_next
 
-    # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
-    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d_2 * last_stride_2 + e * last_stride_3
-    tl.store(last_ptrs, s, d_mask & e_mask)
+        # last[b, h, d, e] = s[b, cu[b + 1] - 1, h, d, e]
+        last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + d * last_stride_2 + e * last_stride_3
+        tl.store(last_ptrs, s, e_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
@@ -658,18 +1198,28 @@ def kimi_delta_attention_loop(
 
         # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
         g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, h_mask & d_mask)
-        old = tl.exp(g) * s
 
         # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
         k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
-        total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
-        key = k * tl.rsqrt(total + 1e-06) if normalise else k
 
         # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
         beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, h_mask).to(tl.float32)
         v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
         v = tl.load(v_ptrs, h_mask & e_mask).to(tl.float32)
+
+        # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
+        q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+        q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        old = tl.exp(g) * s
+
+        # let key = k[t, h, d] * (rsqrt(sum(d: k[t, h, d] ** 2) + 1e-6) if normalise else 1)
+        total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+        key = k * tl.rsqrt(total + 1e-06) if normalise else k
+
+        # let change = beta[t, h] * (v[t, h, e] - sum(d: key * old))
         total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
         change = beta * (v - total)
 
@@ -677,8 +1227,6 @@ def kimi_delta_attention_loop(
         s_next = old + key * change
 
         # let query = q[t, h, d] * (rsqrt(sum(d: q[t, h, d] ** 2) + 1e-6) if normalise else 1)
-        q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
-        q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
         total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
         query = q * tl.rsqrt(total + 1e-06) if normalise else q
 
@@ -903,4 +1451,4 @@ def kimi_delta_attention_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(kimi_delta_attention, DESCRIPTION, digest="b0a9229bd1d9")
+KERNEL = runtime.Kernel(kimi_delta_attention, DESCRIPTION, digest="dceb8d71360b")

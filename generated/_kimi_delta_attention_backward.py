@@ -3,9 +3,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._kimi_delta_attention_backward_launches import DESCRIPTION
 
@@ -82,6 +85,3899 @@ def kimi_delta_attention_backward(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
+def kimi_delta_attention_backward_s_chunked(
+    k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, s_checkpoints_2_ptr, t4_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    t4_stride_0, t4_stride_1, t4_stride_2,
+    e_tiles, h_tiles, E, D, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, T_OR_F32: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr,
+    WAIT: tl.constexpr,
+):
+    """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
+    t4, s_checkpoints_2."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+    if HAS_FIRST:
+        first_3 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_3 = 0.0
+    s = tl.broadcast_to(tl.cast(first_3 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    s_checkpoints_2_offset = h * s_checkpoints_2_stride_1
+    s_checkpoints_2_offset_2 = e * s_checkpoints_2_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        s_checkpoints_2_index = cu // tile_t + b + chunk_2
+        s_checkpoints_2_ptrs = (
+            s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+            + s_checkpoints_2_offset_2 + d_2 * s_checkpoints_2_stride_3
+        )
+        s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+        tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+
+        # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+        total = tl.sum(tl.where(d_mask, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+        t2 = tl.rsqrt(total + 1e-06)
+
+        # let t3 = t2 if normalise else 1.0
+        t3 = t2 if normalise else 1.0
+
+        # let change = beta[t, h] * t4
+        beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2, t_mask & d_mask)
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, False, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 0, False, T)
+        coupling = kl.only_seen(kl.scores_by_blocks(k, k, late, early, logs, size, 0, False, T, PRECISION), 0, False)
+        coupling = tl.where(t_mask, t3 * t3 * beta * -1.0, 0.0) * coupling
+        inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+        scalar = tl.where(t_mask, beta * t3, 0.0)
+
+        # let t4 = v[t, h, e] - sum(d: key * old)
+        v_ptrs = v_ptr + t_2 * v_stride_0 + h * v_stride_1 + e * v_stride_2
+        v = tl.load(v_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, scalar.T * v, 0.0)
+        scalar = tl.where(t_mask, t3 * t3 * beta * -1.0, 0.0)
+        scale = tl.where(t_mask_2, scalar.T, 0.0)
+        s_in = s.to(T)
+        query = (k * from_start).to(T)
+        known = value + scale * tl.dot(s_in, query.T, input_precision=PRECISION)
+        corrected = tl.dot(known.to(T), inverse.T, input_precision=PRECISION)
+        vector = tl.where(t_mask & d_mask, tl.exp(g) * k.to(tl.float32), 0.0)
+        late, early, from_start, _ = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, False, T)
+        scores = kl.scores_by_blocks(vector, k, late, early, logs, size, 1, False, T, PRECISION)
+        scores = kl.only_seen(scores, 1, False).to(T)
+        query = (vector * from_start).to(T)
+        readout = tl.dot(
+            corrected.to(T), scores.T, tl.dot(s_in, query.T, input_precision=PRECISION), input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        scalar = tl.where(t_mask, t3, 0.0)
+        t4 = v - scalar.T * readout
+        t4_ptrs = t4_ptr + t_2 * t4_stride_0 + h * t4_stride_1 + e * t4_stride_2
+        tl.store(t4_ptrs, t4.to(T_OR_F32), e_mask & t_mask_2)
+        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+        s *= decay.T
+        key = (k * to_end).to(T)
+        s = tl.dot(corrected.to(T), key, s, input_precision=PRECISION)
+        s = kl.wait_for_dot(s, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+        if HAS_FIRST:
+            first_2 = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first_2 = 0.0
+        s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for chunk in range(0, tiles):
+            s_checkpoints_2_index = cu // tile_t + b + chunk
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+                + s_checkpoints_2_offset_2 + d * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+            tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for t_2 in range(first, end):
+                t = t_2.to(INT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # let key = k[t, h, d] * t3
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t4
+                beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                # let t4 = v[t, h, e] - sum(d: key * old)
+                v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+                v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = tl.exp(g) * s
+
+                # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+                t2 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h, d] * t3
+                key = k * t2 if normalise else k
+
+                # let t4 = v[t, h, e] - sum(d: key * old)
+                total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
+                t4 = v - total
+
+                # let change = beta[t, h] * t4
+                change = beta * t4
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s_next = old + key * change
+                tl.store(t4_ptr + t * t4_stride_0 + h * t4_stride_1 + e * t4_stride_2, t4.to(T_OR_F32), e_mask)
+                s = s_next
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_s_chunked_staged_factors(
+    k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_query_2_ptr, chunk_key_ptr,
+    chunk_scores_ptr, chunk_inverse_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_query_2_stride_0, chunk_query_2_stride_1, chunk_query_2_stride_2, chunk_query_2_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    h_tiles, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D_2: tl.constexpr, AT: tl.constexpr, T: tl.constexpr,
+    PRECISION: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    k_ptrs_2 = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs_2, t_mask & d_mask_2, other=0.0)
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    total = tl.sum(tl.where(d_mask_2, k_2.to(tl.float32) * k_2.to(tl.float32), 0.0), 1, keep_dims=True)
+    scores = tl.zeros((BLOCK_T, BLOCK_T), tl.float32)
+    scores_2 = tl.zeros((BLOCK_T, BLOCK_T), tl.float32)
+    for first in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + (first + AT) * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_D_2).to(INT)[:, None] * chunk_vectors_stride_2
+            + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+        )
+        d = first + tl.arange(0, BLOCK_D_2).to(INT)[None, :]
+        d_mask = d < D
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, t_mask & d_mask)
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
+        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+        tl.store(ptrs, decay)
+        ptrs = (
+            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
+            + 0 * chunk_query_stride_2 + first * chunk_query_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_query_stride_3
+        )
+        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, False, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 0, False, T)
+        query = (k * from_start).to(T)
+        tl.store(ptrs, query)
+        ptrs = (
+            chunk_query_2_ptr + (cu // tile_t + b + chunk) * chunk_query_2_stride_0 + h * chunk_query_2_stride_1
+            + 0 * chunk_query_2_stride_2 + first * chunk_query_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_2_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_query_2_stride_3
+        )
+        vector = tl.where(t_mask & d_mask, tl.exp(g) * k.to(tl.float32), 0.0)
+        late_2, early_2, from_start, _ = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, False, T)
+        query = (vector * from_start).to(T)
+        tl.store(ptrs, query)
+        ptrs = (
+            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
+            + 0 * chunk_key_stride_2 + first * chunk_key_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_key_stride_3
+        )
+        key = (k * to_end).to(T)
+        tl.store(ptrs, key)
+        scores += kl.scores_by_blocks(k, k, late, early, logs, size, 0, False, T, PRECISION)
+        scores_2 += kl.scores_by_blocks(vector, k, late_2, early_2, logs, size, 1, False, T, PRECISION)
+
+    # let change = beta[t, h] * t4
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    t2 = tl.rsqrt(total + 1e-06)
+
+    # let t3 = t2 if normalise else 1.0
+    t3 = t2 if normalise else 1.0
+    scalar = tl.where(t_mask, beta * t3, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, t3 * t3 * beta * -1.0, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, t3, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
+    )
+    scores_2 = kl.only_seen(scores_2, 1, False).to(T)
+    tl.store(ptrs, scores_2)
+    ptrs = (
+        chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+        + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_stride_3
+    )
+    coupling = tl.where(t_mask, t3 * t3 * beta * -1.0, 0.0) * kl.only_seen(scores, 0, False)
+    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+    tl.store(ptrs, inverse)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def kimi_delta_attention_backward_s_chunked_staged(
+    k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, s_checkpoints_2_ptr, chunk_inverse_ptr, chunk_vectors_ptr,
+    chunk_query_ptr, chunk_scores_ptr, chunk_query_2_ptr, t4_ptr, chunk_key_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_query_2_stride_0, chunk_query_2_stride_1, chunk_query_2_stride_2, chunk_query_2_stride_3,
+    t4_stride_0, t4_stride_1, t4_stride_2,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    e_tiles, h_tiles, E, D, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, T: tl.constexpr,
+    PRECISION: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, WAIT: tl.constexpr, normalise: tl.constexpr,
+):
+    """With each chunk's factors in scratch, each program keeps a tile of the state on chip, and takes a chunk of steps
+    at a time on the tensor cores. Writes t4, s_checkpoints_2."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+    if HAS_FIRST:
+        first_3 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d_2 * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_3 = 0.0
+    s = tl.broadcast_to(tl.cast(first_3 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    s_checkpoints_2_offset = h * s_checkpoints_2_stride_1
+    s_checkpoints_2_offset_2 = e * s_checkpoints_2_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        s_checkpoints_2_index = cu // tile_t + b + chunk_2
+        s_checkpoints_2_ptrs = (
+            s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+            + s_checkpoints_2_offset_2 + d_2 * s_checkpoints_2_stride_3
+        )
+        s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+        tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        ptrs = (
+            chunk_inverse_ptr + (cu // tile_t + b + chunk_2) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+            + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_stride_3
+        )
+        inverse = tl.load(ptrs)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+
+        # let t4 = v[t, h, e] - sum(d: key * old)
+        v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+        v = tl.load(v_ptrs, e_mask & t_mask).to(tl.float32)
+        value = tl.where(e_mask & t_mask, scalar * v, 0.0)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+        scale = tl.where(t_mask, scalar, 0.0)
+        s_in = s.to(T)
+        ptrs = (
+            chunk_query_ptr + (cu // tile_t + b + chunk_2) * chunk_query_stride_0 + h * chunk_query_stride_1
+            + 0 * chunk_query_stride_2 + 0 * chunk_query_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_query_stride_3
+        )
+        query = tl.load(ptrs)
+        known = value + scale * tl.dot(s_in, query.T, input_precision=PRECISION)
+        corrected = tl.dot(known.to(T), inverse.T, input_precision=PRECISION)
+        ptrs = (
+            chunk_scores_ptr + (cu // tile_t + b + chunk_2) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+            + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
+        )
+        scores = tl.load(ptrs)
+        ptrs = (
+            chunk_query_2_ptr + (cu // tile_t + b + chunk_2) * chunk_query_2_stride_0 + h * chunk_query_2_stride_1
+            + 0 * chunk_query_2_stride_2 + 0 * chunk_query_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_2_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_query_2_stride_3
+        )
+        query = tl.load(ptrs)
+        readout = tl.dot(
+            corrected.to(T), scores.T, tl.dot(s_in, query.T, input_precision=PRECISION), input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+        t4 = v - scalar * readout
+        t4_ptrs = t4_ptr + t * t4_stride_0 + h * t4_stride_1 + e * t4_stride_2
+        tl.store(t4_ptrs, t4.to(T_OR_F32), e_mask & t_mask)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        decay = tl.load(ptrs)
+        s *= decay
+        ptrs = (
+            chunk_key_ptr + (cu // tile_t + b + chunk_2) * chunk_key_stride_0 + h * chunk_key_stride_1
+            + 0 * chunk_key_stride_2 + 0 * chunk_key_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_key_stride_3
+        )
+        key = tl.load(ptrs)
+        s = tl.dot(corrected.to(T), key, s, input_precision=PRECISION)
+        s = kl.wait_for_dot(s, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+        if HAS_FIRST:
+            first_2 = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first_2 = 0.0
+        s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for chunk in range(0, tiles):
+            s_checkpoints_2_index = cu // tile_t + b + chunk
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+                + s_checkpoints_2_offset_2 + d * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+            tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for t_2 in range(first, end):
+                t = t_2.to(INT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # let key = k[t, h, d] * t3
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t4
+                beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                # let t4 = v[t, h, e] - sum(d: key * old)
+                v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+                v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = tl.exp(g) * s
+
+                # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+                t2 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h, d] * t3
+                key = k * t2 if normalise else k
+
+                # let t4 = v[t, h, e] - sum(d: key * old)
+                total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
+                t4 = v - total
+
+                # let change = beta[t, h] * t4
+                change = beta * t4
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s_next = old + key * change
+                tl.store(t4_ptr + t * t4_stride_0 + h * t4_stride_1 + e * t4_stride_2, t4.to(T_OR_F32), e_mask)
+                s = s_next
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_s_chunked_hopper_factors(
+    k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_query_2_ptr, chunk_key_ptr,
+    chunk_scores_ptr, chunk_inverse_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_query_2_stride_0, chunk_query_2_stride_1, chunk_query_2_stride_2, chunk_query_2_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    h_tiles, D, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_D_2: tl.constexpr,
+    AT: tl.constexpr, PRECISION: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr,
+    k_desc, g_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2)), True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc, g_desc), (k_at_2, g_at_2))
+
+    # let change = beta[t, h] * t4
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
+    t = cu + steps
+    t_mask_2 = steps < cu_next - cu
+    d_2 = hopper.lanes(BLOCK_D, 1, BY_ROWS, INT)
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+
+    # let key = k[t, h, d] * t3
+    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    total = tl.sum(tl.where(d_mask_2, k_2 * k_2, 0.0), 1, keep_dims=True)
+    total = kl.laid_out_as(total, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+    scores = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    scores_2 = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        block = first_2 // BLOCK_D_2
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        chunk_vectors_first = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + (first_2 + AT) * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        )
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
+        d_mask = d < D
+        g = keys_slot[1].load(LAYOUT)
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
+        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+        hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, decay)
+        chunk_query_first = (
+            chunk_query_ptr + (cu // tile_t + b + chunk) * chunk_query_stride_0 + h * chunk_query_stride_1
+            + 0 * chunk_query_stride_2 + first_2 * chunk_query_stride_3
+        )
+        k = keys_slot[0].load(LAYOUT)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, False, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 0, False, T)
+        query = (k * from_start).to(T)
+        hopper.store_tile(chunk_query_first, chunk_query_stride_2, query)
+        chunk_query_2_first = (
+            chunk_query_2_ptr + (cu // tile_t + b + chunk) * chunk_query_2_stride_0 + h * chunk_query_2_stride_1
+            + 0 * chunk_query_2_stride_2 + first_2 * chunk_query_2_stride_3
+        )
+        vector = tl.where(t_mask & d_mask, tl.exp(g.to(tl.float32)) * k.to(tl.float32), 0.0)
+        late_2, early_2, from_start, _ = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, False, T)
+        query = (vector * from_start).to(T)
+        hopper.store_tile(chunk_query_2_first, chunk_query_2_stride_2, query)
+        chunk_key_first = (
+            chunk_key_ptr + (cu // tile_t + b + chunk) * chunk_key_stride_0 + h * chunk_key_stride_1
+            + 0 * chunk_key_stride_2 + first_2 * chunk_key_stride_3
+        )
+        key = (k * to_end).to(T)
+        hopper.store_tile(chunk_key_first, chunk_key_stride_2, key)
+        scores += kl.scores_by_blocks(k, k, late, early, logs, size, 0, False, T, PRECISION)
+        scores_2 += kl.scores_by_blocks(vector, k, late_2, early_2, logs, size, 1, False, T, PRECISION)
+        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            k_at = kl.clipped_rows(
+                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            g_at = kl.clipped_rows(
+                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (k_desc, g_desc), (k_at, g_at))
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    t2 = tl.rsqrt(total + 1e-06)
+
+    # let t3 = t2 if normalise else 1.0
+    t3 = t2 if normalise else 1.0
+    scalar = tl.where(t_mask, beta * t3, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, t3 * t3 * beta * -1.0, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, t3, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_scores_first = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+    )
+    scores_2 = kl.only_seen(scores_2, 1, False).to(T)
+    hopper.store_tile(chunk_scores_first, chunk_scores_stride_2, scores_2)
+    chunk_inverse_first = (
+        chunk_inverse_ptr + (cu // tile_t + b + chunk) * chunk_inverse_stride_0 + h * chunk_inverse_stride_1
+        + 0 * chunk_inverse_stride_2 + 0 * chunk_inverse_stride_3
+    )
+    coupling = tl.where(t_mask, t3 * t3 * beta * -1.0, 0.0) * kl.only_seen(scores, 0, False)
+    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+    hopper.store_tile(chunk_inverse_first, chunk_inverse_stride_2, inverse)
+    hopper.close_ring(keys)
+
+
+@gluon.jit(do_not_specialize=["N"])
+def kimi_delta_attention_backward_s_chunked_hopper_chunks(
+    v_ptr, cu_ptr, first_ptr, is_redone_ptr, t4_ptr, chunk_vectors_ptr, chunk_query_ptr, chunk_query_2_ptr,
+    chunk_key_ptr, chunk_scores_ptr, chunk_inverse_ptr, s_checkpoints_2_ptr,
+    v_stride_0, v_stride_1, v_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    t4_stride_0, t4_stride_1, t4_stride_2,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_query_stride_0, chunk_query_stride_1, chunk_query_stride_2, chunk_query_stride_3,
+    chunk_query_2_stride_0, chunk_query_2_stride_1, chunk_query_2_stride_2, chunk_query_2_stride_3,
+    chunk_key_stride_0, chunk_key_stride_1, chunk_key_stride_2, chunk_key_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    chunk_inverse_stride_0, chunk_inverse_stride_1, chunk_inverse_stride_2, chunk_inverse_stride_3,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    e_tiles, h_tiles, tile_t, H, E, D, N,
+    T: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, VECTORS: tl.constexpr,
+    WIDTH_2: tl.constexpr, WIDTH_3: tl.constexpr, CONSUMERS: tl.constexpr, T_OR_F32: tl.constexpr,
+    WIDTH_4: tl.constexpr, HEIGHT_2: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_T: tl.constexpr,
+    BLOCK_E: tl.constexpr, HEIGHT_3: tl.constexpr, BLOCK_D: tl.constexpr, HAS_FIRST: tl.constexpr, AT: tl.constexpr,
+    AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
+    v_desc, chunk_vectors_desc, chunk_query_desc, chunk_query_2_desc, chunk_key_desc, chunk_scores_desc,
+    chunk_inverse_desc, t4_desc, s_checkpoints_2_desc,
+):
+    """With each chunk's factors in scratch, one warp group loads, and each other keeps a tile of the state. Writes t4,
+    s_checkpoints_2."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH), hopper.allocate_vectors(STAGES, VECTORS),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2), hopper.allocate(T, STAGES, HEIGHT, WIDTH_2),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2), hopper.allocate(T, STAGES, HEIGHT, WIDTH_3),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_3)
+        ),
+        True, CONSUMERS
+    )
+    t4_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT, WIDTH_4)
+    s_checkpoints_2_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT_2, WIDTH_2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                kimi_delta_attention_backward_s_chunked_hopper_chunks_producer,
+                (
+                    ring, cu_ptr, v_stride_0, v_stride_1, cu_stride_0, e_tiles, h_tiles, tile_t, H, N, INT, BLOCK_T,
+                    BLOCK_E, HEIGHT_3, HEIGHT, v_desc, chunk_vectors_desc, chunk_query_desc, chunk_query_2_desc,
+                    chunk_key_desc, chunk_scores_desc, chunk_inverse_desc
+                )
+            ),
+            (
+                kimi_delta_attention_backward_s_chunked_hopper_chunks_consumer,
+                (
+                    0, ring, s_checkpoints_2_staging, t4_staging, cu_ptr, first_ptr, is_redone_ptr, cu_stride_0,
+                    first_stride_0, first_stride_1, first_stride_2, first_stride_3, t4_stride_0, t4_stride_1,
+                    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2, e_tiles, E, D, h_tiles, tile_t, H, N,
+                    BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_FIRST, T, T_OR_F32, AT, AT_2, AT_3, AT_4, t4_desc,
+                    s_checkpoints_2_desc
+                )
+            ),
+            (
+                kimi_delta_attention_backward_s_chunked_hopper_chunks_consumer,
+                (
+                    1, ring, s_checkpoints_2_staging, t4_staging, cu_ptr, first_ptr, is_redone_ptr, cu_stride_0,
+                    first_stride_0, first_stride_1, first_stride_2, first_stride_3, t4_stride_0, t4_stride_1,
+                    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2, e_tiles, E, D, h_tiles, tile_t, H, N,
+                    BLOCK_D, BLOCK_T, INT, BLOCK_E, HAS_FIRST, T, T_OR_F32, AT, AT_2, AT_3, AT_4, t4_desc,
+                    s_checkpoints_2_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4][:CONSUMERS],
+        hopper.repeated(232, CONSUMERS),
+    )
+
+
+@gluon.jit
+def kimi_delta_attention_backward_s_chunked_hopper_chunks_producer(
+    ring,
+    cu_ptr,
+    v_stride_0, v_stride_1, cu_stride_0,
+    e_tiles, h_tiles, tile_t, H, N,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT: tl.constexpr, HEIGHT_2: tl.constexpr,
+    v_desc, chunk_vectors_desc, chunk_query_desc, chunk_query_2_desc, chunk_key_desc, chunk_scores_desc,
+    chunk_inverse_desc,
+):
+    """Keeps the ring full."""
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles):
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+        v_at = kl.clipped_rows(
+            v_desc, h * v_stride_1, v_stride_0, first, tl.minimum(end, N), tl.program_id(0).to(INT) % e_tiles * BLOCK_E
+        )
+        tile = (cu // tile_t + b + chunk) * H + h
+        hopper.tma_load(
+            ring, chunk,
+            (
+                v_desc, chunk_vectors_desc, chunk_query_desc, chunk_query_2_desc, chunk_key_desc, chunk_scores_desc,
+                chunk_inverse_desc
+            ),
+            (
+                v_at, (tile * HEIGHT, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0),
+                (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0)
+            )
+        )
+
+
+@gluon.jit
+def kimi_delta_attention_backward_s_chunked_hopper_chunks_consumer(
+    CONSUMER: tl.constexpr, ring, s_checkpoints_2_staging, t4_staging,
+    cu_ptr, first_ptr, is_redone_ptr,
+    cu_stride_0, first_stride_0, first_stride_1, first_stride_2, first_stride_3, t4_stride_0, t4_stride_1,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    e_tiles, E, D, h_tiles, tile_t, H, N,
+    BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, HAS_FIRST: tl.constexpr,
+    T: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr,
+    t4_desc, s_checkpoints_2_desc,
+):
+    """Takes its columns of the state through the chunks."""
+    STATE: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
+    VALUES: tl.constexpr = hopper.mma_layout(BLOCK_T, 16)
+    first_column = tl.program_id(0).to(INT) % e_tiles * BLOCK_E + CONSUMER * 64
+    e = first_column + hopper.lanes(64, 0, STATE, INT)
+    e_mask = e < E
+    d = hopper.lanes(BLOCK_D, 1, STATE, INT)
+    d_mask = d < D
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+    h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+
+    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = tl.where(e_mask & d_mask, first_float32, gl.zeros((64, BLOCK_D), tl.float32, STATE))
+    probe = gl.zeros((64, 1), tl.float32, VALUES)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles_2 = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles_2):
+        s_in = hopper.as_operand(s, T, VALUES)
+        hopper.wait_full(ring, chunk, True)
+        tiles = hopper.tiles(ring, chunk)
+        running = hopper.wgmma(s_in, tiles[2].permute((1, 0)))
+        running_2 = hopper.wgmma(s_in, tiles[3].permute((1, 0)))
+        hopper.reclaim_staging()
+        s_checkpoints_2_staging.index(CONSUMER).store(s.to(T_OR_F32))
+        scalar = hopper.load_row(tiles[1], AT, BLOCK_T, VALUES)
+        v = hopper.load_column_slice(tiles[0], CONSUMER * 64, VALUES).to(tl.float32)
+        value = scalar * v
+        decay = hopper.load_row(tiles[1], AT_2, BLOCK_D, STATE)
+        s *= decay
+        entering = hopper.finish(1, running, (s_in,))
+        scalar = hopper.load_row(tiles[1], AT_3, BLOCK_T, VALUES)
+        known = hopper.as_operand(value + scalar * entering, T, VALUES)
+        running = hopper.wgmma(known, tiles[6].permute((1, 0)))
+        entering = hopper.finish(1, running_2, (s_in,))
+        readout = entering
+        corrected = hopper.finish(0, running, (known,))
+        value = hopper.as_operand(corrected, T, VALUES)
+        running = hopper.wgmma(value, tiles[5].permute((1, 0)), readout)
+        decayed = hopper.as_operand(corrected, T, STATE)
+        running_2 = hopper.wgmma(decayed, tiles[4], s)
+        readout = hopper.finish(1, running, (value,))
+        scalar = hopper.load_row(tiles[1], AT_4, BLOCK_T, VALUES)
+
+        # let t4 = v[t, h, e] - sum(d: key * old)
+        t4 = v - scalar * readout
+        t4_staging.index(CONSUMER).permute((1, 0)).store(t4.to(T_OR_F32))
+        hopper.synchronise()
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        t4_at = kl.clipped_rows(t4_desc, h * t4_stride_1, t4_stride_0, first, tl.minimum(end, N), first_column)
+        hopper.store_staged(t4_desc, t4_at, t4_staging.index(CONSUMER))
+        tile = (cu // tile_t + b + chunk) * H + h
+        hopper.store_staged(s_checkpoints_2_desc, (tile, first_column, 0), s_checkpoints_2_staging.index(CONSUMER))
+        probe += gl.sum(readout, 1, keep_dims=True)
+        advanced = hopper.finish(0, running_2, (decayed,))
+        s = advanced
+        hopper.release(ring, chunk)
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    tl.store(
+        is_redone_ptrs + first_column // 64 * is_redone_stride_2, hopper.has_nonfinite(s, probe).to(tl.int32),
+        first_column // 64 < tl.cdiv(E, 64)
+    )
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def kimi_delta_attention_backward_s_chunked_hopper_redo(
+    k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, is_redone_ptr, s_checkpoints_2_ptr, t4_ptr,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    t4_stride_0, t4_stride_1, t4_stride_2,
+    e_tiles, h_tiles, E, D, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    T_OR_F32: tl.constexpr, normalise: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes t4, s_checkpoints_2."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    if tl.load(is_redone_ptrs + pid_e * BLOCK_E // BLOCK_E * is_redone_stride_2) > 0:
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+        if HAS_FIRST:
+            first_2 = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + d * first_stride_2 + e * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first_2 = 0.0
+        s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+        tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+        for chunk in range(0, tiles):
+            s_checkpoints_2_index = cu // tile_t + b + chunk
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + h * s_checkpoints_2_stride_1
+                + e * s_checkpoints_2_stride_2 + d * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+            tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for t_2 in range(first, end):
+                t = t_2.to(INT)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # let key = k[t, h, d] * t3
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t4
+                beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                # let t4 = v[t, h, e] - sum(d: key * old)
+                v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+                v = tl.load(v_ptrs, e_mask).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = tl.exp(g) * s
+
+                # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+                t2 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h, d] * t3
+                key = k * t2 if normalise else k
+
+                # let t4 = v[t, h, e] - sum(d: key * old)
+                total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
+                t4 = v - total
+
+                # let change = beta[t, h] * t4
+                change = beta * t4
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s_next = old + key * change
+                tl.store(t4_ptr + t * t4_stride_0 + h * t4_stride_1 + e * t4_stride_2, t4.to(T_OR_F32), e_mask)
+                s = s_next
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_ds_chunked(
+    do_ptr, dlast_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dv_ptr, dfirst_ptr, ds_checkpoints_ptr, dchange_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    e_tiles, h_tiles, E, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DV: tl.constexpr,
+    T: tl.constexpr, HAS_DLAST: tl.constexpr, STAGES: tl.constexpr, T_OR_F32: tl.constexpr, normalise: tl.constexpr,
+    PRECISION: tl.constexpr, WAIT: tl.constexpr, HAS_DFIRST: tl.constexpr,
+):
+    """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
+    dv, dchange, dfirst, ds_checkpoints."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            if HAS_DV:
+                t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+                dv_ptrs = dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+                t_mask = t < N
+
+                # dv[t, h, e] = t8
+                tl.store(dv_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+
+    # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+    if HAS_DLAST:
+        dlast_2 = tl.load(
+            dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d_2 * dlast_stride_2 + e * dlast_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        dlast_2 = 0.0
+    ds = tl.broadcast_to(tl.cast(dlast_2 if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    ds = tl.where(e_mask & d_mask, ds, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    ds_checkpoints_offset = h * ds_checkpoints_stride_1
+    ds_checkpoints_offset_2 = e * ds_checkpoints_stride_2
+    dchange_offset = e * dchange_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        number = tiles - 1 - chunk_2
+        ds_checkpoints_index = cu // tile_t + b + number
+        ds_checkpoints_ptrs = (
+            ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+            + ds_checkpoints_offset_2 + d_2 * ds_checkpoints_stride_3
+        )
+        ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+        tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+
+        # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+        total = tl.sum(tl.where(d_mask, k.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+        t2 = tl.rsqrt(total + 1e-06)
+
+        # let t3 = t2 if normalise else 1.0
+        t3 = t2 if normalise else 1.0
+
+        # let change = beta[t, h] * t4
+        beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d_2 * g_stride_2, t_mask & d_mask)
+        vector = tl.where(t_mask & d_mask, k.to(tl.float32) * tl.exp(g), 0.0)
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, True, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, True, T)
+        k_only_seen = kl.only_seen(
+            kl.scores_by_blocks(k, vector, late, early, logs, size, 1, True, T, PRECISION), 1, True
+        )
+        coupling = tl.where(t_mask, t3 * beta * t3 * -1.0, 0.0) * k_only_seen
+        inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+
+        # let query = q[t, h, d] * t6
+        q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask).to(tl.float32)
+
+        # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+        total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
+        t5 = tl.rsqrt(total + 1e-06)
+
+        # let t6 = t5 if normalise else 1.0
+        t6 = t5 if normalise else 1.0
+        total = tl.sum(tl.where(d_mask, q * k.to(tl.float32), 0.0), 1, keep_dims=True)
+        scalar = tl.where(t_mask, scale * t6 * t3 * total * beta * t3 * -1.0, 0.0)
+
+        # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+        do_ptrs = do_ptr + t_2 * do_stride_0 + h * do_stride_1 + e * do_stride_2
+        do = tl.load(do_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, scalar.T * do, 0.0)
+        scalar = tl.where(t_mask, t3 * beta * t3 * -1.0, 0.0)
+        scale_2 = tl.where(t_mask_2, scalar.T, 0.0)
+        scalar = tl.where(t_mask, scale * t6, 0.0)
+        value_2 = tl.where(e_mask & t_mask_2, scalar.T * do, 0.0)
+        vector_2 = tl.where(t_mask & d_mask, q * tl.exp(g), 0.0)
+        scores = kl.scores_by_blocks(k, vector_2, late, early, logs, size, 1, True, T, PRECISION)
+        scores = kl.only_seen(scores, 1, True).to(T)
+        ds_in = ds.to(T)
+        query = (k * from_start).to(T)
+        known = (
+            value
+            + scale_2
+            * tl.dot(
+                value_2.to(T), scores.T, tl.dot(ds_in, query.T, input_precision=PRECISION), input_precision=PRECISION
+            )
+        )
+        corrected = tl.dot(known.to(T), inverse.T, input_precision=PRECISION)
+        scores_2 = k_only_seen.to(T)
+        readout = tl.dot(
+            corrected.to(T), scores_2.T,
+            tl.dot(
+                value_2.to(T), scores.T, tl.dot(ds_in, query.T, input_precision=PRECISION), input_precision=PRECISION
+            ),
+            input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        scalar = tl.where(t_mask, t3, 0.0)
+        scalar_2 = tl.where(t_mask, t6, 0.0)
+        scalar_3 = tl.where(t_mask, total, 0.0)
+
+        # let dchange = sum(d: t7 * key)
+        dchange = scalar.T * readout + do * scale * scalar_2.T * scalar.T * scalar_3.T
+        scalar = tl.where(t_mask, beta, 0.0)
+
+        # let t8 = dchange * beta[t, h]
+        t8 = dchange * scalar.T
+        if HAS_DV:
+            # dv[t, h, e] = t8
+            dv_ptrs = dv_ptr + t_2 * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+            tl.store(dv_ptrs, t8.to(T), e_mask & t_mask_2)
+        dchange_ptrs = dchange_ptr + t_2 * dchange_stride_0 + h * dchange_stride_1 + dchange_offset
+        tl.store(dchange_ptrs, dchange.to(T_OR_F32), e_mask & t_mask_2)
+        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+        ds *= decay.T
+        key = (vector * to_end).to(T)
+        ds = tl.dot(corrected.to(T), key, ds, input_precision=PRECISION)
+        key = (vector_2 * to_end).to(T)
+        ds = tl.dot(value_2.to(T), key, ds, input_precision=PRECISION)
+        ds = kl.wait_for_dot(ds, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(ds, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        if HAS_DLAST:
+            dlast = tl.load(
+                dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d * dlast_stride_2 + e * dlast_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            dlast = 0.0
+        ds = tl.broadcast_to(tl.cast(dlast if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for chunk in range(0, tiles):
+            number = tiles - 1 - chunk
+            ds_checkpoints_index = cu // tile_t + b + number
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+                + ds_checkpoints_offset_2 + d * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+            tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+            first = cu + number * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for step in range(first, end):
+                t = (end - 1 - (step - first)).to(INT)
+
+                # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                do = tl.load(do_ptrs, e_mask).to(tl.float32)
+
+                # let query = q[t, h, d] * t6
+                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let key = k[t, h, d] * t3
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t4
+                beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
+                t5 = tl.rsqrt(total + 1e-06)
+
+                # let query = q[t, h, d] * t6
+                query = q * t5 if normalise else q
+
+                # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                t7 = ds + do * scale * query
+
+                # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+                t2 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h, d] * t3
+                key = k * t2 if normalise else k
+
+                # let dchange = sum(d: t7 * key)
+                dchange = tl.sum(tl.where(d_mask, t7 * key, 0.0), 1, keep_dims=True)
+
+                # let t8 = dchange * beta[t, h]
+                t8 = dchange * beta
+
+                # let dold = t7 - t8 * key
+                dold = t7 - t8 * key
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+                ds_next = dold * tl.exp(g)
+                if HAS_DV:
+                    # dv[t, h, e] = t8
+                    tl.store(dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2, t8.to(T), e_mask)
+                dchange_ptrs = dchange_ptr + t * dchange_stride_0 + h * dchange_stride_1 + dchange_offset
+                tl.store(dchange_ptrs, dchange.to(T_OR_F32), e_mask)
+                ds = ds_next
+    if HAS_DFIRST:
+        # dfirst[b, h, d, e] = ds[b, cu[b], h, d, e]
+        dfirst_ptrs = (
+            dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d_2 * dfirst_stride_2 + e * dfirst_stride_3
+        )
+        tl.store(dfirst_ptrs, ds, e_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_ds_chunked_staged_factors(
+    q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_2_ptr, chunk_query_3_ptr, chunk_key_2_ptr, chunk_key_3_ptr,
+    chunk_scores_2_ptr, chunk_scores_3_ptr, chunk_inverse_2_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_query_3_stride_0, chunk_query_3_stride_1, chunk_query_3_stride_2, chunk_query_3_stride_3,
+    chunk_key_2_stride_0, chunk_key_2_stride_1, chunk_key_2_stride_2, chunk_key_2_stride_3,
+    chunk_key_3_stride_0, chunk_key_3_stride_1, chunk_key_3_stride_2, chunk_key_3_stride_3,
+    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
+    chunk_scores_3_stride_0, chunk_scores_3_stride_1, chunk_scores_3_stride_2, chunk_scores_3_stride_3,
+    chunk_inverse_2_stride_0, chunk_inverse_2_stride_1, chunk_inverse_2_stride_2, chunk_inverse_2_stride_3,
+    h_tiles, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D_2: tl.constexpr, AT: tl.constexpr, T: tl.constexpr,
+    PRECISION: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
+    AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr, AT_8: tl.constexpr,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+
+    # let query = q[t, h, d] * t6
+    q_ptrs_2 = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+    q_2 = tl.load(q_ptrs_2, t_mask & d_mask_2).to(tl.float32)
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    total = tl.sum(tl.where(d_mask_2, q_2 * q_2, 0.0), 1, keep_dims=True)
+    k_ptrs_2 = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs_2, t_mask & d_mask_2, other=0.0)
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    total_2 = tl.sum(tl.where(d_mask_2, k_2.to(tl.float32) * k_2.to(tl.float32), 0.0), 1, keep_dims=True)
+    total_3 = tl.sum(tl.where(d_mask_2, q_2 * k_2.to(tl.float32), 0.0), 1, keep_dims=True)
+    scores = tl.zeros((BLOCK_T, BLOCK_T), tl.float32)
+    scores_2 = tl.zeros((BLOCK_T, BLOCK_T), tl.float32)
+    for first in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + (first + AT) * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_D_2).to(INT)[:, None] * chunk_vectors_2_stride_2
+            + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+        )
+        d = first + tl.arange(0, BLOCK_D_2).to(INT)[None, :]
+        d_mask = d < D
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, t_mask & d_mask)
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
+        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+        tl.store(ptrs, decay)
+        ptrs = (
+            chunk_query_3_ptr + (cu // tile_t + b + chunk) * chunk_query_3_stride_0 + h * chunk_query_3_stride_1
+            + 0 * chunk_query_3_stride_2 + first * chunk_query_3_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_3_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_query_3_stride_3
+        )
+        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, True, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, True, T)
+        query = (k * from_start).to(T)
+        tl.store(ptrs, query)
+        ptrs = (
+            chunk_key_2_ptr + (cu // tile_t + b + chunk) * chunk_key_2_stride_0 + h * chunk_key_2_stride_1
+            + 0 * chunk_key_2_stride_2 + first * chunk_key_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_2_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_key_2_stride_3
+        )
+        vector = tl.where(t_mask & d_mask, k.to(tl.float32) * tl.exp(g), 0.0)
+        key = (vector * to_end).to(T)
+        tl.store(ptrs, key)
+
+        # let query = q[t, h, d] * t6
+        ptrs = (
+            chunk_key_3_ptr + (cu // tile_t + b + chunk) * chunk_key_3_stride_0 + h * chunk_key_3_stride_1
+            + 0 * chunk_key_3_stride_2 + first * chunk_key_3_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_3_stride_2
+            + tl.arange(0, BLOCK_D_2).to(INT)[None, :] * chunk_key_3_stride_3
+        )
+        q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask).to(tl.float32)
+        vector_2 = tl.where(t_mask & d_mask, q * tl.exp(g), 0.0)
+        key = (vector_2 * to_end).to(T)
+        tl.store(ptrs, key)
+        scores += kl.scores_by_blocks(k, vector, late, early, logs, size, 1, True, T, PRECISION)
+        scores_2 += kl.scores_by_blocks(k, vector_2, late, early, logs, size, 1, True, T, PRECISION)
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    t5 = tl.rsqrt(total + 1e-06)
+
+    # let t6 = t5 if normalise else 1.0
+    t6 = t5 if normalise else 1.0
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    t2 = tl.rsqrt(total_2 + 1e-06)
+
+    # let t3 = t2 if normalise else 1.0
+    t3 = t2 if normalise else 1.0
+
+    # let change = beta[t, h] * t4
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    scalar = tl.where(t_mask, scale * t6 * t3 * total_3 * beta * t3 * -1.0, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_3 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, scale * t6, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_4 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t3 * beta * t3 * -1.0, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_5 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t3, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_6 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t6, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_7 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, total_3, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_8 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, beta, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_scores_2_ptr + (cu // tile_t + b + chunk) * chunk_scores_2_stride_0 + h * chunk_scores_2_stride_1
+        + 0 * chunk_scores_2_stride_2 + 0 * chunk_scores_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_2_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_2_stride_3
+    )
+    scores_2 = kl.only_seen(scores_2, 1, True).to(T)
+    tl.store(ptrs, scores_2)
+    ptrs = (
+        chunk_scores_3_ptr + (cu // tile_t + b + chunk) * chunk_scores_3_stride_0 + h * chunk_scores_3_stride_1
+        + 0 * chunk_scores_3_stride_2 + 0 * chunk_scores_3_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_3_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_3_stride_3
+    )
+    coupling = kl.only_seen(scores, 1, True)
+    scores = coupling.to(T)
+    tl.store(ptrs, scores)
+    ptrs = (
+        chunk_inverse_2_ptr + (cu // tile_t + b + chunk) * chunk_inverse_2_stride_0 + h * chunk_inverse_2_stride_1
+        + 0 * chunk_inverse_2_stride_2 + 0 * chunk_inverse_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_2_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_2_stride_3
+    )
+    coupling = tl.where(t_mask, t3 * beta * t3 * -1.0, 0.0) * coupling
+    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+    tl.store(ptrs, inverse)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_ds_chunked_staged(
+    do_ptr, dlast_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dv_ptr, dfirst_ptr, ds_checkpoints_ptr,
+    chunk_inverse_2_ptr, chunk_vectors_2_ptr, chunk_scores_2_ptr, chunk_query_3_ptr, chunk_scores_3_ptr, dchange_ptr,
+    chunk_key_2_ptr, chunk_key_3_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    chunk_inverse_2_stride_0, chunk_inverse_2_stride_1, chunk_inverse_2_stride_2, chunk_inverse_2_stride_3,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
+    chunk_query_3_stride_0, chunk_query_3_stride_1, chunk_query_3_stride_2, chunk_query_3_stride_3,
+    chunk_scores_3_stride_0, chunk_scores_3_stride_1, chunk_scores_3_stride_2, chunk_scores_3_stride_3,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    chunk_key_2_stride_0, chunk_key_2_stride_1, chunk_key_2_stride_2, chunk_key_2_stride_3,
+    chunk_key_3_stride_0, chunk_key_3_stride_1, chunk_key_3_stride_2, chunk_key_3_stride_3,
+    e_tiles, h_tiles, E, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DV: tl.constexpr,
+    T: tl.constexpr, HAS_DLAST: tl.constexpr, STAGES: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr,
+    AT_2: tl.constexpr, AT_3: tl.constexpr, PRECISION: tl.constexpr, AT_4: tl.constexpr, AT_5: tl.constexpr,
+    AT_6: tl.constexpr, AT_7: tl.constexpr, AT_8: tl.constexpr, WAIT: tl.constexpr, normalise: tl.constexpr,
+    HAS_DFIRST: tl.constexpr,
+):
+    """With each chunk's factors in scratch, each program keeps a tile of the state on chip, and takes a chunk of steps
+    at a time on the tensor cores. Writes dv, dchange, dfirst, ds_checkpoints."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            if HAS_DV:
+                t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+                dv_ptrs = dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+                t_mask = t < N
+
+                # dv[t, h, e] = t8
+                tl.store(dv_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+
+    # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+    if HAS_DLAST:
+        dlast_2 = tl.load(
+            dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d_2 * dlast_stride_2 + e * dlast_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        dlast_2 = 0.0
+    ds = tl.broadcast_to(tl.cast(dlast_2 if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    ds = tl.where(e_mask & d_mask, ds, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    ds_checkpoints_offset = h * ds_checkpoints_stride_1
+    ds_checkpoints_offset_2 = e * ds_checkpoints_stride_2
+    dchange_offset = e * dchange_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        number = tiles - 1 - chunk_2
+        ds_checkpoints_index = cu // tile_t + b + number
+        ds_checkpoints_ptrs = (
+            ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+            + ds_checkpoints_offset_2 + d_2 * ds_checkpoints_stride_3
+        )
+        ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+        tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        ptrs = (
+            chunk_inverse_2_ptr + (cu // tile_t + b + number) * chunk_inverse_2_stride_0 + h * chunk_inverse_2_stride_1
+            + 0 * chunk_inverse_2_stride_2 + 0 * chunk_inverse_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_inverse_2_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_inverse_2_stride_3
+        )
+        inverse = tl.load(ptrs)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar = tl.load(ptrs)
+
+        # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+        do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+        do = tl.load(do_ptrs, e_mask & t_mask).to(tl.float32)
+        value = tl.where(e_mask & t_mask, scalar * do, 0.0)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar = tl.load(ptrs)
+        scale_2 = tl.where(t_mask, scalar, 0.0)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_3 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar = tl.load(ptrs)
+        value_2 = tl.where(e_mask & t_mask, scalar * do, 0.0)
+        ptrs = (
+            chunk_scores_2_ptr + (cu // tile_t + b + number) * chunk_scores_2_stride_0 + h * chunk_scores_2_stride_1
+            + 0 * chunk_scores_2_stride_2 + 0 * chunk_scores_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_2_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_2_stride_3
+        )
+        scores = tl.load(ptrs)
+        ds_in = ds.to(T)
+        ptrs = (
+            chunk_query_3_ptr + (cu // tile_t + b + number) * chunk_query_3_stride_0 + h * chunk_query_3_stride_1
+            + 0 * chunk_query_3_stride_2 + 0 * chunk_query_3_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_query_3_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_query_3_stride_3
+        )
+        query = tl.load(ptrs)
+        known = (
+            value
+            + scale_2
+            * tl.dot(
+                value_2.to(T), scores.T, tl.dot(ds_in, query.T, input_precision=PRECISION), input_precision=PRECISION
+            )
+        )
+        corrected = tl.dot(known.to(T), inverse.T, input_precision=PRECISION)
+        ptrs = (
+            chunk_scores_3_ptr + (cu // tile_t + b + number) * chunk_scores_3_stride_0 + h * chunk_scores_3_stride_1
+            + 0 * chunk_scores_3_stride_2 + 0 * chunk_scores_3_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_3_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_3_stride_3
+        )
+        scores_2 = tl.load(ptrs)
+        readout = tl.dot(
+            corrected.to(T), scores_2.T,
+            tl.dot(
+                value_2.to(T), scores.T, tl.dot(ds_in, query.T, input_precision=PRECISION), input_precision=PRECISION
+            ),
+            input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_4 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar = tl.load(ptrs)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_5 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar_2 = tl.load(ptrs)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_6 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar_3 = tl.load(ptrs)
+
+        # let dchange = sum(d: t7 * key)
+        dchange = scalar * readout + do * scale * scalar_2 * scalar * scalar_3
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_7 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar = tl.load(ptrs)
+
+        # let t8 = dchange * beta[t, h]
+        t8 = dchange * scalar
+        if HAS_DV:
+            # dv[t, h, e] = t8
+            dv_ptrs = dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+            tl.store(dv_ptrs, t8.to(T), e_mask & t_mask)
+        dchange_ptrs = dchange_ptr + t * dchange_stride_0 + h * dchange_stride_1 + dchange_offset
+        tl.store(dchange_ptrs, dchange.to(T_OR_F32), e_mask & t_mask)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_8 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        decay = tl.load(ptrs)
+        ds *= decay
+        ptrs = (
+            chunk_key_2_ptr + (cu // tile_t + b + number) * chunk_key_2_stride_0 + h * chunk_key_2_stride_1
+            + 0 * chunk_key_2_stride_2 + 0 * chunk_key_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_2_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_key_2_stride_3
+        )
+        key = tl.load(ptrs)
+        ds = tl.dot(corrected.to(T), key, ds, input_precision=PRECISION)
+        ptrs = (
+            chunk_key_3_ptr + (cu // tile_t + b + number) * chunk_key_3_stride_0 + h * chunk_key_3_stride_1
+            + 0 * chunk_key_3_stride_2 + 0 * chunk_key_3_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_key_3_stride_2
+            + tl.arange(0, BLOCK_D).to(INT)[None, :] * chunk_key_3_stride_3
+        )
+        key = tl.load(ptrs)
+        ds = tl.dot(value_2.to(T), key, ds, input_precision=PRECISION)
+        ds = kl.wait_for_dot(ds, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(ds, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        if HAS_DLAST:
+            dlast = tl.load(
+                dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d * dlast_stride_2 + e * dlast_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            dlast = 0.0
+        ds = tl.broadcast_to(tl.cast(dlast if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for chunk in range(0, tiles):
+            number = tiles - 1 - chunk
+            ds_checkpoints_index = cu // tile_t + b + number
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+                + ds_checkpoints_offset_2 + d * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+            tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+            first = cu + number * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for step in range(first, end):
+                t = (end - 1 - (step - first)).to(INT)
+
+                # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                do = tl.load(do_ptrs, e_mask).to(tl.float32)
+
+                # let query = q[t, h, d] * t6
+                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let key = k[t, h, d] * t3
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t4
+                beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
+                t5 = tl.rsqrt(total + 1e-06)
+
+                # let query = q[t, h, d] * t6
+                query = q * t5 if normalise else q
+
+                # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                t7 = ds + do * scale * query
+
+                # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+                t2 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h, d] * t3
+                key = k * t2 if normalise else k
+
+                # let dchange = sum(d: t7 * key)
+                dchange = tl.sum(tl.where(d_mask, t7 * key, 0.0), 1, keep_dims=True)
+
+                # let t8 = dchange * beta[t, h]
+                t8 = dchange * beta
+
+                # let dold = t7 - t8 * key
+                dold = t7 - t8 * key
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+                ds_next = dold * tl.exp(g)
+                if HAS_DV:
+                    # dv[t, h, e] = t8
+                    tl.store(dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2, t8.to(T), e_mask)
+                dchange_ptrs = dchange_ptr + t * dchange_stride_0 + h * dchange_stride_1 + dchange_offset
+                tl.store(dchange_ptrs, dchange.to(T_OR_F32), e_mask)
+                ds = ds_next
+    if HAS_DFIRST:
+        # dfirst[b, h, d, e] = ds[b, cu[b], h, d, e]
+        dfirst_ptrs = (
+            dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d_2 * dfirst_stride_2 + e * dfirst_stride_3
+        )
+        tl.store(dfirst_ptrs, ds, e_mask & d_mask)
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_ds_chunked_hopper_factors(
+    q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, chunk_vectors_2_ptr, chunk_query_3_ptr, chunk_key_2_ptr, chunk_key_3_ptr,
+    chunk_scores_2_ptr, chunk_scores_3_ptr, chunk_inverse_2_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_query_3_stride_0, chunk_query_3_stride_1, chunk_query_3_stride_2, chunk_query_3_stride_3,
+    chunk_key_2_stride_0, chunk_key_2_stride_1, chunk_key_2_stride_2, chunk_key_2_stride_3,
+    chunk_key_3_stride_0, chunk_key_3_stride_1, chunk_key_3_stride_2, chunk_key_3_stride_3,
+    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
+    chunk_scores_3_stride_0, chunk_scores_3_stride_1, chunk_scores_3_stride_2, chunk_scores_3_stride_3,
+    chunk_inverse_2_stride_0, chunk_inverse_2_stride_1, chunk_inverse_2_stride_2, chunk_inverse_2_stride_3,
+    h_tiles, D, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_D_2: tl.constexpr,
+    AT: tl.constexpr, PRECISION: tl.constexpr, AT_2: tl.constexpr, normalise: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr, AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr, AT_8: tl.constexpr,
+    k_desc, g_desc, q_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (
+            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_2),
+            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2)
+        ),
+        True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        q_at_2 = kl.clipped_rows(q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc, g_desc, q_desc), (k_at_2, g_at_2, q_at_2))
+
+    # let change = beta[t, h] * t4
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
+    t = cu + steps
+    t_mask_2 = steps < cu_next - cu
+    d_2 = hopper.lanes(BLOCK_D, 1, BY_ROWS, INT)
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+
+    # let query = q[t, h, d] * t6
+    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+    q_2 = tl.load(q_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    total = tl.sum(tl.where(d_mask_2, q_2 * q_2, 0.0), 1, keep_dims=True)
+    total = kl.laid_out_as(total, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+
+    # let key = k[t, h, d] * t3
+    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    total_2 = tl.sum(tl.where(d_mask_2, k_2 * k_2, 0.0), 1, keep_dims=True)
+    total_2 = kl.laid_out_as(total_2, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+    total_3 = tl.sum(tl.where(d_mask_2, q_2 * k_2, 0.0), 1, keep_dims=True)
+    total_3 = kl.laid_out_as(total_3, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+    scores = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    scores_2 = gl.zeros((BLOCK_T, BLOCK_T), tl.float32, LAYOUT)
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        block = first_2 // BLOCK_D_2
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        chunk_vectors_2_first = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + (first_2 + AT) * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        )
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
+        d_mask = d < D
+        g = keys_slot[1].load(LAYOUT)
+
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
+        decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+        hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, decay)
+        chunk_query_3_first = (
+            chunk_query_3_ptr + (cu // tile_t + b + chunk) * chunk_query_3_stride_0 + h * chunk_query_3_stride_1
+            + 0 * chunk_query_3_stride_2 + first_2 * chunk_query_3_stride_3
+        )
+        k = keys_slot[0].load(LAYOUT)
+        size = kl.mild_block(logs, T)
+        ones = kl.triangle(logs, 0, True, tl.float16)
+        late, early, from_start, to_end = kl.split_decays(logs, size, size == BLOCK_T, ones, 1, True, T)
+        query = (k * from_start).to(T)
+        hopper.store_tile(chunk_query_3_first, chunk_query_3_stride_2, query)
+        chunk_key_2_first = (
+            chunk_key_2_ptr + (cu // tile_t + b + chunk) * chunk_key_2_stride_0 + h * chunk_key_2_stride_1
+            + 0 * chunk_key_2_stride_2 + first_2 * chunk_key_2_stride_3
+        )
+        g_exp = tl.exp(g.to(tl.float32))
+        vector = tl.where(t_mask & d_mask, k.to(tl.float32) * g_exp, 0.0)
+        key = (vector * to_end).to(T)
+        hopper.store_tile(chunk_key_2_first, chunk_key_2_stride_2, key)
+        chunk_key_3_first = (
+            chunk_key_3_ptr + (cu // tile_t + b + chunk) * chunk_key_3_stride_0 + h * chunk_key_3_stride_1
+            + 0 * chunk_key_3_stride_2 + first_2 * chunk_key_3_stride_3
+        )
+        q = keys_slot[2].load(LAYOUT)
+        vector_2 = tl.where(t_mask & d_mask, q.to(tl.float32) * g_exp, 0.0)
+        key = (vector_2 * to_end).to(T)
+        hopper.store_tile(chunk_key_3_first, chunk_key_3_stride_2, key)
+        scores += kl.scores_by_blocks(k, vector, late, early, logs, size, 1, True, T, PRECISION)
+        scores_2 += kl.scores_by_blocks(k, vector_2, late, early, logs, size, 1, True, T, PRECISION)
+        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            k_at = kl.clipped_rows(
+                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            g_at = kl.clipped_rows(
+                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            q_at = kl.clipped_rows(
+                q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (k_desc, g_desc, q_desc), (k_at, g_at, q_at))
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    t5 = tl.rsqrt(total + 1e-06)
+
+    # let t6 = t5 if normalise else 1.0
+    t6 = t5 if normalise else 1.0
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    t2 = tl.rsqrt(total_2 + 1e-06)
+
+    # let t3 = t2 if normalise else 1.0
+    t3 = t2 if normalise else 1.0
+    scalar = tl.where(t_mask, scale * t6 * t3 * total_3 * beta * t3 * -1.0, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_3 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, scale * t6, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_4 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t3 * beta * t3 * -1.0, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_5 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t3, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_6 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, t6, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_7 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, total_3, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_8 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, beta, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_scores_2_first = (
+        chunk_scores_2_ptr + (cu // tile_t + b + chunk) * chunk_scores_2_stride_0 + h * chunk_scores_2_stride_1
+        + 0 * chunk_scores_2_stride_2 + 0 * chunk_scores_2_stride_3
+    )
+    scores_2 = kl.only_seen(scores_2, 1, True).to(T)
+    hopper.store_tile(chunk_scores_2_first, chunk_scores_2_stride_2, scores_2)
+    chunk_scores_3_first = (
+        chunk_scores_3_ptr + (cu // tile_t + b + chunk) * chunk_scores_3_stride_0 + h * chunk_scores_3_stride_1
+        + 0 * chunk_scores_3_stride_2 + 0 * chunk_scores_3_stride_3
+    )
+    coupling = kl.only_seen(scores, 1, True)
+    scores = coupling.to(T)
+    hopper.store_tile(chunk_scores_3_first, chunk_scores_3_stride_2, scores)
+    chunk_inverse_2_first = (
+        chunk_inverse_2_ptr + (cu // tile_t + b + chunk) * chunk_inverse_2_stride_0 + h * chunk_inverse_2_stride_1
+        + 0 * chunk_inverse_2_stride_2 + 0 * chunk_inverse_2_stride_3
+    )
+    coupling = tl.where(t_mask, t3 * beta * t3 * -1.0, 0.0) * coupling
+    inverse = kl.invert_unit_triangular(coupling, T, PRECISION).to(T)
+    hopper.store_tile(chunk_inverse_2_first, chunk_inverse_2_stride_2, inverse)
+    hopper.close_ring(keys)
+
+
+@gluon.jit(do_not_specialize=["N"])
+def kimi_delta_attention_backward_ds_chunked_hopper_chunks(
+    do_ptr, dlast_ptr, cu_ptr, dv_ptr, dfirst_ptr, is_redone_2_ptr, dchange_ptr, chunk_vectors_2_ptr, chunk_query_3_ptr,
+    chunk_key_2_ptr, chunk_key_3_ptr, chunk_scores_2_ptr, chunk_scores_3_ptr, chunk_inverse_2_ptr, ds_checkpoints_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_query_3_stride_0, chunk_query_3_stride_1, chunk_query_3_stride_2, chunk_query_3_stride_3,
+    chunk_key_2_stride_0, chunk_key_2_stride_1, chunk_key_2_stride_2, chunk_key_2_stride_3,
+    chunk_key_3_stride_0, chunk_key_3_stride_1, chunk_key_3_stride_2, chunk_key_3_stride_3,
+    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
+    chunk_scores_3_stride_0, chunk_scores_3_stride_1, chunk_scores_3_stride_2, chunk_scores_3_stride_3,
+    chunk_inverse_2_stride_0, chunk_inverse_2_stride_1, chunk_inverse_2_stride_2, chunk_inverse_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    e_tiles, h_tiles, tile_t, H, E, D, N,
+    T: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, VECTORS: tl.constexpr,
+    WIDTH_2: tl.constexpr, WIDTH_3: tl.constexpr, CONSUMERS: tl.constexpr, WIDTH_4: tl.constexpr,
+    T_OR_F32: tl.constexpr, HEIGHT_2: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_T: tl.constexpr,
+    BLOCK_E: tl.constexpr, HEIGHT_3: tl.constexpr, BLOCK_D: tl.constexpr, HAS_DLAST: tl.constexpr, AT: tl.constexpr,
+    AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, HAS_DV: tl.constexpr, AT_5: tl.constexpr,
+    AT_6: tl.constexpr, AT_7: tl.constexpr, AT_8: tl.constexpr, HAS_DFIRST: tl.constexpr,
+    do_desc, chunk_vectors_2_desc, chunk_query_3_desc, chunk_key_2_desc, chunk_key_3_desc, chunk_scores_2_desc,
+    chunk_scores_3_desc, chunk_inverse_2_desc, dv_desc, dchange_desc, ds_checkpoints_desc,
+):
+    """With each chunk's factors in scratch, one warp group loads, and each other keeps a tile of the state. Writes dv,
+    dchange, dfirst, ds_checkpoints."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH), hopper.allocate_vectors(STAGES, VECTORS),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2), hopper.allocate(T, STAGES, HEIGHT, WIDTH_2),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2), hopper.allocate(T, STAGES, HEIGHT, WIDTH_3),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_3), hopper.allocate(T, STAGES, HEIGHT, WIDTH_3)
+        ),
+        True, CONSUMERS
+    )
+    dv_staging = hopper.allocate(T, CONSUMERS, HEIGHT, WIDTH_4)
+    dchange_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT, WIDTH_4)
+    ds_checkpoints_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT_2, WIDTH_2)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                kimi_delta_attention_backward_ds_chunked_hopper_chunks_producer,
+                (
+                    ring, cu_ptr, do_stride_0, do_stride_1, cu_stride_0, e_tiles, h_tiles, tile_t, H, N, INT, BLOCK_T,
+                    BLOCK_E, HEIGHT_3, HEIGHT, do_desc, chunk_vectors_2_desc, chunk_query_3_desc, chunk_key_2_desc,
+                    chunk_key_3_desc, chunk_scores_2_desc, chunk_scores_3_desc, chunk_inverse_2_desc
+                )
+            ),
+            (
+                kimi_delta_attention_backward_ds_chunked_hopper_chunks_consumer,
+                (
+                    0, ring, ds_checkpoints_staging, dv_staging, dchange_staging, dlast_ptr, cu_ptr, dfirst_ptr,
+                    is_redone_2_ptr, scale, dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3, cu_stride_0,
+                    dv_stride_0, dv_stride_1, dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+                    dchange_stride_0, dchange_stride_1, is_redone_2_stride_0, is_redone_2_stride_1,
+                    is_redone_2_stride_2, e_tiles, E, D, h_tiles, tile_t, H, N, BLOCK_D, BLOCK_T, INT, BLOCK_E,
+                    HAS_DLAST, T, T_OR_F32, AT, AT_2, AT_3, AT_4, HAS_DV, AT_5, AT_6, AT_7, AT_8, HAS_DFIRST, dv_desc,
+                    dchange_desc, ds_checkpoints_desc
+                )
+            ),
+            (
+                kimi_delta_attention_backward_ds_chunked_hopper_chunks_consumer,
+                (
+                    1, ring, ds_checkpoints_staging, dv_staging, dchange_staging, dlast_ptr, cu_ptr, dfirst_ptr,
+                    is_redone_2_ptr, scale, dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3, cu_stride_0,
+                    dv_stride_0, dv_stride_1, dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+                    dchange_stride_0, dchange_stride_1, is_redone_2_stride_0, is_redone_2_stride_1,
+                    is_redone_2_stride_2, e_tiles, E, D, h_tiles, tile_t, H, N, BLOCK_D, BLOCK_T, INT, BLOCK_E,
+                    HAS_DLAST, T, T_OR_F32, AT, AT_2, AT_3, AT_4, HAS_DV, AT_5, AT_6, AT_7, AT_8, HAS_DFIRST, dv_desc,
+                    dchange_desc, ds_checkpoints_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4][:CONSUMERS],
+        hopper.repeated(232, CONSUMERS),
+    )
+
+
+@gluon.jit
+def kimi_delta_attention_backward_ds_chunked_hopper_chunks_producer(
+    ring,
+    cu_ptr,
+    do_stride_0, do_stride_1, cu_stride_0,
+    e_tiles, h_tiles, tile_t, H, N,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT: tl.constexpr, HEIGHT_2: tl.constexpr,
+    do_desc, chunk_vectors_2_desc, chunk_query_3_desc, chunk_key_2_desc, chunk_key_3_desc, chunk_scores_2_desc,
+    chunk_scores_3_desc, chunk_inverse_2_desc,
+):
+    """Keeps the ring full."""
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles):
+        number = tiles - 1 - chunk
+        first = cu + number * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+        do_at = kl.clipped_rows(
+            do_desc, h * do_stride_1, do_stride_0, first, tl.minimum(end, N),
+            tl.program_id(0).to(INT) % e_tiles * BLOCK_E
+        )
+        tile = (cu // tile_t + b + number) * H + h
+        hopper.tma_load(
+            ring, chunk,
+            (
+                do_desc, chunk_vectors_2_desc, chunk_query_3_desc, chunk_key_2_desc, chunk_key_3_desc,
+                chunk_scores_2_desc, chunk_scores_3_desc, chunk_inverse_2_desc
+            ),
+            (
+                do_at, (tile * HEIGHT, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0),
+                (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0), (tile * HEIGHT_2, 0)
+            )
+        )
+
+
+@gluon.jit
+def kimi_delta_attention_backward_ds_chunked_hopper_chunks_consumer(
+    CONSUMER: tl.constexpr, ring, ds_checkpoints_staging, dv_staging, dchange_staging,
+    dlast_ptr, cu_ptr, dfirst_ptr, is_redone_2_ptr,
+    scale,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3, cu_stride_0, dv_stride_0, dv_stride_1,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3, dchange_stride_0, dchange_stride_1,
+    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2,
+    e_tiles, E, D, h_tiles, tile_t, H, N,
+    BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, HAS_DLAST: tl.constexpr,
+    T: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr, HAS_DV: tl.constexpr, AT_5: tl.constexpr, AT_6: tl.constexpr, AT_7: tl.constexpr,
+    AT_8: tl.constexpr, HAS_DFIRST: tl.constexpr,
+    dv_desc, dchange_desc, ds_checkpoints_desc,
+):
+    """Takes its columns of the state through the chunks."""
+    STATE: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
+    VALUES: tl.constexpr = hopper.mma_layout(BLOCK_T, 16)
+    first_column = tl.program_id(0).to(INT) % e_tiles * BLOCK_E + CONSUMER * 64
+    e = first_column + hopper.lanes(64, 0, STATE, INT)
+    e_mask = e < E
+    d = hopper.lanes(BLOCK_D, 1, STATE, INT)
+    d_mask = d < D
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+    h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+
+    # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+    if HAS_DLAST:
+        dlast = tl.load(
+            dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d * dlast_stride_2 + e * dlast_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        dlast = 0.0
+    dlast_float32 = tl.cast(dlast if HAS_DLAST else 0.0, tl.float32)
+    ds = tl.where(e_mask & d_mask, dlast_float32, gl.zeros((64, BLOCK_D), tl.float32, STATE))
+    probe = gl.zeros((64, 1), tl.float32, VALUES)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles_2 = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles_2):
+        number = tiles_2 - 1 - chunk
+        ds_in = hopper.as_operand(ds, T, VALUES)
+        hopper.wait_full(ring, chunk, True)
+        tiles = hopper.tiles(ring, chunk)
+        running = hopper.wgmma(ds_in, tiles[2].permute((1, 0)))
+        hopper.reclaim_staging()
+        ds_checkpoints_staging.index(CONSUMER).store(ds.to(T_OR_F32))
+        scalar = hopper.load_row(tiles[1], AT, BLOCK_T, VALUES)
+        do = hopper.load_column_slice(tiles[0], CONSUMER * 64, VALUES).to(tl.float32)
+        value = scalar * do
+        scalar = hopper.load_row(tiles[1], AT_2, BLOCK_T, VALUES)
+        value_2 = scalar * do
+        decay = hopper.load_row(tiles[1], AT_3, BLOCK_D, STATE)
+        ds *= decay
+        value_3 = hopper.as_operand(value_2, T, VALUES)
+        entering = hopper.finish(0, running, (ds_in,))
+        running = hopper.wgmma(value_3, tiles[5].permute((1, 0)), entering)
+        predicted = hopper.finish(0, running, (value_3,))
+        scalar = hopper.load_row(tiles[1], AT_4, BLOCK_T, VALUES)
+        known = hopper.as_operand(value + scalar * predicted, T, VALUES)
+        running = hopper.wgmma(known, tiles[7].permute((1, 0)))
+        corrected = hopper.finish(0, running, (known,))
+        value = hopper.as_operand(corrected, T, VALUES)
+        running = hopper.wgmma(value, tiles[6].permute((1, 0)), predicted)
+        decayed = hopper.as_operand(corrected, T, STATE)
+        decayed_2 = hopper.as_operand(value_2, T, STATE)
+        running_2 = hopper.wgmma(decayed, tiles[3], ds)
+        running_2 = hopper.wgmma(decayed_2, tiles[4], running_2)
+        readout = hopper.finish(2, running, (value,))
+        if HAS_DV:
+            scalar = hopper.load_row(tiles[1], AT_5, BLOCK_T, VALUES)
+            scalar_2 = hopper.load_row(tiles[1], AT_6, BLOCK_T, VALUES)
+            scalar_3 = hopper.load_row(tiles[1], AT_7, BLOCK_T, VALUES)
+
+            # let dchange = sum(d: t7 * key)
+            dchange = scalar * readout + do * scale * scalar_2 * scalar * scalar_3
+            scalar = hopper.load_row(tiles[1], AT_8, BLOCK_T, VALUES)
+
+            # let t8 = dchange * beta[t, h]
+            t8 = dchange * scalar
+
+            # dv[t, h, e] = t8
+            dv_staging.index(CONSUMER).permute((1, 0)).store(t8.to(T))
+        scalar = hopper.load_row(tiles[1], AT_5, BLOCK_T, VALUES)
+        scalar_2 = hopper.load_row(tiles[1], AT_6, BLOCK_T, VALUES)
+        scalar_3 = hopper.load_row(tiles[1], AT_7, BLOCK_T, VALUES)
+
+        # let dchange = sum(d: t7 * key)
+        dchange = scalar * readout + do * scale * scalar_2 * scalar * scalar_3
+        dchange_staging.index(CONSUMER).permute((1, 0)).store(dchange.to(T_OR_F32))
+        hopper.synchronise()
+        first = cu + number * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        if HAS_DV:
+            dv_at = kl.clipped_rows(dv_desc, h * dv_stride_1, dv_stride_0, first, tl.minimum(end, N), first_column)
+            hopper.store_staged(dv_desc, dv_at, dv_staging.index(CONSUMER))
+        dchange_at = kl.clipped_rows(
+            dchange_desc, h * dchange_stride_1, dchange_stride_0, first, tl.minimum(end, N), first_column
+        )
+        hopper.store_staged(dchange_desc, dchange_at, dchange_staging.index(CONSUMER))
+        tile = (cu // tile_t + b + number) * H + h
+        hopper.store_staged(ds_checkpoints_desc, (tile, first_column, 0), ds_checkpoints_staging.index(CONSUMER))
+        probe += gl.sum(readout, 1, keep_dims=True)
+        advanced = hopper.finish(0, running_2, (decayed, decayed_2))
+        ds = advanced
+        hopper.release(ring, chunk)
+    if HAS_DFIRST:
+        # dfirst[b, h, d, e] = ds[b, cu[b], h, d, e]
+        dfirst_ptrs = dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d * dfirst_stride_2 + e * dfirst_stride_3
+        tl.store(dfirst_ptrs, ds, e_mask & d_mask)
+    is_redone_2_ptrs = is_redone_2_ptr + b * is_redone_2_stride_0 + h * is_redone_2_stride_1
+    tl.store(
+        is_redone_2_ptrs + first_column // 64 * is_redone_2_stride_2, hopper.has_nonfinite(ds, probe).to(tl.int32),
+        first_column // 64 < tl.cdiv(E, 64)
+    )
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_ds_chunked_hopper_redo(
+    do_ptr, dlast_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dv_ptr, dfirst_ptr, is_redone_2_ptr, ds_checkpoints_ptr,
+    dchange_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    e_tiles, h_tiles, E, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, HAS_DV: tl.constexpr,
+    T: tl.constexpr, HAS_DLAST: tl.constexpr, T_OR_F32: tl.constexpr, normalise: tl.constexpr, HAS_DFIRST: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dv, dchange, dfirst,
+    ds_checkpoints."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            if HAS_DV:
+                t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+                dv_ptrs = dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2
+                t_mask = t < N
+
+                # dv[t, h, e] = t8
+                tl.store(dv_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+    is_redone_2_ptrs = is_redone_2_ptr + b * is_redone_2_stride_0 + h * is_redone_2_stride_1
+    if tl.load(is_redone_2_ptrs + pid_e * BLOCK_E // BLOCK_E * is_redone_2_stride_2) > 0:
+        # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+        if HAS_DLAST:
+            dlast = tl.load(
+                dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + d * dlast_stride_2 + e * dlast_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            dlast = 0.0
+        ds = tl.broadcast_to(tl.cast(dlast if HAS_DLAST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+        tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+        for chunk in range(0, tiles):
+            number = tiles - 1 - chunk
+            ds_checkpoints_index = cu // tile_t + b + number
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + h * ds_checkpoints_stride_1
+                + e * ds_checkpoints_stride_2 + d * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+            tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+            first = cu + number * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for step in range(first, end):
+                t = (end - 1 - (step - first)).to(INT)
+
+                # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                do = tl.load(do_ptrs, e_mask).to(tl.float32)
+
+                # let query = q[t, h, d] * t6
+                q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let key = k[t, h, d] * t3
+                k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t4
+                beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
+                t5 = tl.rsqrt(total + 1e-06)
+
+                # let query = q[t, h, d] * t6
+                query = q * t5 if normalise else q
+
+                # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                t7 = ds + do * scale * query
+
+                # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+                t2 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h, d] * t3
+                key = k * t2 if normalise else k
+
+                # let dchange = sum(d: t7 * key)
+                dchange = tl.sum(tl.where(d_mask, t7 * key, 0.0), 1, keep_dims=True)
+
+                # let t8 = dchange * beta[t, h]
+                t8 = dchange * beta
+
+                # let dold = t7 - t8 * key
+                dold = t7 - t8 * key
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+                ds_next = dold * tl.exp(g)
+                if HAS_DV:
+                    # dv[t, h, e] = t8
+                    tl.store(dv_ptr + t * dv_stride_0 + h * dv_stride_1 + e * dv_stride_2, t8.to(T), e_mask)
+                dchange_ptrs = dchange_ptr + t * dchange_stride_0 + h * dchange_stride_1 + e * dchange_stride_2
+                tl.store(dchange_ptrs, dchange.to(T_OR_F32), e_mask)
+                ds = ds_next
+        if HAS_DFIRST:
+            # dfirst[b, h, d, e] = ds[b, cu[b], h, d, e]
+            dfirst_ptrs = (
+                dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + d * dfirst_stride_2 + e * dfirst_stride_3
+            )
+            tl.store(dfirst_ptrs, ds, e_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_checkpointed_chunks_chunks(
+    do_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, dchange_ptr, t4_ptr, s_checkpoints_2_ptr,
+    ds_checkpoints_ptr, t9_2_ptr, dkey_2_ptr, readout_3_ptr, readout_4_ptr, is_redone_3_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    dbeta_stride_0, dbeta_stride_1,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    t4_stride_0, t4_stride_1, t4_stride_2,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    t9_2_stride_0, t9_2_stride_1, t9_2_stride_2,
+    dkey_2_stride_0, dkey_2_stride_1, dkey_2_stride_2,
+    readout_3_stride_0, readout_3_stride_1, readout_4_stride_0, readout_4_stride_1, is_redone_3_stride_0,
+    is_redone_3_stride_1,
+    h_tiles, D, E, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr, BLOCK_D_2: tl.constexpr, normalise: tl.constexpr,
+    HAS_DG: tl.constexpr, T_OR_F32: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
+):
+    """With the state saved as each chunk starts, each program sums one chunk along the rows, on the tensor cores.
+    Writes dg, dbeta, t9_2, readout_3, dkey_2, readout_4."""
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    k_ptrs_2 = k_ptr + t * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs_2, t_mask & d_mask_2, other=0.0)
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    total_2 = tl.sum(tl.where(d_mask_2, k_2.to(tl.float32) * k_2.to(tl.float32), 0.0), 1, keep_dims=True)
+
+    # let query = q[t, h, d] * t6
+    q_ptrs_2 = q_ptr + t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+    q_2 = tl.load(q_ptrs_2, t_mask & d_mask_2).to(tl.float32)
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    total_3 = tl.sum(tl.where(d_mask_2, q_2 * q_2, 0.0), 1, keep_dims=True)
+    dchange_ptrs = dchange_ptr + t * dchange_stride_0 + h * dchange_stride_1 + e * dchange_stride_2
+    dchange = tl.load(dchange_ptrs, t_mask & e_mask, other=0.0)
+    t4_ptrs = t4_ptr + t * t4_stride_0 + h * t4_stride_1 + e * t4_stride_2
+    t4 = tl.load(t4_ptrs, t_mask & e_mask, other=0.0)
+
+    # dbeta[t, h] = sum(e: dchange * t4)
+    dchange_term = tl.where(e_mask, dchange.to(tl.float32) * t4.to(tl.float32), 0.0)
+    total_4 = tl.sum(dchange_term, 1, keep_dims=True)
+    do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+    do = tl.load(do_ptrs, t_mask & e_mask, other=0.0)
+    t4_term = tl.where(e_mask, t4.to(tl.float32) * do.to(tl.float32), 0.0)
+    total_5 = tl.sum(t4_term, 1, keep_dims=True)
+    do_term = tl.where(e_mask, do.to(tl.float32) * t4.to(tl.float32), 0.0)
+    total_6 = tl.sum(do_term, 1, keep_dims=True)
+    scores = kl.with_range(kl.only_seen(tl.dot(do, t4.T.to(T), input_precision=PRECISION), 1, False), T)
+    scores_2 = kl.with_range(kl.only_seen(tl.dot(dchange.to(T), t4.T.to(T), input_precision=PRECISION), 1, False), T)
+    scores_3 = kl.with_range(kl.only_seen(tl.dot(t4.to(T), do.T, input_precision=PRECISION), 1, True), T)
+    scores_4 = kl.with_range(kl.only_seen(tl.dot(t4.to(T), dchange.T.to(T), input_precision=PRECISION), 1, True), T)
+    total_7 = tl.zeros((BLOCK_T, 1), tl.float32)
+    total_8 = tl.zeros((BLOCK_T, 1), tl.float32)
+    probe = tl.zeros((BLOCK_T, 1), tl.float32)
+    e = tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    s_checkpoints_2_index = cu // tile_t + b + chunk
+    s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    ds_checkpoints_index = cu // tile_t + b + chunk
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    t2 = tl.rsqrt(total_2 + 1e-06)
+
+    # let t3 = t2 if normalise else 1.0
+    t3 = t2 if normalise else 1.0
+
+    # let change = beta[t, h] * t4
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    scale_2 = tl.where(t_mask, t3 * beta, 0.0)
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    t5 = tl.rsqrt(total_3 + 1e-06)
+
+    # let t6 = t5 if normalise else 1.0
+    t6 = t5 if normalise else 1.0
+    scale_3 = tl.where(t_mask, scale * t6, 0.0)
+    scale_4 = tl.where(t_mask, beta * t3 * -1.0, 0.0)
+    for first in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        d = first + tl.arange(0, BLOCK_D_2).to(INT)[None, :]
+        d_mask = d < D
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, t_mask & d_mask)
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g, 0.0))
+        logs = kl.divisible_decays(logs)
+        size = kl.cancelling_block(logs, T)
+        size = size
+        s_checkpoints_2_ptrs = (
+            s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + h * s_checkpoints_2_stride_1
+            + e * s_checkpoints_2_stride_2 + d * s_checkpoints_2_stride_3
+        )
+        s_checkpoints_2_mask = e_mask & d_mask & s_checkpoints_2_index_test & (tile_t != 0)
+        s_checkpoints_2 = tl.load(s_checkpoints_2_ptrs, s_checkpoints_2_mask, other=0.0)
+        ds_checkpoints_ptrs = (
+            ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + h * ds_checkpoints_stride_1
+            + e * ds_checkpoints_stride_2 + d * ds_checkpoints_stride_3
+        )
+        ds_checkpoints_mask = e_mask & d_mask & ds_checkpoints_index_test & (tile_t != 0)
+        ds_checkpoints = tl.load(ds_checkpoints_ptrs, ds_checkpoints_mask, other=0.0)
+        s_checkpoints_2_times_ds_checkpoints = s_checkpoints_2.to(tl.float32) * ds_checkpoints.to(tl.float32)
+        overlap = tl.sum(s_checkpoints_2_times_ds_checkpoints, 0, keep_dims=True)
+        overlap_times_logs = overlap * tl.exp2(tl.sum(logs, 0, keep_dims=True))
+        product = tl.broadcast_to(overlap_times_logs, (BLOCK_T, BLOCK_D_2))
+        if size == BLOCK_T:
+            s_checkpoints_2_t = s_checkpoints_2.to(T)
+            ones = kl.triangle(logs, 0, False, tl.float16)
+            late, early, from_start, to_end = kl.split_decays(logs, size, True, ones, 1, False, T)
+            k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+            k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+            scaled_keys = kl.with_range(k * scale_2 * early, T)
+            read = (
+                tl.dot(do, s_checkpoints_2_t, input_precision=PRECISION) * from_start
+                + tl.dot(
+                    scores, scaled_keys, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * late
+            )
+            read_2 = (
+                tl.dot(dchange.to(T), s_checkpoints_2_t, input_precision=PRECISION) * from_start
+                + tl.dot(
+                    scores_2, scaled_keys, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * late
+            )
+            ones_2 = kl.triangle(logs, 1, True, tl.bfloat16)
+
+            # let query = q[t, h, d] * t6
+            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+            q = tl.load(q_ptrs, t_mask & d_mask).to(tl.float32)
+            vector = tl.where(t_mask & d_mask, q * tl.exp(g), 0.0)
+            vector_2 = tl.where(t_mask & d_mask, k.to(tl.float32) * tl.exp(g), 0.0)
+            scaled_keys_2 = kl.with_range(vector * scale_3 * late, T)
+            scaled_keys_3 = kl.with_range(vector_2 * scale_4 * late, T)
+            product = kl.add_rows(
+                ones_2,
+                (
+                    tl.dot(do, s_checkpoints_2_t, input_precision=PRECISION) * vector * scale_3
+                    + tl.dot(dchange.to(T), s_checkpoints_2_t, input_precision=PRECISION) * vector_2 * scale_4
+                )
+                * from_start,
+                product
+                - (
+                    tl.dot(
+                        scores, scaled_keys, input_precision=PRECISION,
+                        max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * scaled_keys_2
+                    + tl.dot(
+                        scores_2, scaled_keys, input_precision=PRECISION,
+                        max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * scaled_keys_3
+                )
+            )
+            read_3 = (
+                tl.dot(t4.to(T), ds_checkpoints.to(T), input_precision=PRECISION) * to_end
+                + tl.dot(
+                    scores_3, scaled_keys_2, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * early
+                + tl.dot(
+                    scores_4, scaled_keys_3, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * early
+            )
+            ones_3 = kl.triangle(logs, 1, False, tl.bfloat16)
+            product = kl.add_rows(
+                ones_3,
+                tl.dot(t4.to(T), ds_checkpoints.to(T), input_precision=PRECISION) * k * scale_2 * to_end
+                + (
+                    tl.dot(
+                        scores_3, scaled_keys_2, input_precision=PRECISION,
+                        max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * scaled_keys
+                    + tl.dot(
+                        scores_4, scaled_keys_3, input_precision=PRECISION,
+                        max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * scaled_keys
+                    - (
+                        tl.dot(
+                            scores, scaled_keys, input_precision=PRECISION,
+                            max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                        )
+                        * scaled_keys_2
+                        + tl.dot(
+                            scores_2, scaled_keys, input_precision=PRECISION,
+                            max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                        )
+                        * scaled_keys_3
+                    )
+                ),
+                product
+            )
+        else:
+            s_checkpoints_2_t = s_checkpoints_2.to(T)
+            ones = kl.triangle(logs, 0, False, tl.float16)
+            late_2, early_2, from_start_2, to_end_2 = kl.split_decays(logs, size, False, ones, 1, False, T)
+            k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+            k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+            scaled_keys_4 = kl.with_range(k * scale_2 * early_2, T)
+            read = (
+                tl.dot(do, s_checkpoints_2_t, input_precision=PRECISION) * from_start_2
+                + tl.dot(
+                    kl.in_blocks(scores, size, 0), scaled_keys_4, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * late_2
+            )
+            read_2 = (
+                tl.dot(dchange.to(T), s_checkpoints_2_t, input_precision=PRECISION) * from_start_2
+                + tl.dot(
+                    kl.in_blocks(scores_2, size, 0), scaled_keys_4, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * late_2
+            )
+            ones_2 = kl.triangle(logs, 1, True, tl.bfloat16)
+
+            # let query = q[t, h, d] * t6
+            q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+            q = tl.load(q_ptrs, t_mask & d_mask).to(tl.float32)
+            vector = tl.where(t_mask & d_mask, q * tl.exp(g), 0.0)
+            vector_2 = tl.where(t_mask & d_mask, k.to(tl.float32) * tl.exp(g), 0.0)
+            scaled_keys_5 = kl.with_range(vector * scale_3 * late_2, T)
+            scaled_keys_6 = kl.with_range(vector_2 * scale_4 * late_2, T)
+            product = kl.add_rows(
+                ones_2,
+                (
+                    tl.dot(do, s_checkpoints_2_t, input_precision=PRECISION) * vector * scale_3
+                    + tl.dot(dchange.to(T), s_checkpoints_2_t, input_precision=PRECISION) * vector_2 * scale_4
+                )
+                * from_start_2,
+                product
+                - (
+                    tl.dot(
+                        kl.in_blocks(scores, size, 0), scaled_keys_4, input_precision=PRECISION,
+                        max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * scaled_keys_5
+                    + tl.dot(
+                        kl.in_blocks(scores_2, size, 0), scaled_keys_4, input_precision=PRECISION,
+                        max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * scaled_keys_6
+                )
+            )
+            read_3 = (
+                tl.dot(t4.to(T), ds_checkpoints.to(T), input_precision=PRECISION) * to_end_2
+                + tl.dot(
+                    kl.in_blocks(scores_3, size, 0), scaled_keys_5, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * early_2
+                + tl.dot(
+                    kl.in_blocks(scores_4, size, 0), scaled_keys_6, input_precision=PRECISION,
+                    max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                )
+                * early_2
+            )
+            ones_3 = kl.triangle(logs, 1, False, tl.bfloat16)
+            product = kl.add_rows(
+                ones_3,
+                tl.dot(t4.to(T), ds_checkpoints.to(T), input_precision=PRECISION) * k * scale_2 * to_end_2
+                + (
+                    tl.dot(
+                        kl.in_blocks(scores_3, size, 0), scaled_keys_5, input_precision=PRECISION,
+                        max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * scaled_keys_4
+                    + tl.dot(
+                        kl.in_blocks(scores_4, size, 0), scaled_keys_6, input_precision=PRECISION,
+                        max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * scaled_keys_4
+                    - (
+                        tl.dot(
+                            kl.in_blocks(scores, size, 0), scaled_keys_4, input_precision=PRECISION,
+                            max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                        )
+                        * scaled_keys_5
+                        + tl.dot(
+                            kl.in_blocks(scores_2, size, 0), scaled_keys_4, input_precision=PRECISION,
+                            max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                        )
+                        * scaled_keys_6
+                    )
+                ),
+                product
+            )
+            half = size
+            while tl.condition(half < BLOCK_T, disable_licm=True):
+                decays = kl.decays_to_middle(logs, half, 1, False)
+                read += (
+                    tl.dot(
+                        kl.in_blocks(scores, half, half), kl.with_range(k * scale_2 * decays, T),
+                        input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * decays
+                )
+                read_2 += (
+                    tl.dot(
+                        kl.in_blocks(scores_2, half, half), kl.with_range(k * scale_2 * decays, T),
+                        input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * decays
+                )
+                read_3 += (
+                    tl.dot(
+                        kl.in_blocks(scores_4, half, half), kl.with_range(vector_2 * scale_4 * decays, T),
+                        tl.dot(
+                            kl.in_blocks(scores_3, half, half), kl.with_range(vector * scale_3 * decays, T),
+                            input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                        ),
+                        input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128,
+                        out_dtype=tl.dot(
+                            kl.in_blocks(scores_3, half, half), kl.with_range(vector * scale_3 * decays, T),
+                            input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                        ).dtype
+                    )
+                    * decays
+                )
+                product = kl.add_around(
+                    product,
+                    tl.dot(
+                        kl.in_blocks(scores_4, half, half), kl.with_range(vector_2 * scale_4 * decays, T),
+                        tl.dot(
+                            kl.in_blocks(scores_3, half, half), kl.with_range(vector * scale_3 * decays, T),
+                            input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                        ),
+                        input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128,
+                        out_dtype=tl.dot(
+                            kl.in_blocks(scores_3, half, half), kl.with_range(vector * scale_3 * decays, T),
+                            input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                        ).dtype
+                    )
+                    * decays * (k * scale_2)
+                    + tl.dot(
+                        kl.in_blocks(scores, half, half), kl.with_range(k * scale_2 * decays, T),
+                        input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * decays * (vector * scale_3)
+                    + tl.dot(
+                        kl.in_blocks(scores_2, half, half), kl.with_range(k * scale_2 * decays, T),
+                        input_precision=PRECISION, max_num_imprecise_acc=BLOCK_T if BLOCK_T < 128 else 128
+                    )
+                    * decays * (vector_2 * scale_4),
+                    half
+                )
+                half *= 2
+        product *= tl.exp2(logs * -1)
+
+        # let query = q[t, h, d] * t6
+        q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask).to(tl.float32)
+        k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        if HAS_DG:
+            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+            dg_ptrs = dg_ptr + t * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
+            product_plus_read = product + read * (scale * t6) * q + read_2 * (beta * t3 * -1.0) * k.to(tl.float32)
+            tl.store(dg_ptrs, product_plus_read * tl.exp(g), t_mask & d_mask)
+        if HAS_DG:
+            product_plus_read = product + read * (scale * t6) * q + read_2 * (beta * t3 * -1.0) * k.to(tl.float32)
+            probe += tl.sum(tl.where(t_mask & d_mask, product_plus_read, 0.0), 1, keep_dims=True)
+
+        # let t9 = sum(e: do[t, h, e] * s[b, t, h, d, e])
+        t9 = read * tl.exp(g) + total_5 * (t3 * beta) * k.to(tl.float32)
+        t9_2_ptrs = t9_2_ptr + t * t9_2_stride_0 + h * t9_2_stride_1 + d * t9_2_stride_2
+        tl.store(t9_2_ptrs, t9.to(T_OR_F32), t_mask & d_mask)
+        probe += tl.sum(tl.where(t_mask & d_mask, t9, 0.0), 1, keep_dims=True)
+
+        # let dkey = sum(e: t11)
+        dkey = read_3 * beta + total_6 * (scale * t6 * beta) * q + read_2 * (beta * -1.0) * tl.exp(g)
+        dkey_2_ptrs = dkey_2_ptr + t * dkey_2_stride_0 + h * dkey_2_stride_1 + d * dkey_2_stride_2
+        tl.store(dkey_2_ptrs, dkey.to(T_OR_F32), t_mask & d_mask)
+        probe += tl.sum(tl.where(t_mask & d_mask, dkey, 0.0), 1, keep_dims=True)
+
+        # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+        total = tl.sum(tl.where(d_mask, t9 * q, 0.0), 1, keep_dims=True)
+        total_7 += total
+
+        # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+        total = tl.sum(tl.where(d_mask, dkey * k.to(tl.float32), 0.0), 1, keep_dims=True)
+        total_8 += total
+    if HAS_DBETA:
+        # dbeta[t, h] = sum(e: dchange * t4)
+        tl.store(dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1, total_4.to(U), t_mask)
+    tl.store(readout_3_ptr + t * readout_3_stride_0 + h * readout_3_stride_1, total_7, t_mask)
+    probe += tl.sum(tl.where(t_mask, total_7, 0.0), 1, keep_dims=True)
+    tl.store(readout_4_ptr + t * readout_4_stride_0 + h * readout_4_stride_1, total_8, t_mask)
+    probe += tl.sum(tl.where(t_mask, total_8, 0.0), 1, keep_dims=True)
+    is_redone_3_index = cu // tile_t + b + chunk
+
+    # A dot spreads NaN and infinity to steps that never see them, so a later launch redoes such a chunk.
+    is_redone_3_ptrs = is_redone_3_ptr + is_redone_3_index * is_redone_3_stride_0 + h * is_redone_3_stride_1
+    is_redone_3_mask = is_redone_3_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    is_redone_3_mask &= tile_t != 0
+    tl.store(is_redone_3_ptrs, kl.has_nonfinite(probe).to(tl.int32), is_redone_3_mask)
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def kimi_delta_attention_backward_checkpointed_chunks_chunks_2(
+    do_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, t4_ptr, dchange_ptr, t9_2_ptr, dkey_2_ptr,
+    readout_3_ptr, readout_4_ptr, is_redone_3_ptr, s_checkpoints_2_ptr, ds_checkpoints_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    dbeta_stride_0, dbeta_stride_1,
+    t4_stride_0, t4_stride_1, t4_stride_2,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    t9_2_stride_0, t9_2_stride_1, t9_2_stride_2,
+    dkey_2_stride_0, dkey_2_stride_1, dkey_2_stride_2,
+    readout_3_stride_0, readout_3_stride_1, readout_4_stride_0, readout_4_stride_1, is_redone_3_stride_0,
+    is_redone_3_stride_1,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    h_tiles, E, tile_t, H, D, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, T_OR_F32: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, T: tl.constexpr, SLOTS: tl.constexpr, WIDTH_3: tl.constexpr,
+    HEIGHT_2: tl.constexpr, BLOCK: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr,
+    USED_D: tl.constexpr, BLOCK_D_2: tl.constexpr, normalise: tl.constexpr, HAS_DG: tl.constexpr,
+    HAS_DBETA: tl.constexpr, U: tl.constexpr,
+    t4_desc, do_desc, dchange_desc, g_desc, k_desc, q_desc, s_checkpoints_2_desc, ds_checkpoints_desc,
+):
+    """With the state saved as each chunk starts, each program sums one chunk along the rows, on the tensor cores.
+    Writes dg, dbeta, t9_2, readout_3, dkey_2, readout_4."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    BY_ROWS: tl.constexpr = hopper.rows_layout(WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    e = hopper.lanes(BLOCK_E, 1, LAYOUT, INT)
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    values = hopper.make_ring(
+        (
+            hopper.allocate(T_OR_F32, 1, HEIGHT, WIDTH_2), hopper.allocate(T, 1, HEIGHT, WIDTH_2),
+            hopper.allocate(T_OR_F32, 1, HEIGHT, WIDTH_2)
+        ),
+        True, 1
+    )
+    keys = hopper.make_ring(
+        (
+            hopper.allocate(tl.float32, SLOTS, HEIGHT, WIDTH_3), hopper.allocate(T, SLOTS, HEIGHT, WIDTH_3),
+            hopper.allocate(T, SLOTS, HEIGHT, WIDTH_3)
+        ),
+        True, 1
+    )
+    checkpoints = hopper.make_ring(
+        (hopper.allocate(T_OR_F32, SLOTS, HEIGHT_2, WIDTH_3), hopper.allocate(T_OR_F32, SLOTS, HEIGHT_2, WIDTH_3)),
+        True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    t4_at = kl.clipped_rows(t4_desc, h * t4_stride_1, t4_stride_0, first, tl.minimum(end, N), 0 * BLOCK)
+    do_at = kl.clipped_rows(do_desc, h * do_stride_1, do_stride_0, first, tl.minimum(end, N), 0 * BLOCK)
+    dchange_at = kl.clipped_rows(
+        dchange_desc, h * dchange_stride_1, dchange_stride_0, first, tl.minimum(end, N), 0 * BLOCK
+    )
+    hopper.tma_load(values, 0, (t4_desc, do_desc, dchange_desc), (t4_at, do_at, dchange_at))
+    for slot in tl.static_range(SLOTS):
+        g_at_2 = kl.clipped_rows(g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        k_at_2 = kl.clipped_rows(k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        q_at_2 = kl.clipped_rows(q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (g_desc, k_desc, q_desc), (g_at_2, k_at_2, q_at_2))
+        tile = (cu // tile_t + b + chunk) * H + h
+        hopper.tma_load(
+            checkpoints, slot, (s_checkpoints_2_desc, ds_checkpoints_desc),
+            ((tile, 0, slot * BLOCK), (tile, 0, slot * BLOCK))
+        )
+
+    # let change = beta[t, h] * t4
+    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, t_mask).to(tl.float32)
+    hopper.wait_full(values, 0, True)
+    values_slot = hopper.tiles(values, 0)
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, BY_ROWS, INT)
+    t_2 = cu + steps
+    t_mask_2 = steps < cu_next - cu
+    d_2 = hopper.lanes(BLOCK_D, 1, BY_ROWS, INT)
+    d_mask_2 = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+
+    # let key = k[t, h, d] * t3
+    k_ptrs = k_ptr + t_2 * k_stride_0 + h * k_stride_1 + d_2 * k_stride_2
+    k_2 = tl.load(k_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    total_2 = tl.sum(tl.where(d_mask_2, k_2 * k_2, 0.0), 1, keep_dims=True)
+    total_2 = kl.laid_out_as(total_2, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+
+    # let query = q[t, h, d] * t6
+    q_ptrs = q_ptr + t_2 * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2
+    q_2 = tl.load(q_ptrs, t_mask_2 & d_mask_2).to(tl.float32)
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    total_3 = tl.sum(tl.where(d_mask_2, q_2 * q_2, 0.0), 1, keep_dims=True)
+    total_3 = kl.laid_out_as(total_3, tl.broadcast_to(gl.zeros((1, 1), tl.float32, LAYOUT), (BLOCK_T, 1)))
+    dchange = values_slot[2].load(LAYOUT)
+    t4 = values_slot[0].load(LAYOUT)
+
+    # dbeta[t, h] = sum(e: dchange * t4)
+    dchange_term = tl.where(e_mask, dchange.to(tl.float32) * t4.to(tl.float32), 0.0)
+    total_4 = tl.sum(dchange_term, 1, keep_dims=True)
+    do = values_slot[1].load(LAYOUT)
+    t4_term = tl.where(e_mask, t4.to(tl.float32) * do.to(tl.float32), 0.0)
+    total_5 = tl.sum(t4_term, 1, keep_dims=True)
+    do_term = tl.where(e_mask, do.to(tl.float32) * t4.to(tl.float32), 0.0)
+    total_6 = tl.sum(do_term, 1, keep_dims=True)
+    products = kl.wgmma_now(values_slot[1], values_slot[0].permute((1, 0)), None, LAYOUT)
+    scores = kl.with_range(kl.only_seen(products, 1, False), T)
+    products = kl.wgmma_now(values_slot[2], values_slot[0].permute((1, 0)), None, LAYOUT)
+    scores_2 = kl.with_range(kl.only_seen(products, 1, False), T)
+    products = kl.wgmma_now(values_slot[0], values_slot[1].permute((1, 0)), None, LAYOUT)
+    scores_3 = kl.with_range(kl.only_seen(products, 1, True), T)
+    products = kl.wgmma_now(values_slot[0], values_slot[2].permute((1, 0)), None, LAYOUT)
+    scores_4 = kl.with_range(kl.only_seen(products, 1, True), T)
+    total_7 = gl.zeros((BLOCK_T, 1), tl.float32, LAYOUT)
+    total_8 = gl.zeros((BLOCK_T, 1), tl.float32, LAYOUT)
+    probe = gl.zeros((BLOCK_T, 1), tl.float32, LAYOUT)
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    t2 = tl.rsqrt(total_2 + 1e-06)
+
+    # let t3 = t2 if normalise else 1.0
+    t3 = t2 if normalise else 1.0
+    scale_2 = tl.where(t_mask, t3 * beta, 0.0)
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    t5 = tl.rsqrt(total_3 + 1e-06)
+
+    # let t6 = t5 if normalise else 1.0
+    t6 = t5 if normalise else 1.0
+    scale_3 = tl.where(t_mask, scale * t6, 0.0)
+    scale_4 = tl.where(t_mask, beta * t3 * -1.0, 0.0)
+    tile = (cu // tile_t + b + chunk) * H + h
+    for first_2 in tl.range(0, BLOCK_D, BLOCK_D_2, disable_licm=True):
+        block = first_2 // BLOCK_D_2
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        hopper.wait_full(checkpoints, block, True)
+        checkpoints_slot = hopper.tiles(checkpoints, block)
+        d = first_2 + hopper.lanes(BLOCK_D_2, 1, LAYOUT, INT)
+        d_mask = d < D
+        g = keys_slot[0].load(LAYOUT)
+
+        # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask & d_mask, g.to(tl.float32), 0.0))
+        logs = kl.divisible_decays(logs)
+        size = kl.cancelling_block(logs, T)
+        size = size
+        s_checkpoints_2 = checkpoints_slot[0].load(LAYOUT)
+        ds_checkpoints = checkpoints_slot[1].load(LAYOUT)
+        s_checkpoints_2_times_ds_checkpoints = s_checkpoints_2.to(tl.float32) * ds_checkpoints.to(tl.float32)
+        overlap = tl.sum(s_checkpoints_2_times_ds_checkpoints, 0, keep_dims=True)
+        overlap_times_logs = overlap * tl.exp2(tl.sum(logs, 0, keep_dims=True))
+        product = tl.broadcast_to(overlap_times_logs, (BLOCK_T, BLOCK_D_2))
+        if size == BLOCK_T:
+            entering = kl.wgmma_now(values_slot[1], checkpoints_slot[0], None, LAYOUT)
+            ones = kl.triangle(logs, 0, False, tl.float16)
+            late, early, from_start, to_end = kl.split_decays(logs, size, True, ones, 1, False, T)
+            k = keys_slot[1].load(LAYOUT)
+            scaled_keys = kl.with_range(k * scale_2 * early, T)
+            weighted = kl.wgmma_now(scores, scaled_keys, None, LAYOUT)
+            read = entering * from_start + weighted * late
+            entering_2 = kl.wgmma_now(values_slot[2], checkpoints_slot[0], None, LAYOUT)
+            weighted_2 = kl.wgmma_now(scores_2, scaled_keys, None, LAYOUT)
+            read_2 = entering_2 * from_start + weighted_2 * late
+            ones_2 = kl.triangle(logs, 1, True, tl.bfloat16)
+            q = keys_slot[2].load(LAYOUT)
+            g_exp = tl.exp(g.to(tl.float32))
+            vector = tl.where(t_mask & d_mask, q.to(tl.float32) * g_exp, 0.0)
+            vector_2 = tl.where(t_mask & d_mask, k.to(tl.float32) * g_exp, 0.0)
+            scale_term = entering * vector * scale_3 + entering_2 * vector_2 * scale_4
+            terms = scale_term * from_start
+            scaled_keys_2 = kl.with_range(vector * scale_3 * late, T)
+            scaled_keys_3 = kl.with_range(vector_2 * scale_4 * late, T)
+            ending = weighted * scaled_keys_2 + weighted_2 * scaled_keys_3
+            product = kl.add_rows(ones_2, terms, product - ending)
+            entering_3 = kl.wgmma_now(values_slot[0], checkpoints_slot[1], None, LAYOUT)
+            weighted = kl.wgmma_now(scores_3, scaled_keys_2, None, LAYOUT)
+            weighted_2 = kl.wgmma_now(scores_4, scaled_keys_3, None, LAYOUT)
+            read_3 = entering_3 * to_end + weighted * early + weighted_2 * early
+            ones_3 = kl.triangle(logs, 1, False, tl.bfloat16)
+            entering_times_scale = entering_3 * k * scale_2
+            terms = entering_times_scale * to_end + (weighted * scaled_keys + weighted_2 * scaled_keys - ending)
+            product = kl.add_rows(ones_3, terms, product)
+        else:
+            entering = kl.wgmma_now(values_slot[1], checkpoints_slot[0], None, LAYOUT)
+            ones = kl.triangle(logs, 0, False, tl.float16)
+            late_2, early_2, from_start_2, to_end_2 = kl.split_decays(logs, size, False, ones, 1, False, T)
+            k = keys_slot[1].load(LAYOUT)
+            scaled_keys_4 = kl.with_range(k * scale_2 * early_2, T)
+            weighted_3 = kl.wgmma_now(kl.in_blocks(scores, size, 0), scaled_keys_4, None, LAYOUT)
+            read = entering * from_start_2 + weighted_3 * late_2
+            entering_2 = kl.wgmma_now(values_slot[2], checkpoints_slot[0], None, LAYOUT)
+            weighted_4 = kl.wgmma_now(kl.in_blocks(scores_2, size, 0), scaled_keys_4, None, LAYOUT)
+            read_2 = entering_2 * from_start_2 + weighted_4 * late_2
+            ones_2 = kl.triangle(logs, 1, True, tl.bfloat16)
+            q = keys_slot[2].load(LAYOUT)
+            g_exp = tl.exp(g.to(tl.float32))
+            vector = tl.where(t_mask & d_mask, q.to(tl.float32) * g_exp, 0.0)
+            vector_2 = tl.where(t_mask & d_mask, k.to(tl.float32) * g_exp, 0.0)
+            scale_term = entering * vector * scale_3 + entering_2 * vector_2 * scale_4
+            terms_2 = scale_term * from_start_2
+            scaled_keys_5 = kl.with_range(vector * scale_3 * late_2, T)
+            scaled_keys_6 = kl.with_range(vector_2 * scale_4 * late_2, T)
+            ending_2 = weighted_3 * scaled_keys_5 + weighted_4 * scaled_keys_6
+            product = kl.add_rows(ones_2, terms_2, product - ending_2)
+            entering_3 = kl.wgmma_now(values_slot[0], checkpoints_slot[1], None, LAYOUT)
+            weighted_3 = kl.wgmma_now(kl.in_blocks(scores_3, size, 0), scaled_keys_5, None, LAYOUT)
+            weighted_4 = kl.wgmma_now(kl.in_blocks(scores_4, size, 0), scaled_keys_6, None, LAYOUT)
+            read_3 = entering_3 * to_end_2 + weighted_3 * early_2 + weighted_4 * early_2
+            ones_3 = kl.triangle(logs, 1, False, tl.bfloat16)
+            entering_times_scale = entering_3 * k * scale_2
+            terms_2 = (
+                entering_times_scale * to_end_2 + (weighted_3 * scaled_keys_4 + weighted_4 * scaled_keys_4 - ending_2)
+            )
+            product = kl.add_rows(ones_3, terms_2, product)
+            half = size
+            while tl.condition(half < BLOCK_T, disable_licm=True):
+                decays = kl.decays_to_middle(logs, half, 1, False)
+                across = (
+                    kl.wgmma_now(kl.in_blocks(scores, half, half), kl.with_range(k * scale_2 * decays, T), None, LAYOUT)
+                    * decays
+                )
+                read += across
+                across_2 = (
+                    kl.wgmma_now(
+                        kl.in_blocks(scores_2, half, half), kl.with_range(k * scale_2 * decays, T), None, LAYOUT
+                    )
+                    * decays
+                )
+                read_2 += across_2
+                scores_wgmma_now = kl.wgmma_now(
+                    kl.in_blocks(scores_3, half, half), kl.with_range(vector * scale_3 * decays, T), None, LAYOUT
+                )
+                across_3 = (
+                    kl.wgmma_now(
+                        kl.in_blocks(scores_4, half, half), kl.with_range(vector_2 * scale_4 * decays, T),
+                        scores_wgmma_now, LAYOUT
+                    )
+                    * decays
+                )
+                read_3 += across_3
+                across_term = across_3 * (k * scale_2) + across * (vector * scale_3) + across_2 * (vector_2 * scale_4)
+                product = kl.add_around(product, across_term, half)
+                half *= 2
+        product *= tl.exp2(logs * -1)
+        q = keys_slot[2].load(LAYOUT)
+        k = keys_slot[1].load(LAYOUT)
+        if HAS_DG:
+            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+            dg_ptrs = dg_ptr + t * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
+            product_plus_read = product + read * (scale * t6) * q.to(tl.float32)
+            product_plus_read += read_2 * (beta * t3 * -1.0) * k.to(tl.float32)
+            g_exp = tl.exp(g.to(tl.float32))
+            tl.store(dg_ptrs, product_plus_read * g_exp, t_mask & d_mask)
+        if HAS_DG:
+            product_plus_read = product + read * (scale * t6) * q.to(tl.float32)
+            product_plus_read += read_2 * (beta * t3 * -1.0) * k.to(tl.float32)
+            probe += tl.sum(tl.where(t_mask & d_mask, product_plus_read, 0.0), 1, keep_dims=True)
+
+        # let t9 = sum(e: do[t, h, e] * s[b, t, h, d, e])
+        g_exp = tl.exp(g.to(tl.float32))
+        t9 = read * g_exp + total_5 * (t3 * beta) * k.to(tl.float32)
+        t9_2_ptrs = t9_2_ptr + t * t9_2_stride_0 + h * t9_2_stride_1 + d * t9_2_stride_2
+        tl.store(t9_2_ptrs, t9.to(T_OR_F32), t_mask & d_mask)
+        probe += tl.sum(tl.where(t_mask & d_mask, t9, 0.0), 1, keep_dims=True)
+
+        # let dkey = sum(e: t11)
+        dkey = read_3 * beta + total_6 * (scale * t6 * beta) * q.to(tl.float32)
+        dkey += read_2 * (beta * -1.0) * g_exp
+        dkey_2_ptrs = dkey_2_ptr + t * dkey_2_stride_0 + h * dkey_2_stride_1 + d * dkey_2_stride_2
+        tl.store(dkey_2_ptrs, dkey.to(T_OR_F32), t_mask & d_mask)
+        probe += tl.sum(tl.where(t_mask & d_mask, dkey, 0.0), 1, keep_dims=True)
+
+        # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+        total = tl.sum(tl.where(d_mask, t9 * q.to(tl.float32), 0.0), 1, keep_dims=True)
+        total_7 += total
+
+        # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+        total = tl.sum(tl.where(d_mask, dkey * k.to(tl.float32), 0.0), 1, keep_dims=True)
+        total_8 += total
+        if SLOTS < BLOCK_D // BLOCK_D_2 and block + SLOTS < BLOCK_D // BLOCK_D_2:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            hopper.release(checkpoints, block)
+            g_at = kl.clipped_rows(
+                g_desc, h * g_stride_1, g_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            k_at = kl.clipped_rows(
+                k_desc, h * k_stride_1, k_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            q_at = kl.clipped_rows(
+                q_desc, h * q_stride_1, q_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (g_desc, k_desc, q_desc), (g_at, k_at, q_at))
+            hopper.tma_load(
+                checkpoints, block + SLOTS, (s_checkpoints_2_desc, ds_checkpoints_desc),
+                ((tile, 0, (block + SLOTS) * BLOCK), (tile, 0, (block + SLOTS) * BLOCK))
+            )
+    if HAS_DBETA:
+        # dbeta[t, h] = sum(e: dchange * t4)
+        tl.store(dbeta_ptr + t * dbeta_stride_0 + h * dbeta_stride_1, total_4.to(U), t_mask)
+    tl.store(readout_3_ptr + t * readout_3_stride_0 + h * readout_3_stride_1, total_7, t_mask)
+    probe += tl.sum(tl.where(t_mask, total_7, 0.0), 1, keep_dims=True)
+    tl.store(readout_4_ptr + t * readout_4_stride_0 + h * readout_4_stride_1, total_8, t_mask)
+    probe += tl.sum(tl.where(t_mask, total_8, 0.0), 1, keep_dims=True)
+    is_redone_3_index = cu // tile_t + b + chunk
+
+    # A dot spreads NaN and infinity to steps that never see them, so a later launch redoes such a chunk.
+    is_redone_3_ptrs = is_redone_3_ptr + is_redone_3_index * is_redone_3_stride_0 + h * is_redone_3_stride_1
+    is_redone_3_mask = is_redone_3_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    is_redone_3_mask &= tile_t != 0
+    tl.store(is_redone_3_ptrs, kl.has_nonfinite(probe).to(tl.int32), is_redone_3_mask)
+    hopper.close_ring(values)
+    hopper.close_ring(keys)
+    hopper.close_ring(checkpoints)
+
+
+@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def kimi_delta_attention_backward_checkpointed_chunks_redo(
+    do_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dg_ptr, dbeta_ptr, is_redone_3_ptr, s_checkpoints_2_ptr,
+    ds_checkpoints_ptr, t4_ptr, dchange_ptr, t9_2_ptr, readout_3_ptr, dkey_2_ptr, readout_4_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    dbeta_stride_0, dbeta_stride_1, is_redone_3_stride_0, is_redone_3_stride_1,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    t4_stride_0, t4_stride_1, t4_stride_2,
+    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    t9_2_stride_0, t9_2_stride_1, t9_2_stride_2,
+    readout_3_stride_0, readout_3_stride_1,
+    dkey_2_stride_0, dkey_2_stride_1, dkey_2_stride_2,
+    readout_4_stride_0, readout_4_stride_1,
+    h_tiles, D, E, tile_t, checkers, points, N, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr,
+    USED_E: tl.constexpr, HAS_DG: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr, BLOCK_T: tl.constexpr,
+    normalise: tl.constexpr, T_OR_F32: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dg, dbeta, t9_2, readout_3,
+    dkey_2, readout_4."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                in_range, "kimi_delta_attention_backward: 'cu' must start at 0, never decrease and end at or below N"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // h_tiles
+    h = pid % h_tiles
+    d = tl.arange(0, BLOCK_D).to(INT)[:, None]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N):
+            if HAS_DG:
+                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                dg_ptrs = dg_ptr + row * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
+                tl.store(dg_ptrs, tl.cast(0.0, tl.float32), d_mask)
+            if HAS_DBETA:
+                # dbeta[t, h] = sum(e: dchange * t4)
+                dbeta_ptrs = dbeta_ptr + row * dbeta_stride_0 + h * dbeta_stride_1
+                tl.store(tl.broadcast_to(dbeta_ptrs, (1, 1)), tl.cast(0.0, tl.float32).to(U))
+        return
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    is_redone_3_index_2 = cu // tile_t + b + tl.cast(0, tl.int32)
+    is_redone_3_ptrs_2 = is_redone_3_ptr + is_redone_3_index_2 * is_redone_3_stride_0 + h * is_redone_3_stride_1
+    if kl.are_all_zero(is_redone_3_ptrs_2, is_redone_3_stride_0, tiles):
+        return
+    dchange_offset = e * dchange_stride_2
+    for chunk in range(0, tiles):
+        is_redone_3_index = cu // tile_t + b + chunk
+        is_redone_3_ptrs = is_redone_3_ptr + is_redone_3_index * is_redone_3_stride_0 + h * is_redone_3_stride_1
+        is_redone_3_index_test = is_redone_3_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        is_redone_3 = tl.load(is_redone_3_ptrs, is_redone_3_index_test & (tile_t != 0), other=0).to(INT)
+        if is_redone_3 > 0:
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + is_redone_3_index * s_checkpoints_2_stride_0 + h * s_checkpoints_2_stride_1
+                + e * s_checkpoints_2_stride_2 + d * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_mask = d_mask & e_mask & is_redone_3_index_test & (tile_t != 0)
+            s_checkpoints_2 = tl.load(s_checkpoints_2_ptrs, s_checkpoints_2_mask).to(tl.float32)
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + is_redone_3_index * ds_checkpoints_stride_0 + h * ds_checkpoints_stride_1
+                + e * ds_checkpoints_stride_2 + d * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_mask = d_mask & e_mask & is_redone_3_index_test & (tile_t != 0)
+            ds_checkpoints = tl.load(ds_checkpoints_ptrs, ds_checkpoints_mask).to(tl.float32)
+            for t_4 in range(first, end):
+                t_2 = t_4.to(INT)
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s = s_checkpoints_2
+
+                # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+                ds = ds_checkpoints
+                for t_3 in range(first, t_2):
+                    t = t_3.to(INT)
+
+                    # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                    g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                    # let key = k[t, h, d] * t3
+                    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                    k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                    # let change = beta[t, h] * t4
+                    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+                    t4_ptrs = t4_ptr + t * t4_stride_0 + h * t4_stride_1 + e * t4_stride_2
+                    t4 = tl.load(t4_ptrs, e_mask).to(tl.float32)
+
+                    # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                    old = tl.exp(g) * s
+
+                    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                    total = tl.sum(tl.where(d_mask, k * k, 0.0), 0, keep_dims=True)
+                    t2 = tl.rsqrt(total + 1e-06)
+
+                    # let key = k[t, h, d] * t3
+                    key = k * t2 if normalise else k
+
+                    # let change = beta[t, h] * t4
+                    change = beta * t4
+
+                    # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                    s_next = old + key * change
+                    s = s_next
+                for step in range(t_2 + 1, end):
+                    t = (end - 1 - (step - (t_2 + 1))).to(INT)
+
+                    # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                    do_ptrs = do_ptr + t * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                    do = tl.load(do_ptrs, e_mask).to(tl.float32)
+
+                    # let query = q[t, h, d] * t6
+                    q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                    q = tl.load(q_ptrs, d_mask).to(tl.float32)
+                    dchange_ptrs = dchange_ptr + t * dchange_stride_0 + h * dchange_stride_1 + dchange_offset
+                    dchange = tl.load(dchange_ptrs, e_mask).to(tl.float32)
+
+                    # let change = beta[t, h] * t4
+                    beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+
+                    # let key = k[t, h, d] * t3
+                    k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                    k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                    # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                    g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+                    total = tl.sum(tl.where(d_mask, q * q, 0.0), 0, keep_dims=True)
+                    t5 = tl.rsqrt(total + 1e-06)
+
+                    # let query = q[t, h, d] * t6
+                    query = q * t5 if normalise else q
+
+                    # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                    t7 = ds + do * scale * query
+
+                    # let t8 = dchange * beta[t, h]
+                    t8 = dchange * beta
+
+                    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                    total = tl.sum(tl.where(d_mask, k * k, 0.0), 0, keep_dims=True)
+                    t2 = tl.rsqrt(total + 1e-06)
+
+                    # let key = k[t, h, d] * t3
+                    key = k * t2 if normalise else k
+
+                    # let dold = t7 - t8 * key
+                    dold = t7 - t8 * key
+
+                    # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+                    ds_next = dold * tl.exp(g)
+                    ds = ds_next
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                g = tl.load(g_ptr + t_2 * g_stride_0 + h * g_stride_1 + d * g_stride_2, d_mask)
+
+                # let key = k[t, h, d] * t3
+                k_ptrs = k_ptr + t_2 * k_stride_0 + h * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let change = beta[t, h] * t4
+                beta = tl.load(beta_ptr + t_2 * beta_stride_0 + h * beta_stride_1).to(tl.float32)
+                t4_ptrs = t4_ptr + t_2 * t4_stride_0 + h * t4_stride_1 + e * t4_stride_2
+                t4 = tl.load(t4_ptrs, e_mask).to(tl.float32)
+
+                # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                do_ptrs = do_ptr + t_2 * do_stride_0 + h * do_stride_1 + e * do_stride_2
+                do = tl.load(do_ptrs, e_mask).to(tl.float32)
+
+                # let query = q[t, h, d] * t6
+                q_ptrs = q_ptr + t_2 * q_stride_0 + h * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+                dchange_ptrs = dchange_ptr + t_2 * dchange_stride_0 + h * dchange_stride_1 + dchange_offset
+                dchange = tl.load(dchange_ptrs, e_mask).to(tl.float32)
+
+                # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+                old = tl.exp(g) * s
+
+                # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, k * k, 0.0), 0, keep_dims=True)
+                t2 = tl.rsqrt(total + 1e-06)
+
+                # let key = k[t, h, d] * t3
+                key = k * t2 if normalise else k
+
+                # let change = beta[t, h] * t4
+                change = beta * t4
+
+                # state s[b, t, h, d, e] = old + key * change from first[b, h, d, e] ?? 0.0
+                s_next = old + key * change
+
+                # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+                total = tl.sum(tl.where(d_mask, q * q, 0.0), 0, keep_dims=True)
+                t5 = tl.rsqrt(total + 1e-06)
+
+                # let query = q[t, h, d] * t6
+                query = q * t5 if normalise else q
+
+                # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+                t7 = ds + do * scale * query
+
+                # let t8 = dchange * beta[t, h]
+                t8 = dchange * beta
+
+                # let dold = t7 - t8 * key
+                dold = t7 - t8 * key
+
+                # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                total = tl.sum(tl.where(e_mask, dold * s, 0.0), 1, keep_dims=True)
+
+                # dbeta[t, h] = sum(e: dchange * t4)
+                total_2 = tl.sum(tl.where(e_mask, dchange * t4, 0.0), 1, keep_dims=True)
+
+                # let t9 = sum(e: do[t, h, e] * s[b, t, h, d, e])
+                t9 = tl.sum(tl.where(e_mask, do * s_next, 0.0), 1, keep_dims=True)
+
+                # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+                total_3 = tl.sum(tl.where(d_mask, t9 * q, 0.0), 0, keep_dims=True)
+
+                # let t11 = beta[t, h] * (t7 * t4 - dchange * exp(g[t, h, d]) * s[b, t - 1, h, d, e])
+                t11 = beta * (t7 * t4 - dchange * tl.exp(g) * s)
+
+                # let dkey = sum(e: t11)
+                dkey = tl.sum(tl.where(e_mask, t11, 0.0), 1, keep_dims=True)
+
+                # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+                total_4 = tl.sum(tl.where(d_mask, dkey * k, 0.0), 0, keep_dims=True)
+                if HAS_DG:
+                    # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+                    dg_ptrs = dg_ptr + t_2 * dg_stride_0 + h * dg_stride_1 + d * dg_stride_2
+                    tl.store(dg_ptrs, total * tl.exp(g), d_mask)
+                if HAS_DBETA:
+                    # dbeta[t, h] = sum(e: dchange * t4)
+                    dbeta_ptrs = dbeta_ptr + t_2 * dbeta_stride_0 + h * dbeta_stride_1
+                    tl.store(tl.broadcast_to(dbeta_ptrs, (1, 1)), total_2.to(U))
+                t9_2_ptrs = t9_2_ptr + t_2 * t9_2_stride_0 + h * t9_2_stride_1 + d * t9_2_stride_2
+                tl.store(t9_2_ptrs, t9.to(T_OR_F32), d_mask)
+                readout_3_ptrs = readout_3_ptr + t_2 * readout_3_stride_0 + h * readout_3_stride_1
+                tl.store(tl.broadcast_to(readout_3_ptrs, (1, 1)), total_3)
+                dkey_2_ptrs = dkey_2_ptr + t_2 * dkey_2_stride_0 + h * dkey_2_stride_1 + d * dkey_2_stride_2
+                tl.store(dkey_2_ptrs, dkey.to(T_OR_F32), d_mask)
+                readout_4_ptrs = readout_4_ptr + t_2 * readout_4_stride_0 + h * readout_4_stride_1
+                tl.store(tl.broadcast_to(readout_4_ptrs, (1, 1)), total_4)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def kimi_delta_attention_backward_dq_tokens_row(
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, t9_2_ptr, readout_3_ptr, dkey_2_ptr, readout_4_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    t9_2_stride_0, t9_2_stride_1, t9_2_stride_2,
+    readout_3_stride_0, readout_3_stride_1,
+    dkey_2_stride_0, dkey_2_stride_1, dkey_2_stride_2,
+    readout_4_stride_0, readout_4_stride_1,
+    h_tiles, H, D, N, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, PEEL: tl.constexpr, OVERLAP: tl.constexpr,
+    D_SECTORS: tl.constexpr, ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr,
+    normalise: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and hold each in registers. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // h_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+    t_mask = t < N
+    pid_h = pid % h_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = h < H
+    d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+    mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    t9_2_offset = t * t9_2_stride_0 + h * t9_2_stride_1
+    d_shift = t9_2_offset % PEEL
+    d_mask, d_tile = kl.peel(mask, 0, d, d_shift, kl.multiple_of(D, ALIGN), PEEL)
+    if OVERLAP == "prefetch":
+        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_h == 0))
+        q_offset = t * q_stride_0 + h * q_stride_1
+        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+        q_ptrs = q_ptr + kl.multiple_of(q_offset, ALIGN) + d_sector * q_stride_2
+        kl.prefetch(q_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        k_offset = t * k_stride_0 + h * k_stride_1
+        k_ptrs = k_ptr + kl.multiple_of(k_offset, ALIGN) + d_sector * k_stride_2
+        kl.prefetch(k_ptrs, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    t9_2_ptrs = t9_2_ptr + kl.multiple_of(t9_2_offset, ROW_ALIGN) + d * t9_2_stride_2
+    t9_2 = kl.load_row(t9_2_ptrs, t_mask & h_mask & (t < cu), d_tile, "").to(tl.float32)
+
+    # let query = q[t, h, d] * t6
+    q_offset = t * q_stride_0 + h * q_stride_1
+    q_ptrs = q_ptr + kl.multiple_of(q_offset, ROW_ALIGN) + d * q_stride_2
+    q = kl.load_row(q_ptrs, t_mask & h_mask & (t < cu), d_tile, EVICT).to(tl.float32)
+    readout_3_ptrs = readout_3_ptr + t * readout_3_stride_0 + h * readout_3_stride_1
+    readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask & (t < cu))
+    dkey_2_ptrs = (
+        dkey_2_ptr + kl.multiple_of(t * dkey_2_stride_0 + h * dkey_2_stride_1, ROW_ALIGN) + d * dkey_2_stride_2
+    )
+    dkey_2 = kl.load_row(dkey_2_ptrs, t_mask & h_mask & (t < cu), d_tile, "").to(tl.float32)
+
+    # let key = k[t, h, d] * t3
+    k_offset = t * k_stride_0 + h * k_stride_1
+    k_ptrs = k_ptr + kl.multiple_of(k_offset, ROW_ALIGN) + d * k_stride_2
+    k = kl.load_row(k_ptrs, t_mask & h_mask & (t < cu), d_tile, EVICT).to(tl.float32)
+    readout_4_ptrs = readout_4_ptr + t * readout_4_stride_0 + h * readout_4_stride_1
+    readout_4 = tl.load(readout_4_ptrs, t_mask & h_mask & (t < cu))
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 2)
+
+    # let dquery = t9 * scale
+    dquery = t9_2 * scale
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    t5 = tl.rsqrt(total + 1e-06)
+
+    # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+    t10 = 0.5 * (readout_3 * scale) * t5 * t5 * t5 * (2.0 * q)
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    t2 = tl.rsqrt(total_2 + 1e-06)
+    if HAS_DQ:
+        # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+        dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ROW_ALIGN) + d * dq_stride_2
+        dq = (dquery * t5 if normalise else dquery) + -t10 if normalise else dquery
+        dq_out = tl.where(t < cu, dq, 0.0).to(T)
+        kl.store_row(dq_ptrs, dq_out, t_mask & h_mask, d_tile, EVICT_STORES)
+    if HAS_DK:
+        # dk[t, h, d] = dkey * t3 + t12
+        dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ROW_ALIGN) + d * dk_stride_2
+        if normalise:
+            dk = (dkey_2 * t2 if normalise else dkey_2) + -(0.5 * readout_4 * t2 * t2 * t2 * (2.0 * k))
+        else:
+            dk = dkey_2
+        dk_out = tl.where(t < cu, dk, 0.0).to(T)
+        kl.store_row(dk_ptrs, dk_out, t_mask & h_mask, d_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def kimi_delta_attention_backward_dq_tokens(
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, t9_2_ptr, readout_3_ptr, dkey_2_ptr, readout_4_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    t9_2_stride_0, t9_2_stride_1, t9_2_stride_2,
+    readout_3_stride_0, readout_3_stride_1,
+    dkey_2_stride_0, dkey_2_stride_1, dkey_2_stride_2,
+    readout_4_stride_0, readout_4_stride_1,
+    h_tiles, H, D, N, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr,
+    D_SECTORS: tl.constexpr, BLOCK_D: tl.constexpr, PEEL: tl.constexpr, STAGES: tl.constexpr, EVEN_D: tl.constexpr,
+    ROW_ALIGN: tl.constexpr, EVICT: tl.constexpr, HAS_DQ: tl.constexpr, normalise: tl.constexpr, T: tl.constexpr,
+    EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+):
+    """Programs share out the rows of all segments. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // h_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+    t_mask = t < N
+    pid_h = pid % h_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = h < H
+    if OVERLAP == "prefetch":
+        q_offset = t * q_stride_0 + h * q_stride_1
+        d_sector = tl.arange(0, D_SECTORS).to(INT)[None, None, :] * 16
+        q_ptrs_2 = q_ptr + kl.multiple_of(q_offset, ALIGN) + d_sector * q_stride_2
+        kl.prefetch(q_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+        k_offset = t * k_stride_0 + h * k_stride_1
+        k_ptrs_2 = k_ptr + kl.multiple_of(k_offset, ALIGN) + d_sector * k_stride_2
+        kl.prefetch(k_ptrs_2, t_mask & h_mask & (d_sector < kl.multiple_of(D, ALIGN)))
+    kl.pdl_wait(OVERLAP)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
+    d_lanes = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+    t9_2_offset = t * t9_2_stride_0 + h * t9_2_stride_1
+    d_shift = t9_2_offset % PEEL
+    q_offset = t * q_stride_0 + h * q_stride_1
+    t_multiple_of = kl.multiple_of(q_offset, ROW_ALIGN)
+    q_offset = d_lanes * q_stride_2
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    q_mask = t_mask & h_mask & (t < cu)
+    k_offset = t * k_stride_0 + h * k_stride_1
+    t_multiple_of_2 = kl.multiple_of(k_offset, ROW_ALIGN)
+    k_offset = d_lanes * k_stride_2
+    k_mask = t_mask & h_mask & (t < cu)
+    for d_start in tl.range(0, kl.multiple_of(D, ALIGN) + (PEEL - 1), BLOCK_D, num_stages=STAGES):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+        d_test = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+        d_mask, d_tile = kl.peel(d_test, d_start, d_lanes, d_shift, kl.multiple_of(D, ALIGN), PEEL)
+
+        # let query = q[t, h, d] * t6
+        q_ptrs = q_ptr + (t_multiple_of + d_start * q_stride_2) + q_offset
+        q = kl.load_row(q_ptrs, q_mask, d_tile, "").to(tl.float32)
+
+        # let key = k[t, h, d] * t3
+        k_ptrs = k_ptr + (t_multiple_of_2 + d_start * k_stride_2) + k_offset
+        k = kl.load_row(k_ptrs, k_mask, d_tile, "").to(tl.float32)
+
+        # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+        total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+        # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+        total_acc_2 = tl.where(d_mask, total_acc_2 + k * k, total_acc_2)
+    total = tl.sum(total_acc, 2, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+    readout_3_ptrs = readout_3_ptr + t * readout_3_stride_0 + h * readout_3_stride_1
+    readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask & (t < cu))
+    readout_4_ptrs = readout_4_ptr + t * readout_4_stride_0 + h * readout_4_stride_1
+    readout_4 = tl.load(readout_4_ptrs, t_mask & h_mask & (t < cu))
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    t5 = tl.rsqrt(total + 1e-06)
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    t2 = tl.rsqrt(total_2 + 1e-06)
+    for d_start in tl.range(0, kl.multiple_of(D, ALIGN) + (PEEL - 1), BLOCK_D, num_stages=STAGES):
+        t9_2_ptrs = (
+            t9_2_ptr + (kl.multiple_of(t9_2_offset, ROW_ALIGN) + d_start * t9_2_stride_2) + d_lanes * t9_2_stride_2
+        )
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+        d_test = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+        _, d_tile = kl.peel(d_test, d_start, d_lanes, d_shift, kl.multiple_of(D, ALIGN), PEEL)
+        t9_2 = kl.load_row(t9_2_ptrs, t_mask & h_mask & (t < cu), d_tile, "").to(tl.float32)
+
+        # let query = q[t, h, d] * t6
+        q_ptrs = q_ptr + (t_multiple_of + d_start * q_stride_2) + q_offset
+        q = kl.load_row(q_ptrs, q_mask, d_tile, EVICT).to(tl.float32)
+        dkey_2_ptrs = (
+            dkey_2_ptr
+            + (kl.multiple_of(t * dkey_2_stride_0 + h * dkey_2_stride_1, ROW_ALIGN) + d_start * dkey_2_stride_2)
+            + d_lanes * dkey_2_stride_2
+        )
+        dkey_2 = kl.load_row(dkey_2_ptrs, t_mask & h_mask & (t < cu), d_tile, "").to(tl.float32)
+
+        # let key = k[t, h, d] * t3
+        k_ptrs = k_ptr + (t_multiple_of_2 + d_start * k_stride_2) + k_offset
+        k = kl.load_row(k_ptrs, k_mask, d_tile, EVICT).to(tl.float32)
+
+        # let dquery = t9 * scale
+        dquery = t9_2 * scale
+
+        # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+        t10 = 0.5 * (readout_3 * scale) * t5 * t5 * t5 * (2.0 * q)
+        if HAS_DQ:
+            # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+            dq_ptrs = (
+                dq_ptr + (kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ROW_ALIGN) + d_start * dq_stride_2)
+                + d_lanes * dq_stride_2
+            )
+            dq = (dquery * t5 if normalise else dquery) + -t10 if normalise else dquery
+            dq_out = tl.where(t < cu, dq, 0.0).to(T)
+            kl.store_row(dq_ptrs, dq_out, t_mask & h_mask, d_tile, EVICT_STORES)
+        if HAS_DK:
+            # dk[t, h, d] = dkey * t3 + t12
+            dk_ptrs = (
+                dk_ptr + (kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ROW_ALIGN) + d_start * dk_stride_2)
+                + d_lanes * dk_stride_2
+            )
+            if normalise:
+                dk = (dkey_2 * t2 if normalise else dkey_2) + -(0.5 * readout_4 * t2 * t2 * t2 * (2.0 * k))
+            else:
+                dk = dkey_2
+            dk_out = tl.where(t < cu, dk, 0.0).to(T)
+            kl.store_row(dk_ptrs, dk_out, t_mask & h_mask, d_tile, EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def kimi_delta_attention_backward_dq_row(
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, t9_2_ptr, readout_3_ptr, dkey_2_ptr, readout_4_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    t9_2_stride_0, t9_2_stride_1, t9_2_stride_2,
+    readout_3_stride_0, readout_3_stride_1,
+    dkey_2_stride_0, dkey_2_stride_1, dkey_2_stride_2,
+    readout_4_stride_0, readout_4_stride_1,
+    t_part_tiles, b_tiles, H, D, B, N, split_t,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr,
+    EVICT: tl.constexpr, normalise: tl.constexpr,
+):
+    """Each row is read once and held in registers. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // t_part_tiles // b_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = h < H
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    d = tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+    d_mask = ((d < kl.multiple_of(D, ALIGN)) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < t_hi
+            if HAS_DQ:
+                # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                tl.store(
+                    dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+            if HAS_DK:
+                # dk[t, h, d] = dkey * t3 + t12
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                tl.store(
+                    dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES
+                )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+    for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+        t_mask = t < t_hi
+        t9_2_ptrs = t9_2_ptr + kl.multiple_of(t * t9_2_stride_0 + h * t9_2_stride_1, ALIGN) + d * t9_2_stride_2
+        t9_2 = tl.load(t9_2_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
+
+        # let query = q[t, h, d] * t6
+        q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
+        q = tl.load(q_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+        readout_3_ptrs = readout_3_ptr + t * readout_3_stride_0 + h * readout_3_stride_1
+        readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask)
+        dkey_2_ptrs = (
+            dkey_2_ptr + kl.multiple_of(t * dkey_2_stride_0 + h * dkey_2_stride_1, ALIGN) + d * dkey_2_stride_2
+        )
+        dkey_2 = tl.load(dkey_2_ptrs, t_mask & h_mask & d_mask).to(tl.float32)
+
+        # let key = k[t, h, d] * t3
+        k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d * k_stride_2
+        k = tl.load(k_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+        readout_4_ptrs = readout_4_ptr + t * readout_4_stride_0 + h * readout_4_stride_1
+        readout_4 = tl.load(readout_4_ptrs, t_mask & h_mask)
+
+        # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+        total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 2)
+
+        # let dquery = t9 * scale
+        dquery = t9_2 * scale
+
+        # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+        t5 = tl.rsqrt(total + 1e-06)
+
+        # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+        t10 = 0.5 * (readout_3 * scale) * t5 * t5 * t5 * (2.0 * q)
+
+        # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+        t2 = tl.rsqrt(total_2 + 1e-06)
+        if HAS_DQ:
+            # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+            dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN) + d * dq_stride_2
+            dq = (dquery * t5 if normalise else dquery) + -t10
+            dq_out = tl.where(b < B, dq if normalise else dquery, 0.0).to(T)
+            tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
+        if HAS_DK:
+            # dk[t, h, d] = dkey * t3 + t12
+            dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN) + d * dk_stride_2
+            dk = (dkey_2 * t2 if normalise else dkey_2) + -(0.5 * readout_4 * t2 * t2 * t2 * (2.0 * k))
+            dk_out = tl.where(b < B, dk if normalise else dkey_2, 0.0).to(T)
+            tl.store(dk_ptrs, dk_out, t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N", "split_t"])
+def kimi_delta_attention_backward_dq_looped(
+    q_ptr, k_ptr, cu_ptr, dq_ptr, dk_ptr, t9_2_ptr, readout_3_ptr, dkey_2_ptr, readout_4_ptr,
+    scale: tl.float32,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    t9_2_stride_0, t9_2_stride_1, t9_2_stride_2,
+    readout_3_stride_0, readout_3_stride_1,
+    dkey_2_stride_0, dkey_2_stride_1, dkey_2_stride_2,
+    readout_4_stride_0, readout_4_stride_1,
+    t_part_tiles, b_tiles, H, D, B, N, split_t,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, ALIGN: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DQ: tl.constexpr, ALIGN_2: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DK: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr,
+):
+    """Each program loops along its rows. Writes dq, dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_h = pid // t_part_tiles // b_tiles
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = h < H
+    b = pid // t_part_tiles % b_tiles
+    t_part = pid % t_part_tiles
+    kl.pdl_wait(OVERLAP)
+
+    # No point of this tile is in the domain.
+    if ~(b < B):
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next_index = b + 1
+        cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+        cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+        t_hi = tl.where(b < B, cu_next, N)
+        t_first = cu + t_part * BLOCK_T
+        for d_start in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+            d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+            for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
+                t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+                t_mask = t < t_hi
+                if HAS_DQ:
+                    # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+                    dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN_2) + d * dq_stride_2
+                    tl.store(
+                        dq_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES
+                    )
+                if HAS_DK:
+                    # dk[t, h, d] = dkey * t3 + t12
+                    dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN_2) + d * dk_stride_2
+                    tl.store(
+                        dk_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & h_mask & d_mask, eviction_policy=EVICT_STORES
+                    )
+        return
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next_index = b + 1
+    cu_next_ptrs = cu_ptr + cu_next_index * cu_stride_0
+    cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
+    t_hi = tl.where(b < B, cu_next, N)
+    t_first = cu + t_part * BLOCK_T
+    for d_start_2 in range(0, kl.multiple_of(D, ALIGN), BLOCK_D):
+        d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+        d_mask_2 = (d_2 < kl.multiple_of(D, ALIGN)) | EVEN_D
+        for t_start in range(t_first, t_hi, split_t * BLOCK_T):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = t < t_hi
+            t9_2_ptrs = t9_2_ptr + kl.multiple_of(t * t9_2_stride_0 + h * t9_2_stride_1, ALIGN) + d_2 * t9_2_stride_2
+            t9_2 = tl.load(t9_2_ptrs, t_mask & h_mask & d_mask_2).to(tl.float32)
+            readout_3_ptrs = readout_3_ptr + t * readout_3_stride_0 + h * readout_3_stride_1
+            readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask)
+
+            # let query = q[t, h, d] * t6
+            q_ptrs_2 = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d_2 * q_stride_2
+            q_2 = tl.load(q_ptrs_2, t_mask & h_mask & d_mask_2, eviction_policy=EVICT).to(tl.float32)
+            dkey_2_ptrs = (
+                dkey_2_ptr + kl.multiple_of(t * dkey_2_stride_0 + h * dkey_2_stride_1, ALIGN) + d_2 * dkey_2_stride_2
+            )
+            dkey_2 = tl.load(dkey_2_ptrs, t_mask & h_mask & d_mask_2).to(tl.float32)
+            readout_4_ptrs = readout_4_ptr + t * readout_4_stride_0 + h * readout_4_stride_1
+            readout_4 = tl.load(readout_4_ptrs, t_mask & h_mask)
+
+            # let key = k[t, h, d] * t3
+            k_ptrs_2 = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d_2 * k_stride_2
+            k_2 = tl.load(k_ptrs_2, t_mask & h_mask & d_mask_2, eviction_policy=EVICT).to(tl.float32)
+            total_acc = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
+            total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D), tl.float32)
+            for d_start in tl.range(0, kl.multiple_of(D, ALIGN), BLOCK_D, num_stages=STAGES):
+                d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :]
+                d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+
+                # let query = q[t, h, d] * t6
+                q_ptrs = q_ptr + kl.multiple_of(t * q_stride_0 + h * q_stride_1, ALIGN) + d * q_stride_2
+                q = tl.load(q_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+
+                # let key = k[t, h, d] * t3
+                k_ptrs = k_ptr + kl.multiple_of(t * k_stride_0 + h * k_stride_1, ALIGN) + d * k_stride_2
+                k = tl.load(k_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+
+                # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+                total_acc = tl.where(d_mask, total_acc + q * q, total_acc)
+
+                # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+                total_acc_2 = tl.where(d_mask, total_acc_2 + k * k, total_acc_2)
+            total = tl.sum(total_acc, 2, keep_dims=True)
+            total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+
+            # let dquery = t9 * scale
+            dquery = t9_2 * scale
+
+            # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+            t5 = tl.rsqrt(total + 1e-06)
+
+            # let t10 = 0.5 * (sum(d: t9 * q[t, h, d]) * scale) * t5 * t5 * t5 * (2.0 * q[t, h, d])
+            t10 = 0.5 * (readout_3 * scale) * t5 * t5 * t5 * (2.0 * q_2)
+
+            # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+            t2 = tl.rsqrt(total_2 + 1e-06)
+            if HAS_DQ:
+                # dq[t, h, d] = dquery * t6 + (-t10 if normalise else 0.0)
+                dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + h * dq_stride_1, ALIGN) + d_2 * dq_stride_2
+                dq = (dquery * t5 if normalise else dquery) + -t10
+                dq_out = tl.where(b < B, dq if normalise else dquery, 0.0).to(T)
+                tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
+            if HAS_DK:
+                # dk[t, h, d] = dkey * t3 + t12
+                dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + h * dk_stride_1, ALIGN) + d_2 * dk_stride_2
+                dk = (dkey_2 * t2 if normalise else dkey_2) + -(0.5 * readout_4 * t2 * t2 * t2 * (2.0 * k_2))
+                dk_out = tl.where(b < B, dk if normalise else dkey_2, 0.0).to(T)
+                tl.store(dk_ptrs, dk_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
 def kimi_delta_attention_backward_s_loop(
     k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, s_checkpoints_ptr,
     k_stride_0, k_stride_1, k_stride_2,
@@ -139,11 +4035,20 @@ def kimi_delta_attention_backward_s_loop(
 
         # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
         g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, h_mask & d_mask)
-        old = tl.exp(g) * s
 
         # let key = k[t, h, d] * t3
         k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
+
+        # let change = beta[t, h] * t4
+        beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, h_mask).to(tl.float32)
+
+        # let t4 = v[t, h, e] - sum(d: key * old)
+        v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+        v = tl.load(v_ptrs, h_mask & e_mask).to(tl.float32)
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        old = tl.exp(g) * s
 
         # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
         total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
@@ -152,12 +4057,7 @@ def kimi_delta_attention_backward_s_loop(
         # let key = k[t, h, d] * t3
         key = k * t2 if normalise else k
 
-        # let change = beta[t, h] * t4
-        beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, h_mask).to(tl.float32)
-
         # let t4 = v[t, h, e] - sum(d: key * old)
-        v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
-        v = tl.load(v_ptrs, h_mask & e_mask).to(tl.float32)
         total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
         t4 = v - total
 
@@ -562,11 +4462,20 @@ def kimi_delta_attention_backward_checkpointed_loop(
 
             # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
             g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, h_mask & d_mask)
-            old = tl.exp(g) * s
 
             # let key = k[t, h, d] * t3
             k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
             k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
+
+            # let change = beta[t, h] * t4
+            beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, h_mask).to(tl.float32)
+
+            # let t4 = v[t, h, e] - sum(d: key * old)
+            v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
+            v = tl.load(v_ptrs, h_mask & e_mask).to(tl.float32)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s
 
             # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
             total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
@@ -575,12 +4484,7 @@ def kimi_delta_attention_backward_checkpointed_loop(
             # let key = k[t, h, d] * t3
             key = k * t2 if normalise else k
 
-            # let change = beta[t, h] * t4
-            beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, h_mask).to(tl.float32)
-
             # let t4 = v[t, h, e] - sum(d: key * old)
-            v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
-            v = tl.load(v_ptrs, h_mask & e_mask).to(tl.float32)
             total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
             t4 = v - total
 
@@ -637,44 +4541,15 @@ def kimi_delta_attention_backward_checkpointed_loop(
             q_ptrs = q_ptr + t * q_stride_0 + h * q_stride_1 + d * q_stride_2
             q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
 
-            # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
-            total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
-            t5 = tl.rsqrt(total + 1e-06)
-
-            # let query = q[t, h, d] * t6
-            query = q * t5 if normalise else q
-
-            # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
-            t7 = ds + do * scale * query
-
             # let key = k[t, h, d] * t3
             k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
             k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
 
-            # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
-            total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
-            t2 = tl.rsqrt(total + 1e-06)
-
-            # let key = k[t, h, d] * t3
-            key = k * t2 if normalise else k
-
-            # let dchange = sum(d: t7 * key)
-            dchange = tl.sum(tl.where(d_mask, t7 * key, 0.0), 1, keep_dims=True)
-
             # let change = beta[t, h] * t4
             beta = tl.load(beta_ptr + t * beta_stride_0 + h * beta_stride_1, h_mask).to(tl.float32)
 
-            # let t8 = dchange * beta[t, h]
-            t8 = dchange * beta
-
-            # let dold = t7 - t8 * key
-            dold = t7 - t8 * key
-
             # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
             g = tl.load(g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2, h_mask & d_mask)
-
-            # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
-            ds_next = dold * tl.exp(g)
             s_chunk_index = (
                 t - cu
                 & (
@@ -689,8 +4564,6 @@ def kimi_delta_attention_backward_checkpointed_loop(
                 )
                 - 1
             )
-
-            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
             s_chunk_ptrs = (
                 s_chunk_ptr + s_chunk_index * s_chunk_stride_0 + b * s_chunk_stride_1 + s_chunk_offset
                 + s_chunk_offset_2 + s_chunk_offset_3
@@ -707,11 +4580,44 @@ def kimi_delta_attention_backward_checkpointed_loop(
                 )
             )
             s_chunk = tl.load(s_chunk_ptrs, h_mask & d_mask & e_mask & s_chunk_index_test)
-            old = tl.exp(g) * s_chunk
 
             # let t4 = v[t, h, e] - sum(d: key * old)
             v_ptrs = v_ptr + t * v_stride_0 + h * v_stride_1 + e * v_stride_2
             v = tl.load(v_ptrs, h_mask & e_mask).to(tl.float32)
+
+            # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+            total = tl.sum(tl.where(d_mask, q * q, 0.0), 1, keep_dims=True)
+            t5 = tl.rsqrt(total + 1e-06)
+
+            # let query = q[t, h, d] * t6
+            query = q * t5 if normalise else q
+
+            # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+            t7 = ds + do * scale * query
+
+            # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+            total = tl.sum(tl.where(d_mask, k * k, 0.0), 1, keep_dims=True)
+            t2 = tl.rsqrt(total + 1e-06)
+
+            # let key = k[t, h, d] * t3
+            key = k * t2 if normalise else k
+
+            # let dchange = sum(d: t7 * key)
+            dchange = tl.sum(tl.where(d_mask, t7 * key, 0.0), 1, keep_dims=True)
+
+            # let t8 = dchange * beta[t, h]
+            t8 = dchange * beta
+
+            # let dold = t7 - t8 * key
+            dold = t7 - t8 * key
+
+            # state ds[b, t, h, d, e] = dold * exp(g[t, h, d]) from dlast[b, h, d, e] ?? 0.0
+            ds_next = dold * tl.exp(g)
+
+            # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+            old = tl.exp(g) * s_chunk
+
+            # let t4 = v[t, h, e] - sum(d: key * old)
             total = tl.sum(tl.where(d_mask, key * old, 0.0), 1, keep_dims=True)
             t4 = v - total
 
@@ -1223,7 +5129,7 @@ def kimi_delta_attention_backward_dg_split_flat_2(
 
 @triton.jit(do_not_specialize=["B", "N"])
 def kimi_delta_attention_backward_s_copies_stepwise(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, dq_ptr, s_copies_ptr, s_steps_ptr, readout_3_ptr,
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, first_ptr, dq_ptr, s_copies_ptr, readout_5_ptr, s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -1234,13 +5140,13 @@ def kimi_delta_attention_backward_s_copies_stepwise(
     first_stride_0, first_stride_1, first_stride_2, first_stride_3,
     dq_stride_0, dq_stride_1, dq_stride_2,
     s_copies_stride_0, s_copies_stride_1, s_copies_stride_2, s_copies_stride_3, s_copies_stride_4,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    readout_3_stride_0, readout_3_stride_1, readout_3_stride_2,
     h_tiles, D, E, B, N,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
     BLOCK_D_2: tl.constexpr, BLOCK_E: tl.constexpr, HAS_FIRST: tl.constexpr, normalise: tl.constexpr,
 ):
-    """Each program steps through its sequences, with the state in scratch. Writes s_copies, s_steps, dq, readout_3."""
+    """Each program steps through its sequences, with the state in scratch. Writes s_copies, dq, readout_5, s_steps."""
     pid = tl.program_id(0).to(INT)
     b = pid // h_tiles
     h = pid % h_tiles
@@ -1289,26 +5195,6 @@ def kimi_delta_attention_backward_s_copies_stepwise(
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    for d_start_3 in range(0, D, BLOCK_D_2):
-        d = d_start_3 + tl.arange(0, BLOCK_D_2).to(INT)[:, None]
-        d_mask = d < D
-        for e_start in range(0, E, BLOCK_E):
-            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
-            e_mask = e < E
-            s_steps_next_ptrs = (
-                s_steps_ptr + (b + (cu - 1) + 1) * s_steps_stride_0 + h * s_steps_stride_1 + d * s_steps_stride_2
-                + e * s_steps_stride_3
-            )
-            s_copies_ptrs = (
-                s_copies_ptr + b * s_copies_stride_1 + h * s_copies_stride_2 + d * s_copies_stride_3
-                + e * s_copies_stride_4
-            )
-            tl.store(s_steps_next_ptrs, tl.load(s_copies_ptrs, d_mask & e_mask, other=0.0), d_mask & e_mask)
-
-    # The program's other threads read this, or overwrite what it read.
-    tl.debug_barrier()
-
-    # for b < B, t in cu[b]..cu[b + 1]:
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     for t_2 in range(cu, cu_next):
         total_acc_2 = tl.zeros((BLOCK_D_2, 1), tl.float32)
@@ -1521,8 +5407,8 @@ def kimi_delta_attention_backward_s_copies_stepwise(
                 # let t4 = v[t, h, e] - sum(d: key * old)
                 total_acc = tl.where(d_mask, total_acc + key * old, total_acc)
             total = tl.sum(total_acc, 0, keep_dims=True)
-            readout_3_ptrs = readout_3_ptr + t * readout_3_stride_0 + h * readout_3_stride_1 + e * readout_3_stride_2
-            tl.store(readout_3_ptrs, total, e_mask)
+            readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h * readout_5_stride_1 + e * readout_5_stride_2
+            tl.store(readout_5_ptrs, total, e_mask)
 
         # The program's other threads read this, or overwrite what it read.
         tl.debug_barrier()
@@ -1532,22 +5418,22 @@ def kimi_delta_attention_backward_s_copies_stepwise(
             for e_start in range(0, E, BLOCK_E):
                 e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, :]
                 e_mask = e < E
-                s_steps_next_ptrs = (
-                    s_steps_ptr + (b + t + 1) * s_steps_stride_0 + h * s_steps_stride_1 + d * s_steps_stride_2
+                s_steps_ptrs = (
+                    s_steps_ptr + t * s_steps_stride_0 + h * s_steps_stride_1 + d * s_steps_stride_2
                     + e * s_steps_stride_3
                 )
                 s_copies_ptrs = (
-                    s_copies_ptr + (t - cu + 1 & 1) * s_copies_stride_0 + b * s_copies_stride_1 + h * s_copies_stride_2
-                    + d * s_copies_stride_3 + e * s_copies_stride_4
+                    s_copies_ptr + (t - cu + 1 + 1 & 1) * s_copies_stride_0 + b * s_copies_stride_1
+                    + h * s_copies_stride_2 + d * s_copies_stride_3 + e * s_copies_stride_4
                 )
-                tl.store(s_steps_next_ptrs, tl.load(s_copies_ptrs, d_mask & e_mask, other=0.0), d_mask & e_mask)
+                tl.store(s_steps_ptrs, tl.load(s_copies_ptrs, d_mask & e_mask, other=0.0), d_mask & e_mask)
         tl.debug_barrier()
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
 def kimi_delta_attention_backward_stepwise(
     do_ptr, dlast_ptr, q_ptr, k_ptr, g_ptr, beta_ptr, cu_ptr, dv_ptr, dfirst_ptr, ds_copies_ptr, ds_steps_ptr,
-    dchange_ptr,
+    dchange_2_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
@@ -1559,12 +5445,12 @@ def kimi_delta_attention_backward_stepwise(
     dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
     ds_copies_stride_0, ds_copies_stride_1, ds_copies_stride_2, ds_copies_stride_3, ds_copies_stride_4,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
-    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     e_tiles, h_tiles, D, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_DV: tl.constexpr, T: tl.constexpr,
     BLOCK_D: tl.constexpr, HAS_DLAST: tl.constexpr, normalise: tl.constexpr, HAS_DFIRST: tl.constexpr,
 ):
-    """Each program steps through its sequences, with the state in scratch. Writes ds_copies, ds_steps, dv, dchange,
+    """Each program steps through its sequences, with the state in scratch. Writes ds_copies, dv, ds_steps, dchange_2,
     dfirst."""
     checker = tl.program_id(0).to(INT)
 
@@ -1624,25 +5510,8 @@ def kimi_delta_attention_backward_stepwise(
     tl.debug_barrier()
 
     # for b < B, t in cu[b]..cu[b + 1]:
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
-    for d_start_2 in range(0, D, BLOCK_D):
-        d = d_start_2 + tl.arange(0, BLOCK_D).to(INT)
-        d_mask = d < D
-        ds_steps_ptrs = (
-            ds_steps_ptr + (b + cu_next) * ds_steps_stride_0 + h * ds_steps_stride_1 + d * ds_steps_stride_2
-            + e * ds_steps_stride_3
-        )
-        ds_copies_ptrs = (
-            ds_copies_ptr + b * ds_copies_stride_1 + h * ds_copies_stride_2 + d * ds_copies_stride_3
-            + e * ds_copies_stride_4
-        )
-        tl.store(ds_steps_ptrs, tl.load(ds_copies_ptrs, d_mask, other=0.0), d_mask)
-
-    # The program's other threads read this, or overwrite what it read.
-    tl.debug_barrier()
-
-    # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     for step in range(cu, cu_next):
         total_acc = tl.zeros((BLOCK_D,), tl.float32)
         total_acc_2 = tl.zeros((BLOCK_D,), tl.float32)
@@ -1831,11 +5700,11 @@ def kimi_delta_attention_backward_stepwise(
             d = d_start + tl.arange(0, BLOCK_D).to(INT)
             d_mask = d < D
             ds_steps_ptrs = (
-                ds_steps_ptr + (b + t) * ds_steps_stride_0 + h * ds_steps_stride_1 + d * ds_steps_stride_2
+                ds_steps_ptr + t * ds_steps_stride_0 + h * ds_steps_stride_1 + d * ds_steps_stride_2
                 + e * ds_steps_stride_3
             )
             ds_copies_ptrs = (
-                ds_copies_ptr + (cu_next - 1 - t + 1 & 1) * ds_copies_stride_0 + b * ds_copies_stride_1
+                ds_copies_ptr + (cu_next - 1 - t + 1 + 1 & 1) * ds_copies_stride_0 + b * ds_copies_stride_1
                 + h * ds_copies_stride_2 + d * ds_copies_stride_3 + e * ds_copies_stride_4
             )
             tl.store(ds_steps_ptrs, tl.load(ds_copies_ptrs, d_mask, other=0.0), d_mask)
@@ -1899,8 +5768,8 @@ def kimi_delta_attention_backward_stepwise(
             # let dchange = sum(d: t7 * key)
             dchange_acc = tl.where(d_mask, dchange_acc + t7 * key, dchange_acc)
         dchange = tl.sum(dchange_acc, 0, keep_dims=True)
-        dchange_ptrs = dchange_ptr + t * dchange_stride_0 + h * dchange_stride_1 + e * dchange_stride_2
-        tl.store(tl.broadcast_to(dchange_ptrs, (1,)), dchange)
+        dchange_2_ptrs = dchange_2_ptr + t * dchange_2_stride_0 + h * dchange_2_stride_1 + e * dchange_2_stride_2
+        tl.store(tl.broadcast_to(dchange_2_ptrs, (1,)), dchange)
 
         # The program's other threads read this, or overwrite what it read.
         tl.debug_barrier()
@@ -1926,8 +5795,145 @@ def kimi_delta_attention_backward_stepwise(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def kimi_delta_attention_backward_dk_tokens_row(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, readout_3_ptr, dchange_ptr,
+def kimi_delta_attention_backward_dk_tokens_row_flat(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, readout_5_ptr,
+    dchange_2_ptr, s_steps_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    dbeta_stride_0, dbeta_stride_1,
+    ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
+    s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
+    D, E, N, B,
+    INT: tl.constexpr, BLOCK_T_H: tl.constexpr, H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
+    OVERLAP: tl.constexpr, E_SECTORS: tl.constexpr, EVICT: tl.constexpr, normalise: tl.constexpr, HAS_DK: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DG: tl.constexpr, HAS_DBETA: tl.constexpr, U: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and hold each in registers, with adjacent dimensions taken as one.
+    Writes dk, dg, dbeta."""
+    pid_t_h = tl.program_id(0).to(INT)
+    t_h = pid_t_h * BLOCK_T_H + tl.arange(0, BLOCK_T_H).to(INT)[:, None, None]
+    t_h_mask = t_h < N * H
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :, None]
+    d_mask = (d < D) | EVEN_D
+    e = tl.arange(0, BLOCK_E).to(INT)[None, None, :]
+    e_mask = ((e < kl.multiple_of(E, ALIGN)) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    if OVERLAP == "prefetch":
+        kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_h == 0)
+        e_sector = tl.arange(0, E_SECTORS).to(INT)[None, None, :] * 16
+        do_ptrs = do_ptr + kl.multiple_of(t_h * do_stride_1, ALIGN) + e_sector * do_stride_2
+        kl.prefetch(do_ptrs, t_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        q_ptrs = q_ptr + t_h * q_stride_1 + d * q_stride_2
+        kl.prefetch(q_ptrs, t_h_mask & d_mask)
+        v_ptrs = v_ptr + kl.multiple_of(t_h * v_stride_1, ALIGN) + e_sector * v_stride_2
+        kl.prefetch(v_ptrs, t_h_mask & (e_sector < kl.multiple_of(E, ALIGN)))
+        g_ptrs = g_ptr + t_h * g_stride_1 + d * g_stride_2
+        kl.prefetch(g_ptrs, t_h_mask & d_mask)
+        beta_ptrs = beta_ptr + t_h * beta_stride_1
+        kl.prefetch(beta_ptrs, t_h_mask)
+        k_ptrs = k_ptr + t_h * k_stride_1 + d * k_stride_2
+        kl.prefetch(k_ptrs, t_h_mask & d_mask)
+    kl.pdl_wait(OVERLAP)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    ds_steps_ptrs = (
+        ds_steps_ptr + kl.multiple_of(t_h * ds_steps_stride_1 + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
+    )
+    ds_steps = tl.load(ds_steps_ptrs, t_h_mask & d_mask & e_mask)
+
+    # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+    do_ptrs = do_ptr + kl.multiple_of(t_h * do_stride_1, ALIGN) + e * do_stride_2
+    do = tl.load(do_ptrs, t_h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # let query = q[t, h, d] * t6
+    q_ptrs = q_ptr + t_h * q_stride_1 + d * q_stride_2
+    q = tl.load(q_ptrs, t_h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # let t4 = v[t, h, e] - sum(d: key * old)
+    v_ptrs = v_ptr + kl.multiple_of(t_h * v_stride_1, ALIGN) + e * v_stride_2
+    v = tl.load(v_ptrs, t_h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
+    readout_5_ptrs = readout_5_ptr + kl.multiple_of(t_h * readout_5_stride_1, ALIGN) + e * readout_5_stride_2
+    readout_5 = tl.load(readout_5_ptrs, t_h_mask & e_mask)
+    dchange_2_ptrs = dchange_2_ptr + kl.multiple_of(t_h * dchange_2_stride_1, ALIGN) + e * dchange_2_stride_2
+    dchange_2 = tl.load(dchange_2_ptrs, t_h_mask & e_mask)
+
+    # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+    g_ptrs = g_ptr + t_h * g_stride_1 + d * g_stride_2
+    g = tl.load(g_ptrs, t_h_mask & d_mask, eviction_policy=EVICT)
+    s_steps_ptrs = (
+        s_steps_ptr + kl.multiple_of(t_h * s_steps_stride_1 + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
+    )
+    s_steps = tl.load(s_steps_ptrs, t_h_mask & d_mask & e_mask)
+
+    # let change = beta[t, h] * t4
+    beta_ptrs = beta_ptr + t_h * beta_stride_1
+    beta = tl.load(beta_ptrs, t_h_mask).to(tl.float32)
+
+    # let key = k[t, h, d] * t3
+    k_ptrs = k_ptr + t_h * k_stride_1 + d * k_stride_2
+    k = tl.load(k_ptrs, t_h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 1)
+    t5 = tl.rsqrt(total + 1e-06)
+
+    # let query = q[t, h, d] * t6
+    query = q * t5 if normalise else q
+
+    # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+    t7 = ds_steps + do * scale * query
+
+    # let t4 = v[t, h, e] - sum(d: key * old)
+    t4 = v - readout_5
+
+    # let t8 = dchange * beta[t, h]
+    t7_term = tl.where(e_mask, t7 * t4 - dchange_2 * tl.exp(g) * s_steps, 0.0)
+    t8 = dchange_2 * beta
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    t2 = tl.rsqrt(total_2 + 1e-06)
+
+    # let key = k[t, h, d] * t3
+    key = k * t2 if normalise else k
+
+    # let dold = t7 - t8 * key
+    dold = t7 - t8 * key
+    total, total_2 = kl.sum_both(t7_term, tl.where(e_mask, dold * s_steps, 0.0), 2)
+
+    # let dkey = sum(e: t11)
+    dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total * beta, 0.0)
+
+    # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+    total = tl.sum(tl.where(d_mask, dkey * k, 0.0), 1, keep_dims=True)
+    t12 = -(0.5 * total * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
+
+    # dbeta[t, h] = sum(e: dchange * t4)
+    total = tl.sum(tl.where(e_mask, dchange_2 * t4, 0.0), 2, keep_dims=True)
+    if HAS_DK:
+        # dk[t, h, d] = dkey * t3 + t12
+        dk_out = tl.where(t_h // H < cu, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
+        tl.store(dk_ptr + t_h * dk_stride_1 + d * dk_stride_2, dk_out, t_h_mask & d_mask, eviction_policy=EVICT_STORES)
+    if HAS_DG:
+        # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+        dg = tl.where(t_h // H < cu, total_2 * tl.exp(g), 0.0)
+        tl.store(dg_ptr + t_h * dg_stride_1 + d * dg_stride_2, dg, t_h_mask & d_mask, eviction_policy=EVICT_STORES)
+    if HAS_DBETA:
+        # dbeta[t, h] = sum(e: dchange * t4)
+        dbeta_out = tl.where(t_h // H < cu, total, 0.0).to(U)
+        tl.store(dbeta_ptr + t_h * dbeta_stride_1, dbeta_out, t_h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def kimi_delta_attention_backward_dk_tokens_flat(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, dchange_2_ptr, readout_5_ptr,
     ds_steps_ptr, s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
@@ -1939,9 +5945,231 @@ def kimi_delta_attention_backward_dk_tokens_row(
     dk_stride_0, dk_stride_1, dk_stride_2,
     dg_stride_0, dg_stride_1, dg_stride_2,
     dbeta_stride_0, dbeta_stride_1,
-    readout_3_stride_0, readout_3_stride_1, readout_3_stride_2,
-    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
+    s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
+    D, E, N, B,
+    INT: tl.constexpr, BLOCK_T_H: tl.constexpr, H: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr, normalise: tl.constexpr,
+    EVICT: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DG: tl.constexpr,
+    HAS_DBETA: tl.constexpr, U: tl.constexpr,
+):
+    """Programs share out the rows of all segments, with adjacent dimensions taken as one. Writes dk, dg, dbeta."""
+    pid_t_h = tl.program_id(0).to(INT)
+    t_h = pid_t_h * BLOCK_T_H + tl.arange(0, BLOCK_T_H).to(INT)[:, None, None]
+    t_h_mask = t_h < N * H
+    if OVERLAP == "prefetch":
+        kl.prefetch(cu_ptr + B * cu_stride_0, pid_t_h == 0)
+        d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :, None]
+        d_mask_2 = d_2 < D
+        kl.prefetch(q_ptr + t_h * q_stride_1 + d_2 * q_stride_2, t_h_mask & d_mask_2)
+        kl.prefetch(k_ptr + t_h * k_stride_1 + d_2 * k_stride_2, t_h_mask & d_mask_2)
+    kl.pdl_wait(OVERLAP)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    total_acc_3 = tl.zeros((BLOCK_T_H, BLOCK_D, 1), tl.float32)
+    total_acc_4 = tl.zeros((BLOCK_T_H, BLOCK_D, 1), tl.float32)
+    for d_start in tl.range(0, D, BLOCK_D, num_stages=STAGES):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
+        d_mask = d < D
+
+        # let query = q[t, h, d] * t6
+        q = tl.load(q_ptr + t_h * q_stride_1 + d * q_stride_2, t_h_mask & d_mask).to(tl.float32)
+
+        # let key = k[t, h, d] * t3
+        k = tl.load(k_ptr + t_h * k_stride_1 + d * k_stride_2, t_h_mask & d_mask).to(tl.float32)
+
+        # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+        total_acc_3 = tl.where(d_mask, total_acc_3 + q * q, total_acc_3)
+
+        # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+        total_acc_4 = tl.where(d_mask, total_acc_4 + k * k, total_acc_4)
+    total_3 = tl.sum(total_acc_3, 1, keep_dims=True)
+    total_4 = tl.sum(total_acc_4, 1, keep_dims=True)
+    total_acc_3 = tl.zeros((BLOCK_T_H, 1, BLOCK_E), tl.float32)
+    for e_start_2 in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+        e = e_start_2 + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
+        e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+        dchange_2_ptrs = dchange_2_ptr + kl.multiple_of(t_h * dchange_2_stride_1, ALIGN) + e * dchange_2_stride_2
+        dchange_2 = tl.load(dchange_2_ptrs, t_h_mask & e_mask)
+
+        # let t4 = v[t, h, e] - sum(d: key * old)
+        v_ptrs = v_ptr + kl.multiple_of(t_h * v_stride_1, ALIGN) + e * v_stride_2
+        v = tl.load(v_ptrs, t_h_mask & e_mask).to(tl.float32)
+        readout_5_ptrs = readout_5_ptr + kl.multiple_of(t_h * readout_5_stride_1, ALIGN) + e * readout_5_stride_2
+        readout_5 = tl.load(readout_5_ptrs, t_h_mask & e_mask)
+        t4 = v - readout_5
+
+        # dbeta[t, h] = sum(e: dchange * t4)
+        total_acc_3 = tl.where(e_mask, total_acc_3 + dchange_2 * t4, total_acc_3)
+    total_5 = tl.sum(total_acc_3, 2, keep_dims=True)
+    total_acc_3 = tl.zeros((BLOCK_T_H, BLOCK_D, 1), tl.float32)
+
+    # let change = beta[t, h] * t4
+    beta = tl.load(beta_ptr + t_h * beta_stride_1, t_h_mask).to(tl.float32)
+
+    # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
+    ds_steps_offset = t_h * ds_steps_stride_1
+    s_steps_offset = t_h * s_steps_stride_1
+    t5 = tl.rsqrt(total_3 + 1e-06)
+    for d_start in range(0, D, BLOCK_D):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
+        d_mask = d < D
+
+        # let key = k[t, h, d] * t3
+        k = tl.load(k_ptr + t_h * k_stride_1 + d * k_stride_2, t_h_mask & d_mask).to(tl.float32)
+        total_acc = tl.zeros((BLOCK_T_H, BLOCK_D, BLOCK_E), tl.float32)
+
+        # let query = q[t, h, d] * t6
+        q = tl.load(q_ptr + t_h * q_stride_1 + d * q_stride_2, t_h_mask & d_mask).to(tl.float32)
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g = tl.load(g_ptr + t_h * g_stride_1 + d * g_stride_2, t_h_mask & d_mask)
+
+        # let query = q[t, h, d] * t6
+        query = q * t5 if normalise else q
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
+            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+            ds_steps_ptrs = (
+                ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
+            )
+            ds_steps = tl.load(ds_steps_ptrs, t_h_mask & d_mask & e_mask)
+
+            # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+            do_ptrs = do_ptr + kl.multiple_of(t_h * do_stride_1, ALIGN) + e * do_stride_2
+            do = tl.load(do_ptrs, t_h_mask & e_mask).to(tl.float32)
+
+            # let t4 = v[t, h, e] - sum(d: key * old)
+            v_ptrs = v_ptr + kl.multiple_of(t_h * v_stride_1, ALIGN) + e * v_stride_2
+            v = tl.load(v_ptrs, t_h_mask & e_mask).to(tl.float32)
+            readout_5_ptrs = readout_5_ptr + kl.multiple_of(t_h * readout_5_stride_1, ALIGN) + e * readout_5_stride_2
+            readout_5 = tl.load(readout_5_ptrs, t_h_mask & e_mask)
+            dchange_2_ptrs = dchange_2_ptr + kl.multiple_of(t_h * dchange_2_stride_1, ALIGN) + e * dchange_2_stride_2
+            dchange_2 = tl.load(dchange_2_ptrs, t_h_mask & e_mask)
+            s_steps_ptrs = (
+                s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
+            )
+            s_steps = tl.load(s_steps_ptrs, t_h_mask & d_mask & e_mask)
+
+            # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+            t7 = ds_steps + do * scale * query
+
+            # let t4 = v[t, h, e] - sum(d: key * old)
+            t4 = v - readout_5
+            total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange_2 * tl.exp(g) * s_steps), total_acc)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+
+        # let dkey = sum(e: t11)
+        dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total * beta, 0.0)
+
+        # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+        total_acc_3 = tl.where(d_mask, total_acc_3 + dkey * k, total_acc_3)
+    total_3 = tl.sum(total_acc_3, 1, keep_dims=True)
+
+    # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
+    t2 = tl.rsqrt(total_4 + 1e-06)
+    for d_start in range(0, D, BLOCK_D):
+        d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :, None]
+        d_mask = d < D
+
+        # let key = k[t, h, d] * t3
+        k_ptrs = k_ptr + t_h * k_stride_1 + d * k_stride_2
+        k = tl.load(k_ptrs, t_h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+
+        # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
+        g_ptrs = g_ptr + t_h * g_stride_1 + d * g_stride_2
+        g = tl.load(g_ptrs, t_h_mask & d_mask, eviction_policy=EVICT)
+        total_acc = tl.zeros((BLOCK_T_H, BLOCK_D, BLOCK_E), tl.float32)
+        total_acc_2 = tl.zeros((BLOCK_T_H, BLOCK_D, BLOCK_E), tl.float32)
+
+        # let query = q[t, h, d] * t6
+        q_ptrs = q_ptr + t_h * q_stride_1 + d * q_stride_2
+        q = tl.load(q_ptrs, t_h_mask & d_mask, eviction_policy=EVICT).to(tl.float32)
+        query = q * t5 if normalise else q
+
+        # let key = k[t, h, d] * t3
+        key = k * t2 if normalise else k
+        for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
+            e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, :]
+            e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+            ds_steps_ptrs = (
+                ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
+            )
+            ds_steps = tl.load(ds_steps_ptrs, t_h_mask & d_mask & e_mask)
+
+            # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+            do_ptrs = do_ptr + kl.multiple_of(t_h * do_stride_1, ALIGN) + e * do_stride_2
+            do = tl.load(do_ptrs, t_h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
+
+            # let t4 = v[t, h, e] - sum(d: key * old)
+            v_ptrs = v_ptr + kl.multiple_of(t_h * v_stride_1, ALIGN) + e * v_stride_2
+            v = tl.load(v_ptrs, t_h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
+            readout_5_ptrs = readout_5_ptr + kl.multiple_of(t_h * readout_5_stride_1, ALIGN) + e * readout_5_stride_2
+            readout_5 = tl.load(readout_5_ptrs, t_h_mask & e_mask)
+            dchange_2_ptrs = dchange_2_ptr + kl.multiple_of(t_h * dchange_2_stride_1, ALIGN) + e * dchange_2_stride_2
+            dchange_2 = tl.load(dchange_2_ptrs, t_h_mask & e_mask)
+            s_steps_ptrs = (
+                s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
+            )
+            s_steps = tl.load(s_steps_ptrs, t_h_mask & d_mask & e_mask)
+
+            # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
+            t7 = ds_steps + do * scale * query
+
+            # let t4 = v[t, h, e] - sum(d: key * old)
+            t4 = v - readout_5
+            total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange_2 * tl.exp(g) * s_steps), total_acc)
+
+            # let t8 = dchange * beta[t, h]
+            t8 = dchange_2 * beta
+
+            # let dold = t7 - t8 * key
+            dold = t7 - t8 * key
+
+            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+            total_acc_2 = tl.where(e_mask, total_acc_2 + dold * s_steps, total_acc_2)
+        total = tl.sum(total_acc, 2, keep_dims=True)
+        total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+
+        # let t12 = -(0.5 * sum(d: dkey * k[t, h, d]) * t2 * t2 * t2 * (2.0 * k[t, h, d])) if normalise else 0.0
+        t12 = -(0.5 * total_3 * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
+
+        # let dkey = sum(e: t11)
+        dkey = tl.where(kl.multiple_of(E, ALIGN) > 0, total * beta, 0.0)
+        if HAS_DK:
+            # dk[t, h, d] = dkey * t3 + t12
+            dk_out = tl.where(t_h // H < cu, t12 + (dkey * t2 if normalise else dkey), 0.0).to(T)
+            tl.store(
+                dk_ptr + t_h * dk_stride_1 + d * dk_stride_2, dk_out, t_h_mask & d_mask, eviction_policy=EVICT_STORES
+            )
+        if HAS_DG:
+            # dg[t, h, d] = sum(e: dold * s[b, t - 1, h, d, e]) * exp(g[t, h, d])
+            dg = tl.where(t_h // H < cu, total_2 * tl.exp(g), 0.0)
+            tl.store(dg_ptr + t_h * dg_stride_1 + d * dg_stride_2, dg, t_h_mask & d_mask, eviction_policy=EVICT_STORES)
+    if HAS_DBETA:
+        # dbeta[t, h] = sum(e: dchange * t4)
+        dbeta_out = tl.where(t_h // H < cu, total_5, 0.0).to(U)
+        tl.store(dbeta_ptr + t_h * dbeta_stride_1, dbeta_out, t_h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def kimi_delta_attention_backward_dk_tokens_row(
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, readout_5_ptr,
+    dchange_2_ptr, s_steps_ptr,
+    scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    v_stride_0, v_stride_1, v_stride_2,
+    g_stride_0, g_stride_1, g_stride_2,
+    beta_stride_0, beta_stride_1, cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dg_stride_0, dg_stride_1, dg_stride_2,
+    dbeta_stride_0, dbeta_stride_1,
+    ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     h_tiles, H, D, E, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
@@ -1978,6 +6206,11 @@ def kimi_delta_attention_backward_dk_tokens_row(
         kl.prefetch(k_ptrs, t_mask & h_mask & d_mask)
     kl.pdl_wait(OVERLAP)
     cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    ds_steps_offset = t * ds_steps_stride_0 + h * ds_steps_stride_1
+    ds_steps_ptrs = (
+        ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
+    )
+    ds_steps = tl.load(ds_steps_ptrs, t_mask & h_mask & d_mask & e_mask & (t < cu))
 
     # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
     do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
@@ -1993,18 +6226,21 @@ def kimi_delta_attention_backward_dk_tokens_row(
     v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h * v_stride_1, ALIGN) + e * v_stride_2
     v_mask = t_mask & h_mask & e_mask & (t < cu)
     v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-    readout_3_ptrs = (
-        readout_3_ptr + kl.multiple_of(t * readout_3_stride_0 + h * readout_3_stride_1, ALIGN) + e * readout_3_stride_2
+    readout_5_ptrs = (
+        readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h * readout_5_stride_1, ALIGN) + e * readout_5_stride_2
     )
-    readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask & e_mask & (t < cu))
-    dchange_ptrs = (
-        dchange_ptr + kl.multiple_of(t * dchange_stride_0 + h * dchange_stride_1, ALIGN) + e * dchange_stride_2
+    readout_5 = tl.load(readout_5_ptrs, t_mask & h_mask & e_mask & (t < cu))
+    dchange_2_ptrs = (
+        dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + h * dchange_2_stride_1, ALIGN) + e * dchange_2_stride_2
     )
-    dchange = tl.load(dchange_ptrs, t_mask & h_mask & e_mask & (t < cu))
+    dchange_2 = tl.load(dchange_2_ptrs, t_mask & h_mask & e_mask & (t < cu))
 
     # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
     g_ptrs = g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2
     g = tl.load(g_ptrs, t_mask & h_mask & d_mask & (t < cu), eviction_policy=EVICT)
+    s_steps_offset = t * s_steps_stride_0 + h * s_steps_stride_1
+    s_steps_ptrs = s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
+    s_steps = tl.load(s_steps_ptrs, t_mask & h_mask & d_mask & e_mask & (t < cu))
 
     # let change = beta[t, h] * t4
     beta_ptrs = beta_ptr + t * beta_stride_0 + h * beta_stride_1
@@ -2014,19 +6250,6 @@ def kimi_delta_attention_backward_dk_tokens_row(
     k_ptrs = k_ptr + t * k_stride_0 + h * k_stride_1 + d * k_stride_2
     k_mask = t_mask & h_mask & d_mask & (t < cu)
     k = tl.load(k_ptrs, k_mask, eviction_policy=EVICT).to(tl.float32)
-    segment = kl.segment_of(cu_ptr, cu_stride_0, B, t)
-    ds_steps_index = segment + (t + 1)
-    ds_steps_offset = ds_steps_index * ds_steps_stride_0 + h * ds_steps_stride_1
-    ds_steps_ptrs = (
-        ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
-    )
-    ds_steps_mask = t_mask & h_mask & d_mask & e_mask & (t < cu) & (ds_steps_index >= 0)
-    ds_steps = tl.load(ds_steps_ptrs, ds_steps_mask & (ds_steps_index < N + (B + 1)))
-    s_steps_index = segment + t
-    s_steps_offset = s_steps_index * s_steps_stride_0 + h * s_steps_stride_1
-    s_steps_ptrs = s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
-    s_steps_mask = t_mask & h_mask & d_mask & e_mask & (t < cu) & (s_steps_index >= 0)
-    s_steps = tl.load(s_steps_ptrs, s_steps_mask & (s_steps_index < N + (B + 1)))
 
     # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
     total, total_2 = kl.sum_both(tl.where(d_mask, q * q, 0.0), tl.where(d_mask, k * k, 0.0), 2)
@@ -2039,11 +6262,11 @@ def kimi_delta_attention_backward_dk_tokens_row(
     t7 = ds_steps + do * scale * query
 
     # let t4 = v[t, h, e] - sum(d: key * old)
-    t4 = v - readout_3
+    t4 = v - readout_5
 
     # let t8 = dchange * beta[t, h]
-    t7_term = tl.where(e_mask, t7 * t4 - dchange * tl.exp(g) * s_steps, 0.0)
-    t8 = dchange * beta
+    t7_term = tl.where(e_mask, t7 * t4 - dchange_2 * tl.exp(g) * s_steps, 0.0)
+    t8 = dchange_2 * beta
 
     # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
     t2 = tl.rsqrt(total_2 + 1e-06)
@@ -2063,7 +6286,7 @@ def kimi_delta_attention_backward_dk_tokens_row(
     t12 = -(0.5 * total * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
 
     # dbeta[t, h] = sum(e: dchange * t4)
-    total = tl.sum(tl.where(e_mask, dchange * t4, 0.0), 3, keep_dims=True)
+    total = tl.sum(tl.where(e_mask, dchange_2 * t4, 0.0), 3, keep_dims=True)
     if HAS_DK:
         # dk[t, h, d] = dkey * t3 + t12
         dk_ptrs = dk_ptr + t * dk_stride_0 + h * dk_stride_1 + d * dk_stride_2
@@ -2082,7 +6305,7 @@ def kimi_delta_attention_backward_dk_tokens_row(
 
 @triton.jit(do_not_specialize=["N", "B"])
 def kimi_delta_attention_backward_dk_tokens(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, dchange_ptr, readout_3_ptr,
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, dchange_2_ptr, readout_5_ptr,
     ds_steps_ptr, s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
@@ -2094,8 +6317,8 @@ def kimi_delta_attention_backward_dk_tokens(
     dk_stride_0, dk_stride_1, dk_stride_2,
     dg_stride_0, dg_stride_1, dg_stride_2,
     dbeta_stride_0, dbeta_stride_1,
-    dchange_stride_0, dchange_stride_1, dchange_stride_2,
-    readout_3_stride_0, readout_3_stride_1, readout_3_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
     h_tiles, H, D, E, N, B,
@@ -2147,39 +6370,34 @@ def kimi_delta_attention_backward_dk_tokens(
     for e_start_2 in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
         e = e_start_2 + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
         e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-        dchange_ptrs = (
-            dchange_ptr + kl.multiple_of(t * dchange_stride_0 + h * dchange_stride_1, ALIGN) + e * dchange_stride_2
+        dchange_2_ptrs = (
+            dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + h * dchange_2_stride_1, ALIGN)
+            + e * dchange_2_stride_2
         )
-        dchange = tl.load(dchange_ptrs, t_mask & h_mask & e_mask & (t < cu))
+        dchange_2 = tl.load(dchange_2_ptrs, t_mask & h_mask & e_mask & (t < cu))
 
         # let t4 = v[t, h, e] - sum(d: key * old)
         v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h * v_stride_1, ALIGN) + e * v_stride_2
         v = tl.load(v_ptrs, t_mask & h_mask & e_mask & (t < cu)).to(tl.float32)
-        readout_3_ptrs = (
-            readout_3_ptr + kl.multiple_of(t * readout_3_stride_0 + h * readout_3_stride_1, ALIGN)
-            + e * readout_3_stride_2
+        readout_5_ptrs = (
+            readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h * readout_5_stride_1, ALIGN)
+            + e * readout_5_stride_2
         )
-        readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask & e_mask & (t < cu))
-        t4 = v - readout_3
+        readout_5 = tl.load(readout_5_ptrs, t_mask & h_mask & e_mask & (t < cu))
+        t4 = v - readout_5
 
         # dbeta[t, h] = sum(e: dchange * t4)
-        total_acc_3 = tl.where(e_mask, total_acc_3 + dchange * t4, total_acc_3)
+        total_acc_3 = tl.where(e_mask, total_acc_3 + dchange_2 * t4, total_acc_3)
     total_5 = tl.sum(total_acc_3, 3, keep_dims=True)
     total_acc_3 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, 1), tl.float32)
 
     # let change = beta[t, h] * t4
     beta_ptrs = beta_ptr + t * beta_stride_0 + h * beta_stride_1
     beta = tl.load(beta_ptrs, t_mask & h_mask & (t < cu), eviction_policy=EVICT).to(tl.float32)
-    segment = kl.segment_of(cu_ptr, cu_stride_0, B, t)
-    ds_steps_index = segment + (t + 1)
-    ds_steps_offset = ds_steps_index * ds_steps_stride_0 + h * ds_steps_stride_1
-    ds_steps_index_test = ds_steps_index >= 0
-    ds_steps_index_test_2 = ds_steps_index < N + (B + 1)
-    s_steps_index = segment + t
 
     # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
-    s_steps_offset = s_steps_index * s_steps_stride_0 + h * s_steps_stride_1
-    s_steps_index_test = s_steps_index < N + (B + 1)
+    ds_steps_offset = t * ds_steps_stride_0 + h * ds_steps_stride_1
+    s_steps_offset = t * s_steps_stride_0 + h * s_steps_stride_1
     t5 = tl.rsqrt(total_3 + 1e-06)
     for d_start in range(0, D, BLOCK_D):
         d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
@@ -2203,6 +6421,10 @@ def kimi_delta_attention_backward_dk_tokens(
         for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
             e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
             e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+            ds_steps_ptrs = (
+                ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
+            )
+            ds_steps = tl.load(ds_steps_ptrs, t_mask & h_mask & d_mask & e_mask & (t < cu))
 
             # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
             do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
@@ -2211,32 +6433,27 @@ def kimi_delta_attention_backward_dk_tokens(
             # let t4 = v[t, h, e] - sum(d: key * old)
             v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h * v_stride_1, ALIGN) + e * v_stride_2
             v = tl.load(v_ptrs, t_mask & h_mask & e_mask & (t < cu)).to(tl.float32)
-            readout_3_ptrs = (
-                readout_3_ptr + kl.multiple_of(t * readout_3_stride_0 + h * readout_3_stride_1, ALIGN)
-                + e * readout_3_stride_2
+            readout_5_ptrs = (
+                readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h * readout_5_stride_1, ALIGN)
+                + e * readout_5_stride_2
             )
-            readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask & e_mask & (t < cu))
-            dchange_ptrs = (
-                dchange_ptr + kl.multiple_of(t * dchange_stride_0 + h * dchange_stride_1, ALIGN) + e * dchange_stride_2
+            readout_5 = tl.load(readout_5_ptrs, t_mask & h_mask & e_mask & (t < cu))
+            dchange_2_ptrs = (
+                dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + h * dchange_2_stride_1, ALIGN)
+                + e * dchange_2_stride_2
             )
-            dchange = tl.load(dchange_ptrs, t_mask & h_mask & e_mask & (t < cu))
-            ds_steps_ptrs = (
-                ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
-            )
-            ds_steps_mask = t_mask & h_mask & d_mask & e_mask & (t < cu) & ds_steps_index_test
-            ds_steps = tl.load(ds_steps_ptrs, ds_steps_mask & ds_steps_index_test_2)
+            dchange_2 = tl.load(dchange_2_ptrs, t_mask & h_mask & e_mask & (t < cu))
             s_steps_ptrs = (
                 s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
             )
-            s_steps_mask = t_mask & h_mask & d_mask & e_mask & (t < cu) & (s_steps_index >= 0)
-            s_steps = tl.load(s_steps_ptrs, s_steps_mask & s_steps_index_test)
+            s_steps = tl.load(s_steps_ptrs, t_mask & h_mask & d_mask & e_mask & (t < cu))
 
             # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
             t7 = ds_steps + do * scale * query
 
             # let t4 = v[t, h, e] - sum(d: key * old)
-            t4 = v - readout_3
-            total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange * tl.exp(g) * s_steps), total_acc)
+            t4 = v - readout_5
+            total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange_2 * tl.exp(g) * s_steps), total_acc)
         total = tl.sum(total_acc, 3, keep_dims=True)
 
         # let dkey = sum(e: t11)
@@ -2274,6 +6491,10 @@ def kimi_delta_attention_backward_dk_tokens(
         for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
             e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
             e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
+            ds_steps_ptrs = (
+                ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
+            )
+            ds_steps = tl.load(ds_steps_ptrs, t_mask & h_mask & d_mask & e_mask & (t < cu))
 
             # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
             do_ptrs = do_ptr + kl.multiple_of(t * do_stride_0 + h * do_stride_1, ALIGN) + e * do_stride_2
@@ -2284,35 +6505,30 @@ def kimi_delta_attention_backward_dk_tokens(
             v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h * v_stride_1, ALIGN) + e * v_stride_2
             v_mask = t_mask & h_mask & e_mask & (t < cu)
             v = tl.load(v_ptrs, v_mask, eviction_policy=EVICT).to(tl.float32)
-            readout_3_ptrs = (
-                readout_3_ptr + kl.multiple_of(t * readout_3_stride_0 + h * readout_3_stride_1, ALIGN)
-                + e * readout_3_stride_2
+            readout_5_ptrs = (
+                readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h * readout_5_stride_1, ALIGN)
+                + e * readout_5_stride_2
             )
-            readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask & e_mask & (t < cu))
-            dchange_ptrs = (
-                dchange_ptr + kl.multiple_of(t * dchange_stride_0 + h * dchange_stride_1, ALIGN) + e * dchange_stride_2
+            readout_5 = tl.load(readout_5_ptrs, t_mask & h_mask & e_mask & (t < cu))
+            dchange_2_ptrs = (
+                dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + h * dchange_2_stride_1, ALIGN)
+                + e * dchange_2_stride_2
             )
-            dchange = tl.load(dchange_ptrs, t_mask & h_mask & e_mask & (t < cu))
-            ds_steps_ptrs = (
-                ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
-            )
-            ds_steps_mask = t_mask & h_mask & d_mask & e_mask & (t < cu) & ds_steps_index_test
-            ds_steps = tl.load(ds_steps_ptrs, ds_steps_mask & ds_steps_index_test_2)
+            dchange_2 = tl.load(dchange_2_ptrs, t_mask & h_mask & e_mask & (t < cu))
             s_steps_ptrs = (
                 s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
             )
-            s_steps_mask = t_mask & h_mask & d_mask & e_mask & (t < cu) & (s_steps_index >= 0)
-            s_steps = tl.load(s_steps_ptrs, s_steps_mask & s_steps_index_test)
+            s_steps = tl.load(s_steps_ptrs, t_mask & h_mask & d_mask & e_mask & (t < cu))
 
             # let t7 = ds[b, t + 1, h, d, e] + do[t, h, e] * scale * query
             t7 = ds_steps + do * scale * query
 
             # let t4 = v[t, h, e] - sum(d: key * old)
-            t4 = v - readout_3
-            total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange * tl.exp(g) * s_steps), total_acc)
+            t4 = v - readout_5
+            total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange_2 * tl.exp(g) * s_steps), total_acc)
 
             # let t8 = dchange * beta[t, h]
-            t8 = dchange * beta
+            t8 = dchange_2 * beta
 
             # let dold = t7 - t8 * key
             dold = t7 - t8 * key
@@ -2345,8 +6561,8 @@ def kimi_delta_attention_backward_dk_tokens(
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
 def kimi_delta_attention_backward_dk_row(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, readout_3_ptr,
-    dchange_ptr, s_steps_ptr,
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, readout_5_ptr,
+    dchange_2_ptr, s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -2358,10 +6574,10 @@ def kimi_delta_attention_backward_dk_row(
     dg_stride_0, dg_stride_1, dg_stride_2,
     dbeta_stride_0, dbeta_stride_1,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
-    readout_3_stride_0, readout_3_stride_1, readout_3_stride_2,
-    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    t_part_tiles, h_tiles, H, D, E, B, N, split_t,
+    t_part_tiles, b_tiles, H, D, E, B, N, split_t,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
     ALIGN: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_T: tl.constexpr, STAGES: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr,
@@ -2369,10 +6585,10 @@ def kimi_delta_attention_backward_dk_row(
 ):
     """Each row is read once and held in registers. Writes dk, dg, dbeta."""
     pid = tl.program_id(0).to(INT)
-    b = pid // t_part_tiles // h_tiles
-    pid_h = pid // t_part_tiles % h_tiles
+    pid_h = pid // t_part_tiles // b_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
     h_mask = h < H
+    b = pid // t_part_tiles % b_tiles
     t_part = pid % t_part_tiles
     d = tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
     d_mask = (d < D) | EVEN_D
@@ -2415,7 +6631,7 @@ def kimi_delta_attention_backward_dk_row(
     for t_start in tl.range(t_first, t_hi, split_t * BLOCK_T, num_stages=STAGES):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
         t_mask = t < t_hi
-        ds_steps_offset = (b + (t + 1)) * ds_steps_stride_0 + h * ds_steps_stride_1
+        ds_steps_offset = t * ds_steps_stride_0 + h * ds_steps_stride_1
         ds_steps_ptrs = (
             ds_steps_ptr + kl.multiple_of(ds_steps_offset + d * ds_steps_stride_2, ALIGN) + e * ds_steps_stride_3
         )
@@ -2432,20 +6648,21 @@ def kimi_delta_attention_backward_dk_row(
         # let t4 = v[t, h, e] - sum(d: key * old)
         v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h * v_stride_1, ALIGN) + e * v_stride_2
         v = tl.load(v_ptrs, t_mask & h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-        readout_3_ptrs = (
-            readout_3_ptr + kl.multiple_of(t * readout_3_stride_0 + h * readout_3_stride_1, ALIGN)
-            + e * readout_3_stride_2
+        readout_5_ptrs = (
+            readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h * readout_5_stride_1, ALIGN)
+            + e * readout_5_stride_2
         )
-        readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask & e_mask)
-        dchange_ptrs = (
-            dchange_ptr + kl.multiple_of(t * dchange_stride_0 + h * dchange_stride_1, ALIGN) + e * dchange_stride_2
+        readout_5 = tl.load(readout_5_ptrs, t_mask & h_mask & e_mask)
+        dchange_2_ptrs = (
+            dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + h * dchange_2_stride_1, ALIGN)
+            + e * dchange_2_stride_2
         )
-        dchange = tl.load(dchange_ptrs, t_mask & h_mask & e_mask)
+        dchange_2 = tl.load(dchange_2_ptrs, t_mask & h_mask & e_mask)
 
         # let old = exp(g[t, h, d]) * s[b, t - 1, h, d, e]
         g_ptrs = g_ptr + t * g_stride_0 + h * g_stride_1 + d * g_stride_2
         g = tl.load(g_ptrs, t_mask & h_mask & d_mask, eviction_policy=EVICT)
-        s_steps_offset = (b + t) * s_steps_stride_0 + h * s_steps_stride_1
+        s_steps_offset = t * s_steps_stride_0 + h * s_steps_stride_1
         s_steps_ptrs = s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
         s_steps = tl.load(s_steps_ptrs, t_mask & h_mask & d_mask & e_mask)
 
@@ -2468,11 +6685,11 @@ def kimi_delta_attention_backward_dk_row(
         t7 = ds_steps + do * scale * query
 
         # let t4 = v[t, h, e] - sum(d: key * old)
-        t4 = v - readout_3
+        t4 = v - readout_5
 
         # let t8 = dchange * beta[t, h]
-        t7_term = tl.where(e_mask, t7 * t4 - dchange * tl.exp(g) * s_steps, 0.0)
-        t8 = dchange * beta
+        t7_term = tl.where(e_mask, t7 * t4 - dchange_2 * tl.exp(g) * s_steps, 0.0)
+        t8 = dchange_2 * beta
 
         # let t2 = rsqrt(sum(d: k[t, h, d] ** 2) + 1e-06)
         t2 = tl.rsqrt(total_2 + 1e-06)
@@ -2492,7 +6709,7 @@ def kimi_delta_attention_backward_dk_row(
         t12 = -(0.5 * total * t2 * t2 * t2 * (2.0 * k)) if normalise else 0.0
 
         # dbeta[t, h] = sum(e: dchange * t4)
-        total = tl.sum(tl.where(e_mask, dchange * t4, 0.0), 3, keep_dims=True)
+        total = tl.sum(tl.where(e_mask, dchange_2 * t4, 0.0), 3, keep_dims=True)
         if HAS_DK:
             # dk[t, h, d] = dkey * t3 + t12
             dk_ptrs = dk_ptr + t * dk_stride_0 + h * dk_stride_1 + d * dk_stride_2
@@ -2511,8 +6728,8 @@ def kimi_delta_attention_backward_dk_row(
 
 @triton.jit(do_not_specialize=["B", "N", "split_t"])
 def kimi_delta_attention_backward_dk_looped(
-    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, readout_3_ptr,
-    dchange_ptr, s_steps_ptr,
+    do_ptr, q_ptr, k_ptr, v_ptr, g_ptr, beta_ptr, cu_ptr, dk_ptr, dg_ptr, dbeta_ptr, ds_steps_ptr, readout_5_ptr,
+    dchange_2_ptr, s_steps_ptr,
     scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     q_stride_0, q_stride_1, q_stride_2,
@@ -2524,10 +6741,10 @@ def kimi_delta_attention_backward_dk_looped(
     dg_stride_0, dg_stride_1, dg_stride_2,
     dbeta_stride_0, dbeta_stride_1,
     ds_steps_stride_0, ds_steps_stride_1, ds_steps_stride_2, ds_steps_stride_3,
-    readout_3_stride_0, readout_3_stride_1, readout_3_stride_2,
-    dchange_stride_0, dchange_stride_1, dchange_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    dchange_2_stride_0, dchange_2_stride_1, dchange_2_stride_2,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    t_part_tiles, h_tiles, H, D, E, B, N, split_t,
+    t_part_tiles, b_tiles, H, D, E, B, N, split_t,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr,
     STAGES: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DG: tl.constexpr,
     HAS_DBETA: tl.constexpr, U: tl.constexpr, BLOCK_E: tl.constexpr, ALIGN: tl.constexpr, EVEN_E: tl.constexpr,
@@ -2535,10 +6752,10 @@ def kimi_delta_attention_backward_dk_looped(
 ):
     """Each program loops along its rows. Writes dk, dg, dbeta."""
     pid = tl.program_id(0).to(INT)
-    b = pid // t_part_tiles // h_tiles
-    pid_h = pid // t_part_tiles % h_tiles
+    pid_h = pid // t_part_tiles // b_tiles
     h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None, None]
     h_mask = h < H
+    b = pid // t_part_tiles % b_tiles
     t_part = pid % t_part_tiles
     kl.pdl_wait(OVERLAP)
 
@@ -2580,8 +6797,8 @@ def kimi_delta_attention_backward_dk_looped(
     cu_next = kl.clamp_offset(tl.load(cu_next_ptrs, cu_next_index < B + 1, other=0).to(INT), N)
     t_hi = tl.where(b < B, cu_next, N)
     t_first = cu + t_part * BLOCK_T
-    readout_3_offset = h * readout_3_stride_1
-    dchange_offset = h * dchange_stride_1
+    readout_5_offset = h * readout_5_stride_1
+    dchange_2_offset = h * dchange_2_stride_1
     for d_start_2 in range(0, D, BLOCK_D):
         d_2 = d_start_2 + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
         d_mask_2 = d_2 < D
@@ -2624,8 +6841,8 @@ def kimi_delta_attention_backward_dk_looped(
             total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_D, 1), tl.float32)
 
             # let t5 = rsqrt(sum(d: q[t, h, d] ** 2) + 1e-06)
-            ds_steps_offset = (b + (t + 1)) * ds_steps_stride_0 + h * ds_steps_stride_1
-            s_steps_offset = (b + t) * s_steps_stride_0 + h * s_steps_stride_1
+            ds_steps_offset = t * ds_steps_stride_0 + h * ds_steps_stride_1
+            s_steps_offset = t * s_steps_stride_0 + h * s_steps_stride_1
             t5 = tl.rsqrt(total_2 + 1e-06)
             for d_start in range(0, D, BLOCK_D):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, None, :, None]
@@ -2662,16 +6879,16 @@ def kimi_delta_attention_backward_dk_looped(
                     # let t4 = v[t, h, e] - sum(d: key * old)
                     v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h * v_stride_1, ALIGN) + e * v_stride_2
                     v = tl.load(v_ptrs, t_mask & h_mask & e_mask).to(tl.float32)
-                    readout_3_ptrs = (
-                        readout_3_ptr + kl.multiple_of(t * readout_3_stride_0 + readout_3_offset, ALIGN)
-                        + e * readout_3_stride_2
+                    readout_5_ptrs = (
+                        readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + readout_5_offset, ALIGN)
+                        + e * readout_5_stride_2
                     )
-                    readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask & e_mask)
-                    dchange_ptrs = (
-                        dchange_ptr + kl.multiple_of(t * dchange_stride_0 + dchange_offset, ALIGN)
-                        + e * dchange_stride_2
+                    readout_5 = tl.load(readout_5_ptrs, t_mask & h_mask & e_mask)
+                    dchange_2_ptrs = (
+                        dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + dchange_2_offset, ALIGN)
+                        + e * dchange_2_stride_2
                     )
-                    dchange = tl.load(dchange_ptrs, t_mask & h_mask & e_mask)
+                    dchange_2 = tl.load(dchange_2_ptrs, t_mask & h_mask & e_mask)
                     s_steps_ptrs = (
                         s_steps_ptr + kl.multiple_of(s_steps_offset + d * s_steps_stride_2, ALIGN)
                         + e * s_steps_stride_3
@@ -2682,8 +6899,8 @@ def kimi_delta_attention_backward_dk_looped(
                     t7 = ds_steps + do * scale * query
 
                     # let t4 = v[t, h, e] - sum(d: key * old)
-                    t4 = v - readout_3
-                    total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange * tl.exp(g) * s_steps), total_acc)
+                    t4 = v - readout_5
+                    total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange_2 * tl.exp(g) * s_steps), total_acc)
                 total = tl.sum(total_acc, 3, keep_dims=True)
 
                 # let dkey = sum(e: t11)
@@ -2721,15 +6938,16 @@ def kimi_delta_attention_backward_dk_looped(
                 # let t4 = v[t, h, e] - sum(d: key * old)
                 v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h * v_stride_1, ALIGN) + e * v_stride_2
                 v = tl.load(v_ptrs, t_mask & h_mask & e_mask).to(tl.float32)
-                readout_3_ptrs = (
-                    readout_3_ptr + kl.multiple_of(t * readout_3_stride_0 + readout_3_offset, ALIGN)
-                    + e * readout_3_stride_2
+                readout_5_ptrs = (
+                    readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + readout_5_offset, ALIGN)
+                    + e * readout_5_stride_2
                 )
-                readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask & e_mask)
-                dchange_ptrs = (
-                    dchange_ptr + kl.multiple_of(t * dchange_stride_0 + dchange_offset, ALIGN) + e * dchange_stride_2
+                readout_5 = tl.load(readout_5_ptrs, t_mask & h_mask & e_mask)
+                dchange_2_ptrs = (
+                    dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + dchange_2_offset, ALIGN)
+                    + e * dchange_2_stride_2
                 )
-                dchange = tl.load(dchange_ptrs, t_mask & h_mask & e_mask)
+                dchange_2 = tl.load(dchange_2_ptrs, t_mask & h_mask & e_mask)
                 s_steps_ptrs = (
                     s_steps_ptr + kl.multiple_of(s_steps_offset + d_2 * s_steps_stride_2, ALIGN) + e * s_steps_stride_3
                 )
@@ -2739,11 +6957,11 @@ def kimi_delta_attention_backward_dk_looped(
                 t7 = ds_steps + do * scale * query
 
                 # let t4 = v[t, h, e] - sum(d: key * old)
-                t4 = v - readout_3
-                total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange * tl.exp(g_2) * s_steps), total_acc)
+                t4 = v - readout_5
+                total_acc = tl.where(e_mask, total_acc + (t7 * t4 - dchange_2 * tl.exp(g_2) * s_steps), total_acc)
 
                 # let t8 = dchange * beta[t, h]
-                t8 = dchange * beta
+                t8 = dchange_2 * beta
 
                 # let dold = t7 - t8 * key
                 dold = t7 - t8 * key
@@ -2775,23 +6993,24 @@ def kimi_delta_attention_backward_dk_looped(
         for e_start in tl.range(0, kl.multiple_of(E, ALIGN), BLOCK_E, num_stages=STAGES):
             e = e_start + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
             e_mask = (e < kl.multiple_of(E, ALIGN)) | EVEN_E
-            dchange_ptrs = (
-                dchange_ptr + kl.multiple_of(t * dchange_stride_0 + dchange_offset, ALIGN) + e * dchange_stride_2
+            dchange_2_ptrs = (
+                dchange_2_ptr + kl.multiple_of(t * dchange_2_stride_0 + dchange_2_offset, ALIGN)
+                + e * dchange_2_stride_2
             )
-            dchange = tl.load(dchange_ptrs, t_mask & h_mask & e_mask)
+            dchange_2 = tl.load(dchange_2_ptrs, t_mask & h_mask & e_mask)
 
             # let t4 = v[t, h, e] - sum(d: key * old)
             v_ptrs = v_ptr + kl.multiple_of(t * v_stride_0 + h * v_stride_1, ALIGN) + e * v_stride_2
             v = tl.load(v_ptrs, t_mask & h_mask & e_mask, eviction_policy=EVICT).to(tl.float32)
-            readout_3_ptrs = (
-                readout_3_ptr + kl.multiple_of(t * readout_3_stride_0 + readout_3_offset, ALIGN)
-                + e * readout_3_stride_2
+            readout_5_ptrs = (
+                readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + readout_5_offset, ALIGN)
+                + e * readout_5_stride_2
             )
-            readout_3 = tl.load(readout_3_ptrs, t_mask & h_mask & e_mask)
-            t4 = v - readout_3
+            readout_5 = tl.load(readout_5_ptrs, t_mask & h_mask & e_mask)
+            t4 = v - readout_5
 
             # dbeta[t, h] = sum(e: dchange * t4)
-            total_acc = tl.where(e_mask, total_acc + dchange * t4, total_acc)
+            total_acc = tl.where(e_mask, total_acc + dchange_2 * t4, total_acc)
         total = tl.sum(total_acc, 3, keep_dims=True)
         if HAS_DBETA:
             # dbeta[t, h] = sum(e: dchange * t4)
@@ -2799,4 +7018,4 @@ def kimi_delta_attention_backward_dk_looped(
             tl.store(dbeta_ptrs, tl.where(b < B, total, 0.0).to(U), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(kimi_delta_attention_backward, DESCRIPTION, digest="1b78ee96c17d")
+KERNEL = runtime.Kernel(kimi_delta_attention_backward, DESCRIPTION, digest="4884797981c6")

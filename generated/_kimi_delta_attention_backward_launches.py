@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kimi_delta_attention_backward",
-    digest="1b78ee96c17d",
+    digest="4884797981c6",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -51,15 +51,6351 @@ DESCRIPTION = runtime.Description(
                 " else 3 if N >> 5 >= B + 1 - 1 else 2)) - 1)"
             ),
             "N + N",
-            "B + N + 1 + 1",
-            "B + N",
             "abs(B + 1)",
         ),
     ),
     variants=(
         runtime.Variant(
+            name="checkpointed_chunks",
+            digest="83559b97dd83",
+            applies=(
+                "max(next_power_of_2(D), 16) <= 256"
+                " and max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) <= 65536"
+                " and max(next_power_of_2(D), 16) <= 512 and max(next_power_of_2(E), 16) <= 512"
+            ),
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "tile.t",
+                    (16, 32, 64, 128),
+                    (
+                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64), gpu.shared_bytes //"
+                        " (2 * (3 * max(next_power_of_2(D), 16) + 3 * max(next_power_of_2(E), 16)) * bytes_of(T))), 16)"
+                    ),
+                ),
+                runtime.Knob(
+                    "variant_1",
+                    ("chunked", "chunked_staged", "chunked_hopper"),
+                    (
+                        "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                        " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                        " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                    ),
+                    alternatives=(
+                        (
+                            "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
+                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0"
+                            " and D % 8 == 0 and aligned.v and stride1.v == 1"
+                            " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+                            " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+                            " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.t4"
+                            " and stride1.t4 == 1 and describable(256, stride3.t4, bytes.t4)"
+                            " and stride2.t4 * bytes.t4 % 16 == 0"
+                            " and (span.t4 + 256 * stride3.t4) * bytes.t4 < 17179869184"
+                            " and (span.t4 * bytes.t4 >= 262144 or gpu.capability <= 90)"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.e_1",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_1 == 'chunked'"
+                        " else max(fit(E, min(64, gpu.shared_bytes //"
+                        " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_1 == 'chunked_staged' else 64"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))),"
+                            " 16) if config.variant_1 == 'chunked'"
+                            " else max(fit(E, min(64, gpu.shared_bytes //"
+                            " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                            " if config.variant_1 == 'chunked_staged' else 128 if E > 64 else 64"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
+                runtime.Knob("loads_1", ("pointers", "tma"), "'pointers'", group="_1"),
+                runtime.Knob(
+                    "warps_1",
+                    (2, 4, 8, 16),
+                    (
+                        "(8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
+                        " if config.variant_1 == 'chunked'"
+                        " else (8 if max(next_power_of_2(D), 16) * tile.e_1 > 8192 else 4)"
+                        " if config.variant_1 == 'chunked_staged' else 4"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "stages_1",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_1 == 'chunked'"
+                        " else (2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e_1 + 128) * bytes_of(T) <="
+                        " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T) else 1)"
+                        " if config.variant_1 == 'chunked_staged'"
+                        " else max(min((gpu.shared_bytes - 2048 - tile.e_1 // 64 *"
+                        " (tile.t * 64 * bytes_of(T_OR_F32) + 64 * max(next_power_of_2(D), 16) * bytes_of(T_OR_F32)))"
+                        " // (tile.t * tile.e_1 * bytes_of(T) + 4 *"
+                        " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4) * 4 +"
+                        " tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) *"
+                        " bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.t *"
+                        " bytes_of(T) + tile.t * tile.t * bytes_of(T)), 3), 1)"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "variant_2",
+                    ("chunked", "chunked_staged", "chunked_hopper"),
+                    (
+                        "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                        " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                        " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                        " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                    ),
+                    alternatives=(
+                        (
+                            "'chunked' if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_hopper' if max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90"
+                            " and bytes_of(T) == 2 and D > 0 and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0"
+                            " and D % 8 == 0 and aligned.do and stride1.do == 1"
+                            " and describable(256, stride3.do, bytes.do) and stride2.do * bytes.do % 16 == 0"
+                            " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                            " and (span.do * bytes.do >= 262144 or gpu.capability <= 90)"
+                            " and (not want_dv or aligned.dv and stride1.dv == 1 and E > 0"
+                            " and describable(256, stride3.dv, bytes.dv) and stride2.dv * bytes.dv % 16 == 0"
+                            " and (span.dv + 256 * stride3.dv) * bytes.dv < 17179869184"
+                            " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90)) and aligned.dchange"
+                            " and stride1.dchange == 1 and describable(256, stride3.dchange, bytes.dchange)"
+                            " and stride2.dchange * bytes.dchange % 16 == 0"
+                            " and (span.dchange + 256 * stride3.dchange) * bytes.dchange < 17179869184"
+                            " and (span.dchange * bytes.dchange >= 262144 or gpu.capability <= 90)"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(D), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(D), 16) <= 256 else 'chunked'"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.e_2",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_2 == 'chunked'"
+                        " else max(fit(E, min(64, gpu.shared_bytes //"
+                        " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_2 == 'chunked_staged' else 64"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))),"
+                            " 16) if config.variant_2 == 'chunked'"
+                            " else max(fit(E, min(64, gpu.shared_bytes //"
+                            " (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)"
+                            " if config.variant_2 == 'chunked_staged' else 128 if E > 64 else 64"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob("overlap_2", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_2"),
+                runtime.Knob("loads_2", ("pointers", "tma"), "'pointers'", group="_2"),
+                runtime.Knob(
+                    "warps_2",
+                    (2, 4, 8, 16),
+                    (
+                        "(8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
+                        " if config.variant_2 == 'chunked'"
+                        " else (8 if max(next_power_of_2(D), 16) * tile.e_2 > 8192 else 4)"
+                        " if config.variant_2 == 'chunked_staged' else 4"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'chunked'"
+                        " else (2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 3 + tile.e_2 + 64) * bytes_of(T) <="
+                        " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T) else 1)"
+                        " if config.variant_2 == 'chunked_staged'"
+                        " else max(min((gpu.shared_bytes - 2048 - tile.e_2 // 64 *"
+                        " (tile.t * 64 * bytes_of(T) + tile.t * 64 * bytes_of(T_OR_F32) + 64 *"
+                        " max(next_power_of_2(D), 16) * bytes_of(T_OR_F32))) //"
+                        " (tile.t * tile.e_2 * bytes_of(T) + 4 *"
+                        " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 7 * tile.t), 64) // 4) * 4 +"
+                        " tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) *"
+                        " bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.t *"
+                        " bytes_of(T) + tile.t * tile.t * bytes_of(T) + tile.t * tile.t * bytes_of(T)), 3), 1)"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.d",
+                    (16, 32, 64, 128),
+                    "fit(max(next_power_of_2(D), 16), 16 if max(next_power_of_2(E), 16) * bytes_of(T) > 512 else 32)",
+                ),
+                runtime.Knob("warps", (4, 8), "4"),
+                runtime.Knob("stages", (1, 2, 3), "1"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob("loads", ("pointers", "tma"), "'pointers'"),
+                runtime.Knob(
+                    "variant_3",
+                    ("tokens_row", "tokens", "row", "looped"),
+                    "'tokens_row' if next_power_of_2(D) <= 16384 else 'tokens'",
+                    alternatives=(
+                        (
+                            "'tokens_row' if next_power_of_2(D) <= 16384 else 'tokens_row'"
+                            " if next_power_of_2(D) <= 16384 else 'tokens'"
+                        ),
+                        "'tokens'",
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.d_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "1 if config.variant_3 == 'tokens_row' else fit(D, 2 * gpu.tile)"
+                        " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row' else fit(D, 2 * gpu.tile)"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'tokens_row' else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
+                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " else fit(D, 8192 if D > 8192 else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'tokens_row' else fit(D, 16384 if D > 8192 else 2 * gpu.tile)"
+                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'tokens_row' else fit(D, 32768 if D > 8192 else 2 * gpu.tile)"
+                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                        (
+                            "1 if config.variant_3 == 'tokens_row'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_3 == 'tokens' else 1 if config.variant_3 == 'row'"
+                            " else fit(D, min(2 * gpu.tile, 64 if 8 * D >= 448 * cdiv(D, 64) else 32"
+                            " if 8 * D >= 224 * cdiv(D, 32) else 16)"
+                            " if 5 * D < 4 * fit(D, 2 * gpu.tile) * cdiv(D, fit(D, 2 * gpu.tile)) else 2 * gpu.tile)"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.h_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(H, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // next_power_of_2(D))"
+                        " if config.variant_3 == 'tokens_row'"
+                        " else fit(H, min(2 * gpu.tile // tile.d_3, H * N // (2 * gpu.sms)))"
+                        " if config.variant_3 == 'tokens' else fit(H, 2 * gpu.tile // next_power_of_2(D))"
+                        " if config.variant_3 == 'row' else fit(H, 2 * gpu.tile // tile.d_3)"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(H, min(min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) // next_power_of_2(D),"
+                            " gpu.tile // 2 // next_power_of_2(D))) if config.variant_3 == 'tokens_row'"
+                            " else fit(H, min(2 * gpu.tile // tile.d_3, gpu.tile // 2 // tile.d_3, H * N //"
+                            " (2 * gpu.sms))) if config.variant_3 == 'tokens'"
+                            " else fit(H, min(2 * gpu.tile // next_power_of_2(D), gpu.tile // 2 //"
+                            " next_power_of_2(D))) if config.variant_3 == 'row'"
+                            " else fit(H, min(2 * gpu.tile // tile.d_3, gpu.tile // 2 // tile.d_3))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.t_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(N, min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                        " (tile.h_3 * next_power_of_2(D))) if config.variant_3 == 'tokens_row'"
+                        " else fit(N, min(2 * gpu.tile // (tile.h_3 * tile.d_3), N * cdiv(H, tile.h_3) //"
+                        " (2 * gpu.sms))) if config.variant_3 == 'tokens'"
+                        " else fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_3 * next_power_of_2(D)))"
+                        " if config.variant_3 == 'row' else"
+                        " fit(cdiv(N, max(B, 1)), 2 * gpu.tile // (tile.h_3 * tile.d_3))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(N, min(min(gpu.tile, max(512, N * H * D // (2 * gpu.sms))) //"
+                            " (tile.h_3 * next_power_of_2(D)), gpu.tile // 2 // (tile.h_3 * next_power_of_2(D))))"
+                            " if config.variant_3 == 'tokens_row'"
+                            " else fit(N, min(2 * gpu.tile // (tile.h_3 * tile.d_3), gpu.tile // 2 //"
+                            " (tile.h_3 * tile.d_3), N * cdiv(H, tile.h_3) // (2 * gpu.sms)))"
+                            " if config.variant_3 == 'tokens'"
+                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h_3 * next_power_of_2(D)),"
+                            " gpu.tile // 2 // (tile.h_3 * next_power_of_2(D)))) if config.variant_3 == 'row'"
+                            " else fit(cdiv(N, max(B, 1)), min(2 * gpu.tile // (tile.h_3 * tile.d_3), gpu.tile // 2 //"
+                            " (tile.h_3 * tile.d_3)))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "stages_3",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_3 == 'tokens_row'"
+                        " else (1 if (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                        " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                        " and tile.d_3 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9_2 == 1"
+                        " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
+                        " and aligned.q > 0 and stride3.q >= 0"
+                        " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                        " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                        " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                        " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                        " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                        " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                        " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride3.dq if want_dq else 0) >= 0"
+                        " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride3.dk if want_dk else 0) >= 0"
+                        " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) > 1 else 3"
+                        " if launch.elements_tokens_3 <= 2048 else 1) if config.variant_3 == 'tokens' else 1"
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "cache_3",
+                    ("default", "stream", "bypass"),
+                    (
+                        "('stream' if 0.0 + float(min(H * D * N, N * H * D) * bytes_of(T)) +"
+                        " float(min(H * D * N, N * H * D) * bytes_of(T)) <= rate.l2_bytes else 'default')"
+                        " if config.variant_3 == 'tokens_row'"
+                        " else ('bypass' if 2 * gpu.tile < launch.elements_tokens_3 else 'default')"
+                        " if config.variant_3 == 'tokens' else 'default'"
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "split.t_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
+                    (
+                        "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens'"
+                        " else fit(cdiv(N, tile.t_3), (1 if next_power_of_2(D) >= 8192 else 2) * gpu.sms //"
+                        " max(cdiv(H, tile.h_3) * (B + 1), 1)) if config.variant_3 == 'row'"
+                        " else fit(cdiv(N, tile.t_3), 4 * gpu.sms // max(cdiv(H, tile.h_3) * (B + 1), 1))"
+                    ),
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'tokens_row' else 1 if config.variant_3 == 'tokens'"
+                            " else fit(cdiv(N, tile.t_3), 4 *"
+                            " ((1 if next_power_of_2(D) >= 8192 else 2) * gpu.sms //"
+                            " max(cdiv(H, tile.h_3) * (B + 1), 1))) if config.variant_3 == 'row'"
+                            " else fit(cdiv(N, tile.t_3), 4 * (4 * gpu.sms // max(cdiv(H, tile.h_3) * (B + 1), 1)))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "warps_3",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(16, max(launch.elements_tokens_row_3 // 512,"
+                        " min(launch.elements_tokens_row_3 // 128, 4))) if config.variant_3 == 'tokens_row'"
+                        " else (fit(32, launch.elements_tokens_3 // 1024) if gpu.tile < launch.elements_tokens_3"
+                        " else fit(16, max(launch.elements_tokens_3 // 512, min(launch.elements_tokens_3 // 128, 4))))"
+                        " if config.variant_3 == 'tokens'"
+                        " else (fit(32, launch.elements_row_3 // 1024) if gpu.tile < launch.elements_row_3"
+                        " else fit(16, max(launch.elements_row_3 // 512, min(launch.elements_row_3 // 128, 4))))"
+                        " if config.variant_3 == 'row' else fit(32, launch.elements_looped_3 // 1024)"
+                        " if gpu.tile < launch.elements_looped_3"
+                        " else fit(16, max(launch.elements_looped_3 // 512, min(launch.elements_looped_3 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(16, max(launch.elements_tokens_row_3 // 512,"
+                            " min(launch.elements_tokens_row_3 // 128, 4))) if config.variant_3 == 'tokens_row'"
+                            " else fit(32, launch.elements_tokens_3 // 1024) if config.variant_3 == 'tokens'"
+                            " else fit(32, launch.elements_row_3 // 1024) if config.variant_3 == 'row'"
+                            " else fit(32, launch.elements_looped_3 // 1024)"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "overlap_3",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "(('late' if cdiv(N, tile.t_3) * cdiv(H, tile.h_3) * tile.t_3 * tile.h_3 *"
+                        " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                        " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                        " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                        " and next_power_of_2(D) >= 512 and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <="
+                        " next_power_of_2(D) and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1"
+                        " and next_power_of_2(D) >= 2048 and invariance.is_requested == 0 and stride1.t9_2 == 1"
+                        " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
+                        " and aligned.q > 0 and stride3.q >= 0"
+                        " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                        " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                        " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                        " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                        " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                        " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                        " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride3.dq if want_dq else 0) >= 0"
+                        " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride3.dk if want_dk else 0) >= 0"
+                        " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
+                        " else next_power_of_2(D)) * (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                        " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                        " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                        " and next_power_of_2(D) >= 512 and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <="
+                        " next_power_of_2(D) and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1"
+                        " and next_power_of_2(D) >= 2048 and invariance.is_requested == 0 and stride1.t9_2 == 1"
+                        " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
+                        " and aligned.q > 0 and stride3.q >= 0"
+                        " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                        " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                        " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                        " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                        " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                        " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                        " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride3.dq if want_dq else 0) >= 0"
+                        " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride3.dk if want_dk else 0) >= 0"
+                        " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
+                        " else next_power_of_2(D)) > 16384 * gpu.sms"
+                        " and cdiv(N, tile.t_3) * cdiv(H, tile.h_3) * tile.t_3 * tile.h_3 *"
+                        " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                        " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                        " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                        " and next_power_of_2(D) >= 512 and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <="
+                        " next_power_of_2(D) and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1"
+                        " and next_power_of_2(D) >= 2048 and invariance.is_requested == 0 and stride1.t9_2 == 1"
+                        " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
+                        " and aligned.q > 0 and stride3.q >= 0"
+                        " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                        " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                        " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                        " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                        " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                        " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                        " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride3.dq if want_dq else 0) >= 0"
+                        " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride3.dk if want_dk else 0) >= 0"
+                        " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
+                        " else next_power_of_2(D)) * (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                        " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                        " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                        " and next_power_of_2(D) >= 512 and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <="
+                        " next_power_of_2(D) and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1"
+                        " and next_power_of_2(D) >= 2048 and invariance.is_requested == 0 and stride1.t9_2 == 1"
+                        " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
+                        " and aligned.q > 0 and stride3.q >= 0"
+                        " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                        " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                        " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                        " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                        " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                        " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                        " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride3.dq if want_dq else 0) >= 0"
+                        " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride3.dk if want_dk else 0) >= 0"
+                        " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
+                        " else next_power_of_2(D)) <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_3 == 'tokens_row'"
+                        " else (('late' if (cdiv(N, tile.t_3) * cdiv(H, tile.h_3) * tile.t_3 * tile.h_3 * tile.d_3 >"
+                        " 16384 * gpu.sms or cdiv(D + ((16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                        " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                        " and tile.d_3 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9_2 == 1"
+                        " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
+                        " and aligned.q > 0 and stride3.q >= 0"
+                        " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                        " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                        " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                        " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                        " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                        " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                        " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                        " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride3.dq if want_dq else 0) >= 0"
+                        " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                        " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride3.dk if want_dk else 0) >= 0"
+                        " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                        " and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                        " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1), tile.d_3) > 2)"
+                        " and cdiv(N, tile.t_3) * cdiv(H, tile.h_3) * tile.t_3 * tile.h_3 * tile.d_3 <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none') if config.variant_3 == 'tokens'"
+                        " else (('late' if (cdiv(H, tile.h_3) * (B + 1) * split.t_3 * tile.t_3 * tile.h_3 *"
+                        " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) > 16384 * gpu.sms"
+                        " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_3), split.t_3) > 2)"
+                        " and cdiv(H, tile.h_3) * (B + 1) * split.t_3 * tile.t_3 * tile.h_3 *"
+                        " cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                        " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                        " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_3 == 'row'"
+                        " else ('late' if (cdiv(H, tile.h_3) * (B + 1) * split.t_3 * tile.t_3 * tile.h_3 * tile.d_3 >"
+                        " 16384 * gpu.sms or cdiv(D, tile.d_3) > 2)"
+                        " and cdiv(H, tile.h_3) * (B + 1) * split.t_3 * tile.t_3 * tile.h_3 * tile.d_3 <= 32768 *"
+                        " gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_3",
+                ),
+            ),
+            estimate=(
+                "(0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_1 + estimate.part2_chunked_1 +"
+                " estimate.part0_chunked_1 + 4 * estimate.part4_chunked_1 + bytes_of(T) * estimate.part4_chunked_1 +"
+                " estimate.part5_chunked_1 + bytes_of(T) * estimate.part6_chunked_1 + bytes_of(T_OR_F32) *"
+                " estimate.part6_chunked_1 + estimate.part7_chunked_1) / rate.memory,"
+                " (0.0 + estimate.part8_chunked_1 + float(estimate.part2_chunked_1) *"
+                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part8_chunked_1 +"
+                " float(4 * estimate.part4_chunked_1 * tiles(E, tile.e_1)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(bytes_of(T) * estimate.part4_chunked_1 * tiles(E, tile.e_1)) *"
+                " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part5_chunked_1 * tiles(E, tile.e_1)) * max(32.0 / float(bytes_of(U)), 1.0) +"
+                " float(bytes_of(T) * estimate.part6_chunked_1) * max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+                " float(bytes_of(T_OR_F32) * estimate.part6_chunked_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_1), 1.0) + float(estimate.part7_chunked_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0)) / rate.l2,"
+                " float(estimate.part9_chunked_1 * cdiv(estimate.part3_chunked_1, tile.t)) *"
+                " (estimate.part13_chunked_1 + estimate.part15_chunked_1) / rate.clock,"
+                " max(float(estimate.part9_chunked_1) /"
+                " max(min(min(rate.registers / (min(estimate.part12_chunked_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part3_chunked_1, tile.t)) *"
+                " ((600.0 / float(config.stages_1) + 750.0) * fitted.scan_chunks_latency +"
+                " (200.0 + 150.0 * (2.0 + estimate.part11_chunked_1 + 7.0)) * fitted.scan_inline_latency +"
+                " estimate.part15_chunked_1 + estimate.part13_chunked_1 * max(4.0 / float(config.warps_1), 1.0)) +"
+                " 600.0) / rate.clock)) if config.variant_1 == 'chunked'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_1 +"
+                " estimate.part0_chunked_staged_1 + 4 * estimate.part2_chunked_staged_1 + bytes_of(T) *"
+                " estimate.part2_chunked_staged_1 + estimate.part3_chunked_staged_1 + estimate.part7_chunked_staged_1)"
+                " / rate.memory, (0.0 + estimate.part8_chunked_staged_1 + estimate.part8_chunked_staged_1 +"
+                " (estimate.part9_chunked_staged_1 if abs(estimate.part9_chunked_staged_1) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part2_chunked_staged_1)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(bytes_of(T) * estimate.part2_chunked_staged_1) *"
+                " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part3_chunked_staged_1) * estimate.part10_chunked_staged_1 +"
+                " float(estimate.part7_chunked_staged_1)) / rate.l2, estimate.part11_chunked_staged_1 *"
+                " (estimate.part14_chunked_staged_1 + estimate.part16_chunked_staged_1) / rate.clock,"
+                " max(estimate.part11_chunked_staged_1 /"
+                " max(min(min(rate.registers / (min(estimate.part13_chunked_staged_1, 255.0) *"
+                " float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * ((200.0 + 150.0 * (2.0 + estimate.part12_chunked_staged_1 + 7.0) + 600.0) *"
+                " fitted.scan_factors_latency + estimate.part16_chunked_staged_1 + estimate.part14_chunked_staged_1 *"
+                " 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_1 +"
+                " estimate.part18_chunked_staged_1 + estimate.part0_chunked_staged_1 + estimate.part3_chunked_staged_1"
+                " + bytes_of(T) * estimate.part19_chunked_staged_1 + bytes_of(T_OR_F32) *"
+                " estimate.part19_chunked_staged_1 + estimate.part20_chunked_staged_1 +"
+                " estimate.part7_chunked_staged_1) / rate.memory,"
+                " (0.0 + estimate.part21_chunked_staged_1 + float(estimate.part18_chunked_staged_1) *"
+                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part21_chunked_staged_1 +"
+                " float(estimate.part3_chunked_staged_1 * tiles(E, tile.e_1)) * estimate.part10_chunked_staged_1 +"
+                " float(bytes_of(T) * estimate.part19_chunked_staged_1) *"
+                " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+                " float(bytes_of(T_OR_F32) * estimate.part19_chunked_staged_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_1), 1.0) + float(estimate.part20_chunked_staged_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part7_chunked_staged_1 * tiles(E, tile.e_1))) / rate.l2,"
+                " float(estimate.part22_chunked_staged_1 * cdiv(estimate.part1_chunked_staged_1, tile.t)) *"
+                " (estimate.part25_chunked_staged_1 + estimate.part26_chunked_staged_1) / rate.clock,"
+                " max(float(estimate.part22_chunked_staged_1) /"
+                " max(min(min(rate.registers / (min(estimate.part24_chunked_staged_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part1_chunked_staged_1, tile.t)) *"
+                " ((600.0 / float(config.stages_1) + 750.0) * fitted.scan_chunks_latency +"
+                " estimate.part26_chunked_staged_1 + estimate.part25_chunked_staged_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))"
+                " if config.variant_1 == 'chunked_staged'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8_chunked_hopper_1, estimate.part12_chunked_hopper_1,"
+                " estimate.part13_chunked_hopper_1 *"
+                " (estimate.part18_chunked_hopper_1 + estimate.part20_chunked_hopper_1) / rate.clock,"
+                " max(estimate.part13_chunked_hopper_1 /"
+                " max(min(min(rate.registers / (min(estimate.part17_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part21_chunked_hopper_1), 32.0), 1.0), 1.0) *"
+                " (1.0 * (estimate.part22_chunked_hopper_1 * fitted.scan_factors_latency +"
+                " estimate.part20_chunked_hopper_1 + estimate.part18_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)"
+                " if B + 1 > 1 and config.loads_1 != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8_chunked_hopper_1, estimate.part12_chunked_hopper_1,"
+                " estimate.part13_chunked_hopper_1 *"
+                " (estimate.part24_chunked_hopper_1 + estimate.part20_chunked_hopper_1) / rate.clock,"
+                " max(estimate.part13_chunked_hopper_1 /"
+                " max(min(min(rate.registers / (min(estimate.part23_chunked_hopper_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0) * (1.0 * (estimate.part22_chunked_hopper_1 * fitted.scan_fetched_factors_latency +"
+                " estimate.part20_chunked_hopper_1 + estimate.part24_chunked_hopper_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_1 == 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_1 +"
+                " estimate.part26_chunked_hopper_1 + estimate.part0_chunked_hopper_1 + estimate.part3_chunked_hopper_1"
+                " + bytes_of(T) * estimate.part27_chunked_hopper_1 + bytes_of(T_OR_F32) *"
+                " estimate.part27_chunked_hopper_1 + estimate.part28_chunked_hopper_1 +"
+                " estimate.part7_chunked_hopper_1) / rate.memory,"
+                " (0.0 + estimate.part29_chunked_hopper_1 + float(estimate.part26_chunked_hopper_1) *"
+                " max(32.0 / float(4 * tile.e_1), 1.0) + estimate.part29_chunked_hopper_1 +"
+                " float(estimate.part3_chunked_hopper_1 * tiles(E, tile.e_1)) * estimate.part11_chunked_hopper_1 +"
+                " float(bytes_of(T) * estimate.part27_chunked_hopper_1) *"
+                " max(32.0 / float(bytes_of(T) * tile.e_1), 1.0) +"
+                " float(bytes_of(T_OR_F32) * estimate.part27_chunked_hopper_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_1), 1.0) + float(estimate.part28_chunked_hopper_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part7_chunked_hopper_1 * tiles(E, tile.e_1))) / rate.l2,"
+                " float(estimate.part30_chunked_hopper_1 * cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
+                " (estimate.part33_chunked_hopper_1 + estimate.part34_chunked_hopper_1) / rate.clock,"
+                " max(float(estimate.part30_chunked_hopper_1) /"
+                " max(min(min(rate.registers / (min(estimate.part32_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part21_chunked_hopper_1), 1.0), 1.0), 1.0 +"
+                " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
+                " (750.0 * fitted.scan_hopper_latency + estimate.part34_chunked_hopper_1 +"
+                " estimate.part33_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_2 +"
+                " (estimate.part2_chunked_2 if given.dlast else 0) + estimate.part0_chunked_2 + bytes_of(T) *"
+                " estimate.part4_chunked_2 + bytes_of(T) * estimate.part5_chunked_2 + bytes_of(T) *"
+                " estimate.part5_chunked_2 + estimate.part6_chunked_2 + 4 * estimate.part5_chunked_2 +"
+                " estimate.part7_chunked_2 + bytes_of(T_OR_F32) * estimate.part4_chunked_2 + estimate.part8_chunked_2"
+                " + estimate.part9_chunked_2) / rate.memory,"
+                " (0.0 + estimate.part10_chunked_2 + float(estimate.part2_chunked_2 if given.dlast else 0) *"
+                " estimate.part11_chunked_2 + estimate.part10_chunked_2 +"
+                " float(bytes_of(T) * estimate.part4_chunked_2) * estimate.part12_chunked_2 +"
+                " estimate.part13_chunked_2 + estimate.part13_chunked_2 +"
+                " float(estimate.part6_chunked_2 * tiles(E, tile.e_2)) * max(32.0 / float(bytes_of(U)), 1.0) +"
+                " float(4 * estimate.part5_chunked_2 * tiles(E, tile.e_2)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + float(estimate.part7_chunked_2) *"
+                " estimate.part12_chunked_2 + float(bytes_of(T_OR_F32) * estimate.part4_chunked_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_2), 1.0) + float(estimate.part8_chunked_2) *"
+                " estimate.part11_chunked_2 + float(estimate.part9_chunked_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0)) / rate.l2,"
+                " float(estimate.part14_chunked_2 * cdiv(estimate.part3_chunked_2, tile.t)) *"
+                " (estimate.part18_chunked_2 + estimate.part20_chunked_2) / rate.clock,"
+                " max(float(estimate.part14_chunked_2) /"
+                " max(min(min(rate.registers / (min(estimate.part17_chunked_2, 255.0) *"
+                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part3_chunked_2, tile.t)) *"
+                " ((600.0 / float(config.stages_2) + 750.0) * fitted.scan_chunks_latency +"
+                " (200.0 + 150.0 * (2.0 + estimate.part16_chunked_2 + 7.0)) * fitted.scan_inline_latency +"
+                " estimate.part20_chunked_2 + estimate.part18_chunked_2 * max(4.0 / float(config.warps_2), 1.0)) +"
+                " 600.0) / rate.clock)) if config.variant_2 == 'chunked'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_2 +"
+                " estimate.part0_chunked_staged_2 + bytes_of(T) * estimate.part2_chunked_staged_2 + bytes_of(T) *"
+                " estimate.part2_chunked_staged_2 + estimate.part3_chunked_staged_2 + 4 *"
+                " estimate.part2_chunked_staged_2 + estimate.part7_chunked_staged_2) / rate.memory,"
+                " (0.0 + estimate.part8_chunked_staged_2 + estimate.part8_chunked_staged_2 +"
+                " estimate.part9_chunked_staged_2 + estimate.part9_chunked_staged_2 +"
+                " float(estimate.part3_chunked_staged_2) * estimate.part10_chunked_staged_2 +"
+                " (estimate.part11_chunked_staged_2"
+                " if abs(estimate.part11_chunked_staged_2) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part2_chunked_staged_2)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + float(estimate.part7_chunked_staged_2)) /"
+                " rate.l2, estimate.part12_chunked_staged_2 *"
+                " (estimate.part15_chunked_staged_2 + estimate.part17_chunked_staged_2) / rate.clock,"
+                " max(estimate.part12_chunked_staged_2 /"
+                " max(min(min(rate.registers / (min(estimate.part14_chunked_staged_2, 255.0) *"
+                " float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * ((200.0 + 150.0 * (2.0 + estimate.part13_chunked_staged_2 + 7.0) + 600.0) *"
+                " fitted.scan_factors_latency + estimate.part17_chunked_staged_2 + estimate.part15_chunked_staged_2 *"
+                " 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_2 +"
+                " (estimate.part19_chunked_staged_2 if given.dlast else 0) + estimate.part0_chunked_staged_2 +"
+                " bytes_of(T) * estimate.part20_chunked_staged_2 + estimate.part3_chunked_staged_2 +"
+                " estimate.part21_chunked_staged_2 + bytes_of(T_OR_F32) * estimate.part20_chunked_staged_2 +"
+                " estimate.part22_chunked_staged_2 + estimate.part23_chunked_staged_2 +"
+                " estimate.part7_chunked_staged_2) / rate.memory,"
+                " (0.0 + estimate.part24_chunked_staged_2 +"
+                " float(estimate.part19_chunked_staged_2 if given.dlast else 0) * estimate.part25_chunked_staged_2 +"
+                " estimate.part24_chunked_staged_2 + float(bytes_of(T) * estimate.part20_chunked_staged_2) *"
+                " estimate.part26_chunked_staged_2 + float(estimate.part3_chunked_staged_2 * tiles(E, tile.e_2)) *"
+                " estimate.part10_chunked_staged_2 + float(estimate.part21_chunked_staged_2) *"
+                " estimate.part26_chunked_staged_2 + float(bytes_of(T_OR_F32) * estimate.part20_chunked_staged_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_2), 1.0) + float(estimate.part22_chunked_staged_2) *"
+                " estimate.part25_chunked_staged_2 + float(estimate.part23_chunked_staged_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part7_chunked_staged_2 * tiles(E, tile.e_2))) / rate.l2,"
+                " float(estimate.part27_chunked_staged_2 * cdiv(estimate.part1_chunked_staged_2, tile.t)) *"
+                " (estimate.part30_chunked_staged_2 + estimate.part31_chunked_staged_2) / rate.clock,"
+                " max(float(estimate.part27_chunked_staged_2) /"
+                " max(min(min(rate.registers / (min(estimate.part29_chunked_staged_2, 255.0) *"
+                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part1_chunked_staged_2, tile.t)) *"
+                " ((600.0 / float(config.stages_2) + 750.0) * fitted.scan_chunks_latency +"
+                " estimate.part31_chunked_staged_2 + estimate.part30_chunked_staged_2 *"
+                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock))"
+                " if config.variant_2 == 'chunked_staged'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8_chunked_hopper_2, estimate.part13_chunked_hopper_2,"
+                " estimate.part14_chunked_hopper_2 *"
+                " (estimate.part19_chunked_hopper_2 + estimate.part21_chunked_hopper_2) / rate.clock,"
+                " max(estimate.part14_chunked_hopper_2 /"
+                " max(min(min(rate.registers / (min(estimate.part18_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part22_chunked_hopper_2), 32.0), 1.0), 1.0) *"
+                " (1.0 * (estimate.part23_chunked_hopper_2 * fitted.scan_factors_latency +"
+                " estimate.part21_chunked_hopper_2 + estimate.part19_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)"
+                " if B + 1 > 1 and config.loads_2 != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8_chunked_hopper_2, estimate.part13_chunked_hopper_2,"
+                " estimate.part14_chunked_hopper_2 *"
+                " (estimate.part25_chunked_hopper_2 + estimate.part21_chunked_hopper_2) / rate.clock,"
+                " max(estimate.part14_chunked_hopper_2 /"
+                " max(min(min(rate.registers / (min(estimate.part24_chunked_hopper_2, 255.0) *"
+                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0) * (1.0 * (estimate.part23_chunked_hopper_2 * fitted.scan_fetched_factors_latency +"
+                " estimate.part21_chunked_hopper_2 + estimate.part25_chunked_hopper_2 *"
+                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_2 == 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_2 +"
+                " (estimate.part27_chunked_hopper_2 if given.dlast else 0) + estimate.part0_chunked_hopper_2 +"
+                " bytes_of(T) * estimate.part28_chunked_hopper_2 + estimate.part3_chunked_hopper_2 +"
+                " estimate.part29_chunked_hopper_2 + bytes_of(T_OR_F32) * estimate.part28_chunked_hopper_2 +"
+                " estimate.part30_chunked_hopper_2 + estimate.part31_chunked_hopper_2 +"
+                " estimate.part7_chunked_hopper_2) / rate.memory,"
+                " (0.0 + estimate.part32_chunked_hopper_2 +"
+                " float(estimate.part27_chunked_hopper_2 if given.dlast else 0) * estimate.part33_chunked_hopper_2 +"
+                " estimate.part32_chunked_hopper_2 + float(bytes_of(T) * estimate.part28_chunked_hopper_2) *"
+                " estimate.part34_chunked_hopper_2 + float(estimate.part3_chunked_hopper_2 * tiles(E, tile.e_2)) *"
+                " estimate.part11_chunked_hopper_2 + float(estimate.part29_chunked_hopper_2) *"
+                " estimate.part34_chunked_hopper_2 + float(bytes_of(T_OR_F32) * estimate.part28_chunked_hopper_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.e_2), 1.0) + float(estimate.part30_chunked_hopper_2) *"
+                " estimate.part33_chunked_hopper_2 + float(estimate.part31_chunked_hopper_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0) +"
+                " float(estimate.part7_chunked_hopper_2 * tiles(E, tile.e_2))) / rate.l2,"
+                " float(estimate.part35_chunked_hopper_2 * cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
+                " (estimate.part38_chunked_hopper_2 + estimate.part39_chunked_hopper_2) / rate.clock,"
+                " max(float(estimate.part35_chunked_hopper_2) /"
+                " max(min(min(rate.registers / (min(estimate.part37_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part22_chunked_hopper_2), 1.0), 1.0), 1.0 +"
+                " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_2, tile.t)) *"
+                " (750.0 * fitted.scan_hopper_latency + estimate.part39_chunked_hopper_2 +"
+                " estimate.part38_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part9, estimate.part19, estimate.part20 * (estimate.part23 + estimate.part24) /"
+                " rate.clock, max(estimate.part20 /"
+                " max(min(min(rate.registers / (min(estimate.part22, 255.0) * float(config.warps * gpu.warp_size)),"
+                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * ((600.0 + float(max(next_power_of_2(D), 16)) / float(tile.d) * 1650.0) *"
+                " fitted.scan_rows_latency + estimate.part24 + estimate.part23 * max(4.0 / float(config.warps), 1.0))"
+                " + 600.0) / rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part9, estimate.part19, estimate.part20 * (estimate.part27 + estimate.part24) /"
+                " rate.clock, max(estimate.part20 /"
+                " max(min(min(rate.registers / (min(estimate.part26, 255.0) * float(8 * gpu.warp_size)), rate.threads"
+                " / float(8 * gpu.warp_size)), 1.0), 1.0), 1.0) *"
+                " (1.0 * ((600.0 + float(max(next_power_of_2(D), 16)) / float(estimate.part25) * 1650.0) *"
+                " fitted.scan_fetched_rows_latency + estimate.part24 + estimate.part27 * 1.0) + 600.0) / rate.clock)"
+                " if B + 1 > 1 and config.loads == 'tma' else 0.0) + (fitted.nest_launch + 600.0) / rate.clock) +"
+                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_row_3 + estimate.part3_tokens_row_3 +"
+                " float(estimate.part1_tokens_row_3 * bytes_of(T)) + estimate.part5_tokens_row_3 +"
+                " estimate.part3_tokens_row_3 + float(estimate.part1_tokens_row_3 * bytes_of(T)) +"
+                " estimate.part5_tokens_row_3 + (0.0 +"
+                " (float(estimate.part1_tokens_row_3 * bytes_of(T)) if want_dq else 0.0) +"
+                " (float(estimate.part1_tokens_row_3 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
+                " estimate.part32_tokens_row_3, estimate.part49_tokens_row_3,"
+                " (estimate.part50_tokens_row_3 * (estimate.part51_tokens_row_3 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part19_tokens_row_3)) * 1.0 +"
+                " log2(float(estimate.part19_tokens_row_3)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part48_tokens_row_3 * max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part31_tokens_row_3) + max(estimate.part50_tokens_row_3 * estimate.part51_tokens_row_3 -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part52_tokens_row_3) +"
+                " fitted.nest_not_overlapped * (estimate.part32_tokens_row_3 + estimate.part49_tokens_row_3 +"
+                " estimate.part52_tokens_row_3) if want_dq or want_dk else 0.0)"
+                " if config.variant_3 == 'tokens_row'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part31_tokens_3 + estimate.part31_tokens_3 +"
+                " estimate.part32_tokens_3 + estimate.part32_tokens_3 + estimate.part33_tokens_3 +"
+                " estimate.part35_tokens_3 + estimate.part35_tokens_3 +"
+                " (0.0 + (float(estimate.part0_tokens_3 * bytes_of(T)) if want_dq else 0.0) +"
+                " (float(estimate.part0_tokens_3 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
+                " estimate.part40_tokens_3, estimate.part58_tokens_3,"
+                " (estimate.part59_tokens_3 * (estimate.part61_tokens_3 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part15_tokens_3)) * 1.0 +"
+                " log2(float(estimate.part15_tokens_3)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part57_tokens_3 * max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part39_tokens_3) + max(estimate.part59_tokens_3 * estimate.part61_tokens_3 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part62_tokens_3) + fitted.nest_not_overlapped *"
+                " (estimate.part40_tokens_3 + estimate.part58_tokens_3 + estimate.part62_tokens_3) if want_dq"
+                " or want_dk else 0.0) if config.variant_3 == 'tokens'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part2_row_3 +"
+                " float(estimate.part0_row_3 * bytes_of(T)) + estimate.part4_row_3 + estimate.part2_row_3 +"
+                " float(estimate.part0_row_3 * bytes_of(T)) + estimate.part4_row_3 +"
+                " (0.0 + (float(estimate.part0_row_3 * bytes_of(T)) if want_dq else 0.0) +"
+                " (float(estimate.part0_row_3 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
+                " estimate.part29_row_3, estimate.part46_row_3,"
+                " (estimate.part47_row_3 * (estimate.part48_row_3 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part6_row_3) *"
+                " (0.0 + log2(float(estimate.part17_row_3)) * 1.0 + log2(float(estimate.part17_row_3)) * 1.0) + 0.0) *"
+                " fitted.nest_shuffle_latency + estimate.part45_row_3 *"
+                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part28_row_3) +"
+                " max(estimate.part47_row_3 * estimate.part48_row_3 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part49_row_3) + fitted.nest_not_overlapped *"
+                " (estimate.part29_row_3 + estimate.part46_row_3 + estimate.part49_row_3) if want_dq or want_dk"
+                " else 0.0) if config.variant_3 == 'row'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part28_looped_3 + estimate.part28_looped_3 +"
+                " estimate.part29_looped_3 + estimate.part31_looped_3 + estimate.part29_looped_3 +"
+                " estimate.part31_looped_3 + (0.0 + (float(estimate.part0_looped_3 * bytes_of(T)) if want_dq else 0.0)"
+                " + (float(estimate.part0_looped_3 * bytes_of(T)) if want_dk else 0.0))) / rate.memory,"
+                " estimate.part37_looped_3, estimate.part54_looped_3,"
+                " (estimate.part55_looped_3 * (estimate.part57_looped_3 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part32_looped_3) *"
+                " (0.0 + log2(float(estimate.part7_looped_3)) * 1.0 + log2(float(estimate.part7_looped_3)) * 1.0) +"
+                " 0.0 + 0.0) * fitted.nest_shuffle_latency + estimate.part53_looped_3 *"
+                " max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency) + estimate.part36_looped_3) +"
+                " max(estimate.part55_looped_3 * estimate.part57_looped_3 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part58_looped_3) + fitted.nest_not_overlapped *"
+                " (estimate.part37_looped_3 + estimate.part54_looped_3 + estimate.part58_looped_3) if want_dq"
+                " or want_dk else 0.0))"
+            ),
+            terms=(
+                ("T_OR_F32", "'bf16' if T == 'bf16' else 'f32'"),
+                ("aligned.t4", "True"),
+                ("bytes.t4", "bytes_of(T_OR_F32)"),
+                ("stride3.t4", "H * E if N > 1 else 0"),
+                ("stride2.t4", "E if H > 1 else 0"),
+                ("stride1.t4", "1 if E > 1 else 0"),
+                ("span.t4", "N * H * E"),
+                ("aligned.s_checkpoints_2", "True"),
+                ("bytes.s_checkpoints_2", "bytes_of(T_OR_F32)"),
+                ("stride4.s_checkpoints_2", "H * E * D if N // tile.t + (B + 1 - 1) > 1 else 0"),
+                ("stride3.s_checkpoints_2", "E * D if H > 1 else 0"),
+                ("stride2.s_checkpoints_2", "D if E > 1 else 0"),
+                ("stride1.s_checkpoints_2", "1 if D > 1 else 0"),
+                ("span.s_checkpoints_2", "(N // tile.t + (B + 1 - 1)) * H * E * D"),
+                ("aligned.dchange", "True"),
+                ("bytes.dchange", "bytes_of(T_OR_F32)"),
+                ("stride3.dchange", "H * E if N > 1 else 0"),
+                ("stride2.dchange", "E if H > 1 else 0"),
+                ("stride1.dchange", "1 if E > 1 else 0"),
+                ("span.dchange", "N * H * E"),
+                ("aligned.ds_checkpoints", "True"),
+                ("bytes.ds_checkpoints", "bytes_of(T_OR_F32)"),
+                ("stride4.ds_checkpoints", "H * E * D if N // tile.t + (B + 1 - 1) > 1 else 0"),
+                ("stride3.ds_checkpoints", "E * D if H > 1 else 0"),
+                ("stride2.ds_checkpoints", "D if E > 1 else 0"),
+                ("stride1.ds_checkpoints", "1 if D > 1 else 0"),
+                ("span.ds_checkpoints", "(N // tile.t + (B + 1 - 1)) * H * E * D"),
+                ("aligned.t9_2", "True"),
+                ("bytes.t9_2", "bytes_of(T_OR_F32)"),
+                ("stride3.t9_2", "H * D if N > 1 else 0"),
+                ("stride2.t9_2", "D if H > 1 else 0"),
+                ("stride1.t9_2", "1 if D > 1 else 0"),
+                ("span.t9_2", "N * H * D"),
+                ("aligned.readout_3", "True"),
+                ("bytes.readout_3", "4"),
+                ("stride2.readout_3", "H if N > 1 else 0"),
+                ("stride1.readout_3", "1 if H > 1 else 0"),
+                ("span.readout_3", "N * H"),
+                ("aligned.dkey_2", "True"),
+                ("bytes.dkey_2", "bytes_of(T_OR_F32)"),
+                ("stride3.dkey_2", "H * D if N > 1 else 0"),
+                ("stride2.dkey_2", "D if H > 1 else 0"),
+                ("stride1.dkey_2", "1 if D > 1 else 0"),
+                ("span.dkey_2", "N * H * D"),
+                ("aligned.readout_4", "True"),
+                ("bytes.readout_4", "4"),
+                ("stride2.readout_4", "H if N > 1 else 0"),
+                ("stride1.readout_4", "1 if H > 1 else 0"),
+                ("span.readout_4", "N * H"),
+                ("estimate.part0_chunked_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_1", "B * H * E * D"),
+                ("estimate.part2_chunked_1", "4 * min(estimate.part1_chunked_1, B * H * D * E) if given.first else 0"),
+                ("estimate.part3_chunked_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part4_chunked_1", "min(B * H * D * estimate.part3_chunked_1, N * H * D)"),
+                ("estimate.part5_chunked_1", "bytes_of(U) * min(B * H * estimate.part3_chunked_1, N * H)"),
+                ("estimate.part6_chunked_1", "min(B * H * E * estimate.part3_chunked_1, N * H * E)"),
+                (
+                    "estimate.part7_chunked_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part1_chunked_1 * cdiv(estimate.part3_chunked_1, tile.t),"
+                        " (N // tile.t + (B + 1 - 1)) * H * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part8_chunked_1",
+                    "float(estimate.part0_chunked_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
+                ),
+                ("estimate.part9_chunked_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
+                ("estimate.part10_chunked_1", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part11_chunked_1", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part12_chunked_1",
+                    (
+                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t * tile.e_1 + 3 * tile.t *"
+                        " tile.t + 3 * tile.t * max(next_power_of_2(D), 16)) / float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part13_chunked_1",
+                    (
+                        "(float(tile.t * tile.e_1 * 30 + estimate.part10_chunked_1 * tile.e_1 + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue +"
+                        " (float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part11_chunked_1) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 87)) * fitted.scan_inline_issue + 4.0 *"
+                        " max(estimate.part12_chunked_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
+                        " rate.lanes"
+                    ),
+                ),
+                ("estimate.part14_chunked_1", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part15_chunked_1",
+                    (
+                        "(float(estimate.part14_chunked_1 * tile.e_1 * (estimate.part10_chunked_1 + 2 * tile.t)) +"
+                        " (float(estimate.part14_chunked_1 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part11_chunked_1 * float(tile.t)) +"
+                        " float(28 * tile.t * tile.t * max(next_power_of_2(D), 16)))) / rate.mma"
+                    ),
+                ),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_chunks_latency", "2.0"),
+                ("fitted.scan_inline_latency", "3.0"),
+                ("fitted.scan_chunks_issue", "1.2"),
+                ("fitted.scan_inline_issue", "2.0"),
+                ("estimate.part0_chunked_staged_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_staged_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_staged_1", "min(B * H * D * estimate.part1_chunked_staged_1, N * H * D)"),
+                (
+                    "estimate.part3_chunked_staged_1",
+                    "bytes_of(U) * min(B * H * estimate.part1_chunked_staged_1, N * H)",
+                ),
+                ("estimate.part4_chunked_staged_1", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part5_chunked_staged_1",
+                    "bytes_of(T) * estimate.part4_chunked_staged_1 * H * tile.t * max(next_power_of_2(D), 16)",
+                ),
+                (
+                    "estimate.part6_chunked_staged_1",
+                    "bytes_of(T) * estimate.part4_chunked_staged_1 * H * tile.t * tile.t",
+                ),
+                (
+                    "estimate.part7_chunked_staged_1",
+                    (
+                        "4 * estimate.part4_chunked_staged_1 * H *"
+                        " max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) +"
+                        " estimate.part5_chunked_staged_1 + estimate.part5_chunked_staged_1 +"
+                        " estimate.part5_chunked_staged_1 + estimate.part6_chunked_staged_1 +"
+                        " estimate.part6_chunked_staged_1"
+                    ),
+                ),
+                ("estimate.part8_chunked_staged_1", "float(estimate.part0_chunked_staged_1 * tiles(H, 1)) * 8.0"),
+                (
+                    "estimate.part9_chunked_staged_1",
+                    (
+                        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_staged_1), float(N * H) *"
+                        " float(D))"
+                    ),
+                ),
+                ("estimate.part10_chunked_staged_1", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                (
+                    "estimate.part11_chunked_staged_1",
+                    "float(cdiv(tiles(estimate.part4_chunked_staged_1, 1) * tiles(H, 1), gpu.sms))",
+                ),
+                ("estimate.part12_chunked_staged_1", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part13_chunked_staged_1",
+                    (
+                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
+                        " float(4 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part14_chunked_staged_1",
+                    (
+                        "((float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part12_chunked_staged_1) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 87)) * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part13_chunked_staged_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part15_chunked_staged_1", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part16_chunked_staged_1",
+                    (
+                        "(float(estimate.part15_chunked_staged_1 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part12_chunked_staged_1 * float(tile.t))"
+                        " + float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))) / rate.mma"
+                    ),
+                ),
+                ("estimate.part17_chunked_staged_1", "B * H * E * D"),
+                (
+                    "estimate.part18_chunked_staged_1",
+                    "4 * min(estimate.part17_chunked_staged_1, B * H * D * E) if given.first else 0",
+                ),
+                ("estimate.part19_chunked_staged_1", "min(B * H * E * estimate.part1_chunked_staged_1, N * H * E)"),
+                (
+                    "estimate.part20_chunked_staged_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part17_chunked_staged_1 *"
+                        " cdiv(estimate.part1_chunked_staged_1, tile.t), estimate.part4_chunked_staged_1 * H * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part21_chunked_staged_1",
+                    "float(estimate.part0_chunked_staged_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
+                ),
+                ("estimate.part22_chunked_staged_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
+                ("estimate.part23_chunked_staged_1", "3 * max(next_power_of_2(D), 16)"),
+                (
+                    "estimate.part24_chunked_staged_1",
+                    (
+                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_1 + 2 * tile.t * tile.e_1) /"
+                        " float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part25_chunked_staged_1",
+                    (
+                        "(float(tile.t * tile.e_1 * 30 + estimate.part23_chunked_staged_1 * tile.e_1 + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue + 4.0 *"
+                        " max(estimate.part24_chunked_staged_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part26_chunked_staged_1",
+                    (
+                        "float(estimate.part15_chunked_staged_1 * tile.e_1 *"
+                        " (estimate.part23_chunked_staged_1 + 2 * tile.t)) / rate.mma"
+                    ),
+                ),
+                ("fitted.scan_factors_latency", "2.0"),
+                ("fitted.scan_factors_issue", "2.0"),
+                ("estimate.part0_chunked_hopper_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_hopper_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_hopper_1", "min(B * H * D * estimate.part1_chunked_hopper_1, N * H * D)"),
+                (
+                    "estimate.part3_chunked_hopper_1",
+                    "bytes_of(U) * min(B * H * estimate.part1_chunked_hopper_1, N * H)",
+                ),
+                ("estimate.part4_chunked_hopper_1", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part5_chunked_hopper_1",
+                    "bytes_of(T) * estimate.part4_chunked_hopper_1 * H * tile.t * max(next_power_of_2(D), 16)",
+                ),
+                (
+                    "estimate.part6_chunked_hopper_1",
+                    "bytes_of(T) * estimate.part4_chunked_hopper_1 * H * tile.t * tile.t",
+                ),
+                (
+                    "estimate.part7_chunked_hopper_1",
+                    (
+                        "4 * estimate.part4_chunked_hopper_1 * H *"
+                        " max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) +"
+                        " estimate.part5_chunked_hopper_1 + estimate.part5_chunked_hopper_1 +"
+                        " estimate.part5_chunked_hopper_1 + estimate.part6_chunked_hopper_1 +"
+                        " estimate.part6_chunked_hopper_1"
+                    ),
+                ),
+                (
+                    "estimate.part8_chunked_hopper_1",
+                    (
+                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_1 + estimate.part0_chunked_hopper_1 +"
+                        " 4 * estimate.part2_chunked_hopper_1 + bytes_of(T) * estimate.part2_chunked_hopper_1 +"
+                        " estimate.part3_chunked_hopper_1 + estimate.part7_chunked_hopper_1) / rate.memory"
+                    ),
+                ),
+                ("estimate.part9_chunked_hopper_1", "float(estimate.part0_chunked_hopper_1 * tiles(H, 1)) * 8.0"),
+                (
+                    "estimate.part10_chunked_hopper_1",
+                    (
+                        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_1), float(N * H) *"
+                        " float(D))"
+                    ),
+                ),
+                ("estimate.part11_chunked_hopper_1", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                (
+                    "estimate.part12_chunked_hopper_1",
+                    (
+                        "(0.0 + estimate.part9_chunked_hopper_1 + estimate.part9_chunked_hopper_1 +"
+                        " (estimate.part10_chunked_hopper_1"
+                        " if abs(estimate.part10_chunked_hopper_1) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part2_chunked_hopper_1)) *"
+                        " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                        " float(bytes_of(T) * estimate.part2_chunked_hopper_1) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0) +"
+                        " float(estimate.part3_chunked_hopper_1) * estimate.part11_chunked_hopper_1 +"
+                        " float(estimate.part7_chunked_hopper_1)) / rate.l2"
+                    ),
+                ),
+                (
+                    "estimate.part13_chunked_hopper_1",
+                    "float(cdiv(tiles(estimate.part4_chunked_hopper_1, 1) * tiles(H, 1), gpu.sms))",
+                ),
+                ("estimate.part14_chunked_hopper_1", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part15_chunked_hopper_1",
+                    (
+                        "float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part14_chunked_hopper_1) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 87)"
+                    ),
+                ),
+                (
+                    "estimate.part16_chunked_hopper_1",
+                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
+                ),
+                (
+                    "estimate.part17_chunked_hopper_1",
+                    "32.0 + estimate.part16_chunked_hopper_1 / float(4 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part18_chunked_hopper_1",
+                    (
+                        "(estimate.part15_chunked_hopper_1 * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part17_chunked_hopper_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part19_chunked_hopper_1", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part20_chunked_hopper_1",
+                    (
+                        "(float(estimate.part19_chunked_hopper_1 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part14_chunked_hopper_1 * float(tile.t))"
+                        " + float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))) / rate.mma"
+                    ),
+                ),
+                ("estimate.part21_chunked_hopper_1", "rate.threads / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part22_chunked_hopper_1",
+                    "200.0 + 150.0 * (2.0 + estimate.part14_chunked_hopper_1 + 7.0) + 600.0",
+                ),
+                (
+                    "estimate.part23_chunked_hopper_1",
+                    "32.0 + estimate.part16_chunked_hopper_1 / float(config.warps_1 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part24_chunked_hopper_1",
+                    (
+                        "(estimate.part15_chunked_hopper_1 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part23_chunked_hopper_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                ("estimate.part25_chunked_hopper_1", "B * H * E * D"),
+                (
+                    "estimate.part26_chunked_hopper_1",
+                    "4 * min(estimate.part25_chunked_hopper_1, B * H * D * E) if given.first else 0",
+                ),
+                ("estimate.part27_chunked_hopper_1", "min(B * H * E * estimate.part1_chunked_hopper_1, N * H * E)"),
+                (
+                    "estimate.part28_chunked_hopper_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part25_chunked_hopper_1 *"
+                        " cdiv(estimate.part1_chunked_hopper_1, tile.t), estimate.part4_chunked_hopper_1 * H * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part29_chunked_hopper_1",
+                    "float(estimate.part0_chunked_hopper_1 * tiles(H, 1) * tiles(E, tile.e_1)) * 8.0",
+                ),
+                ("estimate.part30_chunked_hopper_1", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1), gpu.sms)"),
+                ("estimate.part31_chunked_hopper_1", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part32_chunked_hopper_1", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part33_chunked_hopper_1",
+                    (
+                        "(float(tile.t * tile.e_1 * 8 + estimate.part31_chunked_hopper_1 * tile.e_1) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part32_chunked_hopper_1 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part34_chunked_hopper_1",
+                    (
+                        "float(estimate.part19_chunked_hopper_1 * tile.e_1 *"
+                        " (estimate.part31_chunked_hopper_1 + 2 * tile.t)) / rate.mma"
+                    ),
+                ),
+                ("fitted.scan_fetched_factors_latency", "1.5"),
+                ("fitted.scan_hopper_latency", "1.1"),
+                ("fitted.scan_fetched_factors_issue", "1.5"),
+                ("fitted.scan_hopper_issue", "0.8"),
+                ("estimate.part0_chunked_2", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_2", "B * H * E * D"),
+                ("estimate.part2_chunked_2", "4 * min(estimate.part1_chunked_2, B * H * D * E)"),
+                ("estimate.part3_chunked_2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part4_chunked_2", "min(B * H * E * estimate.part3_chunked_2, N * H * E)"),
+                ("estimate.part5_chunked_2", "min(B * H * D * estimate.part3_chunked_2, N * H * D)"),
+                ("estimate.part6_chunked_2", "bytes_of(U) * min(B * H * estimate.part3_chunked_2, N * H)"),
+                ("estimate.part7_chunked_2", "bytes_of(T) * estimate.part4_chunked_2 if want_dv else 0"),
+                ("estimate.part8_chunked_2", "estimate.part2_chunked_2 if given.first and want_dfirst else 0"),
+                (
+                    "estimate.part9_chunked_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part1_chunked_2 * cdiv(estimate.part3_chunked_2, tile.t),"
+                        " (N // tile.t + (B + 1 - 1)) * H * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part10_chunked_2",
+                    "float(estimate.part0_chunked_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0",
+                ),
+                ("estimate.part11_chunked_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
+                ("estimate.part12_chunked_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
+                (
+                    "estimate.part13_chunked_2",
+                    (
+                        "float(bytes_of(T) * estimate.part5_chunked_2 * tiles(E, tile.e_2)) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
+                    ),
+                ),
+                ("estimate.part14_chunked_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
+                ("estimate.part15_chunked_2", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part16_chunked_2", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part17_chunked_2",
+                    (
+                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t * tile.e_2 + 3 * tile.t *"
+                        " tile.t + 3 * tile.t * max(next_power_of_2(D), 16)) / float(config.warps_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part18_chunked_2",
+                    (
+                        "(float(tile.t * tile.e_2 * 30 + estimate.part15_chunked_2 * tile.e_2 + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue +"
+                        " (float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part16_chunked_2) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 93)) * fitted.scan_inline_issue + 4.0 *"
+                        " max(estimate.part17_chunked_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size)) /"
+                        " rate.lanes"
+                    ),
+                ),
+                ("estimate.part19_chunked_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part20_chunked_2",
+                    (
+                        "(float(estimate.part19_chunked_2 * tile.e_2 * (estimate.part15_chunked_2 + 2 * tile.t)) +"
+                        " (float(estimate.part19_chunked_2 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part16_chunked_2 * float(tile.t)) +"
+                        " float(28 * tile.t * tile.t * max(next_power_of_2(D), 16)))) / rate.mma"
+                    ),
+                ),
+                ("estimate.part0_chunked_staged_2", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_staged_2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_staged_2", "min(B * H * D * estimate.part1_chunked_staged_2, N * H * D)"),
+                (
+                    "estimate.part3_chunked_staged_2",
+                    "bytes_of(U) * min(B * H * estimate.part1_chunked_staged_2, N * H)",
+                ),
+                ("estimate.part4_chunked_staged_2", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part5_chunked_staged_2",
+                    "bytes_of(T) * estimate.part4_chunked_staged_2 * H * tile.t * max(next_power_of_2(D), 16)",
+                ),
+                (
+                    "estimate.part6_chunked_staged_2",
+                    "bytes_of(T) * estimate.part4_chunked_staged_2 * H * tile.t * tile.t",
+                ),
+                (
+                    "estimate.part7_chunked_staged_2",
+                    (
+                        "4 * estimate.part4_chunked_staged_2 * H *"
+                        " max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 7 * tile.t), 64) +"
+                        " estimate.part5_chunked_staged_2 + estimate.part5_chunked_staged_2 +"
+                        " estimate.part5_chunked_staged_2 + estimate.part6_chunked_staged_2 +"
+                        " estimate.part6_chunked_staged_2 + estimate.part6_chunked_staged_2"
+                    ),
+                ),
+                ("estimate.part8_chunked_staged_2", "float(estimate.part0_chunked_staged_2 * tiles(H, 1)) * 8.0"),
+                (
+                    "estimate.part9_chunked_staged_2",
+                    (
+                        "float(bytes_of(T) * estimate.part2_chunked_staged_2) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
+                    ),
+                ),
+                ("estimate.part10_chunked_staged_2", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                (
+                    "estimate.part11_chunked_staged_2",
+                    (
+                        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_staged_2), float(N * H) *"
+                        " float(D))"
+                    ),
+                ),
+                (
+                    "estimate.part12_chunked_staged_2",
+                    "float(cdiv(tiles(estimate.part4_chunked_staged_2, 1) * tiles(H, 1), gpu.sms))",
+                ),
+                ("estimate.part13_chunked_staged_2", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part14_chunked_staged_2",
+                    (
+                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
+                        " float(4 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part15_chunked_staged_2",
+                    (
+                        "((float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part13_chunked_staged_2) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 93)) * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part14_chunked_staged_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part16_chunked_staged_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part17_chunked_staged_2",
+                    (
+                        "(float(estimate.part16_chunked_staged_2 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part13_chunked_staged_2 * float(tile.t))"
+                        " + float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))) / rate.mma"
+                    ),
+                ),
+                ("estimate.part18_chunked_staged_2", "B * H * E * D"),
+                ("estimate.part19_chunked_staged_2", "4 * min(estimate.part18_chunked_staged_2, B * H * D * E)"),
+                ("estimate.part20_chunked_staged_2", "min(B * H * E * estimate.part1_chunked_staged_2, N * H * E)"),
+                (
+                    "estimate.part21_chunked_staged_2",
+                    "bytes_of(T) * estimate.part20_chunked_staged_2 if want_dv else 0",
+                ),
+                (
+                    "estimate.part22_chunked_staged_2",
+                    "estimate.part19_chunked_staged_2 if given.first and want_dfirst else 0",
+                ),
+                (
+                    "estimate.part23_chunked_staged_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part18_chunked_staged_2 *"
+                        " cdiv(estimate.part1_chunked_staged_2, tile.t), estimate.part4_chunked_staged_2 * H * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part24_chunked_staged_2",
+                    "float(estimate.part0_chunked_staged_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0",
+                ),
+                ("estimate.part25_chunked_staged_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
+                ("estimate.part26_chunked_staged_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
+                ("estimate.part27_chunked_staged_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
+                ("estimate.part28_chunked_staged_2", "3 * max(next_power_of_2(D), 16)"),
+                (
+                    "estimate.part29_chunked_staged_2",
+                    (
+                        "32.0 + float(max(next_power_of_2(D), 16) * tile.e_2 + 2 * tile.t * tile.e_2) /"
+                        " float(config.warps_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part30_chunked_staged_2",
+                    (
+                        "(float(tile.t * tile.e_2 * 30 + estimate.part28_chunked_staged_2 * tile.e_2 + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue + 4.0 *"
+                        " max(estimate.part29_chunked_staged_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part31_chunked_staged_2",
+                    (
+                        "float(estimate.part16_chunked_staged_2 * tile.e_2 *"
+                        " (estimate.part28_chunked_staged_2 + 2 * tile.t)) / rate.mma"
+                    ),
+                ),
+                ("estimate.part0_chunked_hopper_2", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_hopper_2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_hopper_2", "min(B * H * D * estimate.part1_chunked_hopper_2, N * H * D)"),
+                (
+                    "estimate.part3_chunked_hopper_2",
+                    "bytes_of(U) * min(B * H * estimate.part1_chunked_hopper_2, N * H)",
+                ),
+                ("estimate.part4_chunked_hopper_2", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part5_chunked_hopper_2",
+                    "bytes_of(T) * estimate.part4_chunked_hopper_2 * H * tile.t * max(next_power_of_2(D), 16)",
+                ),
+                (
+                    "estimate.part6_chunked_hopper_2",
+                    "bytes_of(T) * estimate.part4_chunked_hopper_2 * H * tile.t * tile.t",
+                ),
+                (
+                    "estimate.part7_chunked_hopper_2",
+                    (
+                        "4 * estimate.part4_chunked_hopper_2 * H *"
+                        " max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 7 * tile.t), 64) +"
+                        " estimate.part5_chunked_hopper_2 + estimate.part5_chunked_hopper_2 +"
+                        " estimate.part5_chunked_hopper_2 + estimate.part6_chunked_hopper_2 +"
+                        " estimate.part6_chunked_hopper_2 + estimate.part6_chunked_hopper_2"
+                    ),
+                ),
+                (
+                    "estimate.part8_chunked_hopper_2",
+                    (
+                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_2 + estimate.part0_chunked_hopper_2 +"
+                        " bytes_of(T) * estimate.part2_chunked_hopper_2 + bytes_of(T) *"
+                        " estimate.part2_chunked_hopper_2 + estimate.part3_chunked_hopper_2 + 4 *"
+                        " estimate.part2_chunked_hopper_2 + estimate.part7_chunked_hopper_2) / rate.memory"
+                    ),
+                ),
+                ("estimate.part9_chunked_hopper_2", "float(estimate.part0_chunked_hopper_2 * tiles(H, 1)) * 8.0"),
+                (
+                    "estimate.part10_chunked_hopper_2",
+                    (
+                        "float(bytes_of(T) * estimate.part2_chunked_hopper_2) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
+                    ),
+                ),
+                ("estimate.part11_chunked_hopper_2", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                (
+                    "estimate.part12_chunked_hopper_2",
+                    (
+                        "4.0 * min(float(B * H) * float(D) * float(estimate.part1_chunked_hopper_2), float(N * H) *"
+                        " float(D))"
+                    ),
+                ),
+                (
+                    "estimate.part13_chunked_hopper_2",
+                    (
+                        "(0.0 + estimate.part9_chunked_hopper_2 + estimate.part9_chunked_hopper_2 +"
+                        " estimate.part10_chunked_hopper_2 + estimate.part10_chunked_hopper_2 +"
+                        " float(estimate.part3_chunked_hopper_2) * estimate.part11_chunked_hopper_2 +"
+                        " (estimate.part12_chunked_hopper_2"
+                        " if abs(estimate.part12_chunked_hopper_2) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part2_chunked_hopper_2)) *"
+                        " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                        " float(estimate.part7_chunked_hopper_2)) / rate.l2"
+                    ),
+                ),
+                (
+                    "estimate.part14_chunked_hopper_2",
+                    "float(cdiv(tiles(estimate.part4_chunked_hopper_2, 1) * tiles(H, 1), gpu.sms))",
+                ),
+                ("estimate.part15_chunked_hopper_2", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part16_chunked_hopper_2",
+                    (
+                        "float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part15_chunked_hopper_2) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 93)"
+                    ),
+                ),
+                (
+                    "estimate.part17_chunked_hopper_2",
+                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)",
+                ),
+                (
+                    "estimate.part18_chunked_hopper_2",
+                    "32.0 + estimate.part17_chunked_hopper_2 / float(4 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part19_chunked_hopper_2",
+                    (
+                        "(estimate.part16_chunked_hopper_2 * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part18_chunked_hopper_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part20_chunked_hopper_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part21_chunked_hopper_2",
+                    (
+                        "(float(estimate.part20_chunked_hopper_2 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part15_chunked_hopper_2 * float(tile.t))"
+                        " + float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))) / rate.mma"
+                    ),
+                ),
+                ("estimate.part22_chunked_hopper_2", "rate.threads / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part23_chunked_hopper_2",
+                    "200.0 + 150.0 * (2.0 + estimate.part15_chunked_hopper_2 + 7.0) + 600.0",
+                ),
+                (
+                    "estimate.part24_chunked_hopper_2",
+                    "32.0 + estimate.part17_chunked_hopper_2 / float(config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part25_chunked_hopper_2",
+                    (
+                        "(estimate.part16_chunked_hopper_2 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part24_chunked_hopper_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                ("estimate.part26_chunked_hopper_2", "B * H * E * D"),
+                ("estimate.part27_chunked_hopper_2", "4 * min(estimate.part26_chunked_hopper_2, B * H * D * E)"),
+                ("estimate.part28_chunked_hopper_2", "min(B * H * E * estimate.part1_chunked_hopper_2, N * H * E)"),
+                (
+                    "estimate.part29_chunked_hopper_2",
+                    "bytes_of(T) * estimate.part28_chunked_hopper_2 if want_dv else 0",
+                ),
+                (
+                    "estimate.part30_chunked_hopper_2",
+                    "estimate.part27_chunked_hopper_2 if given.first and want_dfirst else 0",
+                ),
+                (
+                    "estimate.part31_chunked_hopper_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part26_chunked_hopper_2 *"
+                        " cdiv(estimate.part1_chunked_hopper_2, tile.t), estimate.part4_chunked_hopper_2 * H * E * D)"
+                    ),
+                ),
+                (
+                    "estimate.part32_chunked_hopper_2",
+                    "float(estimate.part0_chunked_hopper_2 * tiles(H, 1) * tiles(E, tile.e_2)) * 8.0",
+                ),
+                ("estimate.part33_chunked_hopper_2", "max(32.0 / float(4 * tile.e_2), 1.0)"),
+                ("estimate.part34_chunked_hopper_2", "max(32.0 / float(bytes_of(T) * tile.e_2), 1.0)"),
+                ("estimate.part35_chunked_hopper_2", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2), gpu.sms)"),
+                ("estimate.part36_chunked_hopper_2", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part37_chunked_hopper_2", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part38_chunked_hopper_2",
+                    (
+                        "(float(tile.t * tile.e_2 * 12 + estimate.part36_chunked_hopper_2 * tile.e_2) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part37_chunked_hopper_2 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part39_chunked_hopper_2",
+                    (
+                        "float(estimate.part20_chunked_hopper_2 * tile.e_2 *"
+                        " (estimate.part36_chunked_hopper_2 + 2 * tile.t)) / rate.mma"
+                    ),
+                ),
+                ("estimate.part0", "4 * min(B, B + 1)"),
+                ("estimate.part1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part3",
+                    (
+                        "bytes_of(T_OR_F32) * min(B * H * D * E * cdiv(estimate.part1, tile.t), estimate.part2 * H * E"
+                        " * D)"
+                    ),
+                ),
+                ("estimate.part4", "min(B * H * D * estimate.part1, N * H * D)"),
+                ("estimate.part5", "min(B * H * estimate.part1, N * H)"),
+                ("estimate.part6", "min(B * H * E * estimate.part1, N * H * E)"),
+                ("estimate.part7", "4 * estimate.part4 if want_dg else 0"),
+                ("estimate.part8", "bytes_of(U) * estimate.part5 if want_dbeta else 0"),
+                (
+                    "estimate.part9",
+                    (
+                        "fitted.scan_dram * float(estimate.part0 + estimate.part0 + estimate.part3 + estimate.part3 +"
+                        " 4 * estimate.part4 + bytes_of(T) * estimate.part4 + bytes_of(U) * estimate.part5 +"
+                        " bytes_of(T_OR_F32) * estimate.part6 + bytes_of(T) * estimate.part6 + bytes_of(T) *"
+                        " estimate.part4 + bytes_of(T_OR_F32) * estimate.part6 + estimate.part7 + estimate.part8 +"
+                        " bytes_of(T_OR_F32) * estimate.part4 + 4 * estimate.part5 + bytes_of(T_OR_F32) *"
+                        " estimate.part4 + 4 * estimate.part5) / rate.memory"
+                    ),
+                ),
+                ("estimate.part10", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
+                ("estimate.part11", "max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(D), 16)), 1.0)"),
+                (
+                    "estimate.part12",
+                    "4.0 * min(float(B * H) * float(D) * float(estimate.part1), float(N * H) * float(D))",
+                ),
+                ("estimate.part13", "max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0)"),
+                (
+                    "estimate.part14",
+                    (
+                        "float(bytes_of(T) * estimate.part4) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
+                    ),
+                ),
+                ("estimate.part15", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                (
+                    "estimate.part16",
+                    (
+                        "float(bytes_of(T_OR_F32) * estimate.part6) *"
+                        " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(E), 16)), 1.0)"
+                    ),
+                ),
+                ("estimate.part17", "float(bytes_of(T_OR_F32) * estimate.part4) * estimate.part11"),
+                ("estimate.part18", "float(4 * estimate.part5) * 8.0"),
+                (
+                    "estimate.part19",
+                    (
+                        "(0.0 + estimate.part10 + estimate.part10 + float(estimate.part3) * estimate.part11 +"
+                        " float(estimate.part3) * estimate.part11 +"
+                        " (estimate.part12 if abs(estimate.part12) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part4)) * estimate.part13 + estimate.part14 +"
+                        " float(bytes_of(U) * estimate.part5) * estimate.part15 + estimate.part16 +"
+                        " float(bytes_of(T) * estimate.part6) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(E), 16)), 1.0) + estimate.part14 +"
+                        " estimate.part16 + ((estimate.part12 if want_dg else 0.0)"
+                        " if abs(estimate.part12 if want_dg else 0.0) >= 4.611686018427388e+18"
+                        " else float(estimate.part7)) * estimate.part13 + float(estimate.part8) * estimate.part15 +"
+                        " estimate.part17 + estimate.part18 + estimate.part17 + estimate.part18) / rate.l2"
+                    ),
+                ),
+                ("estimate.part20", "float(cdiv(tiles(estimate.part2, 1) * tiles(H, 1), gpu.sms))"),
+                ("estimate.part21", "float(tile.t * max(next_power_of_2(D), 16) * 156 + 12 * tile.t * tile.t * 4)"),
+                (
+                    "estimate.part22",
+                    (
+                        "32.0 + float(tile.t) * (float(tile.t) * 4.0 + float(tile.d * 3)) /"
+                        " float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "(estimate.part21 * fitted.scan_rows_issue + 4.0 * max(estimate.part22 - 255.0, 0.0) *"
+                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part24",
+                    (
+                        "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t *"
+                        " (3 * max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) + 4 * tile.t *"
+                        " (max(next_power_of_2(D), 16) + max(next_power_of_2(E), 16)))) / rate.mma"
+                    ),
+                ),
+                ("estimate.part25", "min(max(next_power_of_2(D), 16), 64)"),
+                (
+                    "estimate.part26",
+                    (
+                        "32.0 + float(tile.t) * (float(tile.t) * 4.0 + float(estimate.part25 * 3)) /"
+                        " float(8 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part27",
+                    (
+                        "(estimate.part21 * fitted.scan_fetched_rows_issue + 4.0 * max(estimate.part26 - 255.0, 0.0) *"
+                        " float(8 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("fitted.scan_rows_latency", "6.0"),
+                ("fitted.scan_fetched_rows_latency", "2.0"),
+                ("fitted.scan_rows_issue", "6.0"),
+                ("fitted.scan_fetched_rows_issue", "1.5"),
+                ("launch.elements_tokens_row_3", "tile.t_3 * tile.h_3 * next_power_of_2(D)"),
+                ("estimate.part0_tokens_row_3", "float(min(1, B + 1) * 4)"),
+                ("estimate.part1_tokens_row_3", "min(H * D * N, N * H * D)"),
+                (
+                    "estimate.part2_tokens_row_3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_tokens_row_3",
+                    (
+                        "float(estimate.part1_tokens_row_3 * bytes_of(T_OR_F32)) *"
+                        " max(1.0 - estimate.part2_tokens_row_3 /"
+                        " max(float(estimate.part1_tokens_row_3 * bytes_of(T_OR_F32)), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part4_tokens_row_3", "float(min(H * N, N * H) * 4)"),
+                (
+                    "estimate.part5_tokens_row_3",
+                    (
+                        "estimate.part4_tokens_row_3 * max(1.0 - estimate.part2_tokens_row_3 /"
+                        " max(estimate.part4_tokens_row_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part6_tokens_row_3", "tiles(N, tile.t_3) * tiles(H, tile.h_3)"),
+                ("estimate.part7_tokens_row_3", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_3))"),
+                ("estimate.part8_tokens_row_3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_3))"),
+                (
+                    "estimate.part9_tokens_row_3",
+                    "1.0 * float(max(D, 1)) * estimate.part7_tokens_row_3 * estimate.part8_tokens_row_3",
+                ),
+                (
+                    "estimate.part10_tokens_row_3",
+                    "1.0 * estimate.part7_tokens_row_3 * estimate.part8_tokens_row_3 * 4.0",
+                ),
+                ("estimate.part11_tokens_row_3", "16 // min(bytes_of(T_OR_F32), bytes_of(T))"),
+                (
+                    "estimate.part12_tokens_row_3",
+                    (
+                        "estimate.part11_tokens_row_3 if gcd(16, D, stride3.t9_2, stride2.t9_2) <"
+                        " estimate.part11_tokens_row_3 and next_power_of_2(D) >= 512"
+                        " and D + estimate.part11_tokens_row_3 - 1 <= next_power_of_2(D)"
+                        " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
+                        " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
+                        " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
+                        " and stride3.q >= 0 and stride3.q % estimate.part11_tokens_row_3 == stride3.t9_2 %"
+                        " estimate.part11_tokens_row_3 and stride2.q >= 0"
+                        " and stride2.q % estimate.part11_tokens_row_3 == stride2.t9_2 % estimate.part11_tokens_row_3"
+                        " and stride1.dkey_2 == 1 and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                        " and stride3.dkey_2 % estimate.part11_tokens_row_3 == stride3.t9_2 %"
+                        " estimate.part11_tokens_row_3 and stride2.dkey_2 >= 0"
+                        " and stride2.dkey_2 % estimate.part11_tokens_row_3 == stride2.t9_2 %"
+                        " estimate.part11_tokens_row_3 and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                        " and stride3.k % estimate.part11_tokens_row_3 == stride3.t9_2 % estimate.part11_tokens_row_3"
+                        " and stride2.k >= 0 and stride2.k % estimate.part11_tokens_row_3 == stride2.t9_2 %"
+                        " estimate.part11_tokens_row_3 and"
+                        " (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride3.dq if want_dq else 0) >= 0"
+                        " and (stride3.dq if want_dq else 0) % estimate.part11_tokens_row_3 == stride3.t9_2 %"
+                        " estimate.part11_tokens_row_3 and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % estimate.part11_tokens_row_3 == stride2.t9_2 %"
+                        " estimate.part11_tokens_row_3) and"
+                        " (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride3.dk if want_dk else 0) >= 0"
+                        " and (stride3.dk if want_dk else 0) % estimate.part11_tokens_row_3 == stride3.t9_2 %"
+                        " estimate.part11_tokens_row_3 and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % estimate.part11_tokens_row_3 == stride2.t9_2 %"
+                        " estimate.part11_tokens_row_3) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_row_3",
+                    (
+                        "gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q, stride3.dkey_2, stride2.dkey_2,"
+                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part14_tokens_row_3",
+                    (
+                        "max(1 if estimate.part12_tokens_row_3 > 1 else 0 if stride1.t9_2 == 1 and stride1.q == 1"
+                        " and stride1.dkey_2 == 1 and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part13_tokens_row_3 if estimate.part13_tokens_row_3 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part15_tokens_row_3", "min(estimate.part12_tokens_row_3, 16 // bytes_of(T_OR_F32))"),
+                (
+                    "estimate.part16_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part14_tokens_row_3 if gcd(16, stride2.t9_2, stride1.t9_2, N) < 16"
+                        " else gcd(16, stride2.t9_2, stride1.t9_2, N), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.t9_2 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part14_tokens_row_3 if gcd(16, stride3.t9_2, stride1.t9_2, H) < 16"
+                        " else gcd(16, stride3.t9_2, stride1.t9_2, H), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride2.t9_2 == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part14_tokens_row_3 if gcd(16, stride3.t9_2, stride2.t9_2, D) < 16"
+                        " else gcd(16, stride3.t9_2, stride2.t9_2, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.t9_2 == 1 else 1, next_power_of_2(D)), estimate.part15_tokens_row_3)"
+                    ),
+                ),
+                (
+                    "estimate.part17_tokens_row_3",
+                    (
+                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 and estimate.part12_tokens_row_3 - 1 == 0"
+                        " else next_power_of_2(D)"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_row_3",
+                    (
+                        "max(min(estimate.part16_tokens_row_3, tile.t_3 * tile.h_3 * next_power_of_2(D) //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_row_3",
+                    "min(config.warps_3 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part18_tokens_row_3))",
+                ),
+                (
+                    "estimate.part20_tokens_row_3",
+                    (
+                        "cdiv(tile.h_3, min(tile.h_3, cdiv(config.warps_3 * gpu.warp_size *"
+                        " estimate.part18_tokens_row_3, next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_row_3",
+                    (
+                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size *"
+                        " estimate.part18_tokens_row_3, tile.h_3 * next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part22_tokens_row_3",
+                    (
+                        "cdiv(cdiv(max(D, 1), estimate.part17_tokens_row_3) * estimate.part17_tokens_row_3,"
+                        " estimate.part19_tokens_row_3) * estimate.part20_tokens_row_3 * estimate.part21_tokens_row_3"
+                    ),
+                ),
+                ("estimate.part23_tokens_row_3", "min(estimate.part12_tokens_row_3, 16 // bytes_of(T))"),
+                (
+                    "estimate.part24_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part14_tokens_row_3 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_3), min(min(estimate.part14_tokens_row_3"
+                        " if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_3), min(min(estimate.part14_tokens_row_3"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, next_power_of_2(D)), estimate.part23_tokens_row_3)"
+                    ),
+                ),
+                (
+                    "estimate.part25_tokens_row_3",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_3, N) < 16"
+                        " else gcd(16, stride1.readout_3, N), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_3),"
+                        " min(min(1 if gcd(16, stride2.readout_3, H) < 16 else gcd(16, stride2.readout_3, H), 16, 4)"
+                        " if stride1.readout_3 == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                (
+                    "estimate.part26_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part14_tokens_row_3"
+                        " if gcd(16, stride2.dkey_2, stride1.dkey_2, N) < 16"
+                        " else gcd(16, stride2.dkey_2, stride1.dkey_2, N), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.dkey_2 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part14_tokens_row_3 if gcd(16, stride3.dkey_2, stride1.dkey_2, H) < 16"
+                        " else gcd(16, stride3.dkey_2, stride1.dkey_2, H), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride2.dkey_2 == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part14_tokens_row_3 if gcd(16, stride3.dkey_2, stride2.dkey_2, D) < 16"
+                        " else gcd(16, stride3.dkey_2, stride2.dkey_2, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.dkey_2 == 1 else 1, next_power_of_2(D)), estimate.part15_tokens_row_3)"
+                    ),
+                ),
+                (
+                    "estimate.part27_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part14_tokens_row_3 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_3), min(min(estimate.part14_tokens_row_3"
+                        " if gcd(16, stride3.k, stride1.k, H) < 16"
+                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.h_3), min(min(estimate.part14_tokens_row_3"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, next_power_of_2(D)), estimate.part23_tokens_row_3)"
+                    ),
+                ),
+                (
+                    "estimate.part28_tokens_row_3",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_4, N) < 16"
+                        " else gcd(16, stride1.readout_4, N), 16, 4) if stride2.readout_4 == 1 else 1, tile.t_3),"
+                        " min(min(1 if gcd(16, stride2.readout_4, H) < 16 else gcd(16, stride2.readout_4, H), 16, 4)"
+                        " if stride1.readout_4 == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                (
+                    "estimate.part29_tokens_row_3",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part16_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part22_tokens_row_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part24_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part22_tokens_row_3) +"
+                        " (1.0 if estimate.part25_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20_tokens_row_3 * estimate.part21_tokens_row_3) +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part26_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part22_tokens_row_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part27_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part22_tokens_row_3) +"
+                        " (1.0 if estimate.part28_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20_tokens_row_3 * estimate.part21_tokens_row_3) + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part22_tokens_row_3,"
+                        " estimate.part20_tokens_row_3 * estimate.part21_tokens_row_3))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part30_tokens_row_3",
+                    (
+                        "min(min(estimate.part29_tokens_row_3, 255.0), rate.registers /"
+                        " float(config.warps_3 * gpu.warp_size))"
+                    ),
+                ),
+                (
+                    "estimate.part31_tokens_row_3",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part0_tokens_row_3 <= float(gpu.shared_bytes // 2) else 1.0)"
+                        " / 1.0 + estimate.part9_tokens_row_3 * float(bytes_of(T_OR_F32)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_tokens_row_3"
+                        " if stride3.t9_2 == 1 else 1.0), estimate.part7_tokens_row_3 *"
+                        " (estimate.part8_tokens_row_3 if estimate.part7_tokens_row_3 >= float(stride3.t9_2) else 1.0)"
+                        " if stride2.t9_2 == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part7_tokens_row_3 if float(max(D, 1)) >= float(stride2.t9_2) else 1.0)"
+                        " if stride1.t9_2 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part9_tokens_row_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_tokens_row_3"
+                        " if stride3.q == 1 else 1.0), estimate.part7_tokens_row_3 *"
+                        " (estimate.part8_tokens_row_3 if estimate.part7_tokens_row_3 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part7_tokens_row_3 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part10_tokens_row_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part8_tokens_row_3 if stride2.readout_3 == 1 else 1.0),"
+                        " estimate.part7_tokens_row_3 * (estimate.part8_tokens_row_3"
+                        " if estimate.part7_tokens_row_3 >= float(stride2.readout_3) else 1.0)"
+                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part9_tokens_row_3 *"
+                        " float(bytes_of(T_OR_F32)) * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part8_tokens_row_3 if stride3.dkey_2 == 1 else 1.0),"
+                        " estimate.part7_tokens_row_3 * (estimate.part8_tokens_row_3"
+                        " if estimate.part7_tokens_row_3 >= float(stride3.dkey_2) else 1.0)"
+                        " if stride2.dkey_2 == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part7_tokens_row_3 if float(max(D, 1)) >= float(stride2.dkey_2) else 1.0)"
+                        " if stride1.dkey_2 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part9_tokens_row_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part8_tokens_row_3"
+                        " if stride3.k == 1 else 1.0), estimate.part7_tokens_row_3 *"
+                        " (estimate.part8_tokens_row_3 if estimate.part7_tokens_row_3 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part7_tokens_row_3 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part10_tokens_row_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part8_tokens_row_3 if stride2.readout_4 == 1 else 1.0),"
+                        " estimate.part7_tokens_row_3 * (estimate.part8_tokens_row_3"
+                        " if estimate.part7_tokens_row_3 >= float(stride2.readout_4) else 1.0)"
+                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part9_tokens_row_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_tokens_row_3"
+                        " if stride3.dq == 1 else 1.0), estimate.part7_tokens_row_3 *"
+                        " (estimate.part8_tokens_row_3 if estimate.part7_tokens_row_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part7_tokens_row_3 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part9_tokens_row_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part8_tokens_row_3"
+                        " if stride3.dk == 1 else 1.0), estimate.part7_tokens_row_3 *"
+                        " (estimate.part8_tokens_row_3 if estimate.part7_tokens_row_3 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part7_tokens_row_3 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part29_tokens_row_3 - estimate.part30_tokens_row_3) *"
+                        " float(config.warps_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part32_tokens_row_3",
+                    "float(cdiv(estimate.part6_tokens_row_3, gpu.sms)) * estimate.part31_tokens_row_3 / rate.clock",
+                ),
+                (
+                    "estimate.part33_tokens_row_3",
+                    (
+                        "fitted.nest_peeled * float(estimate.part22_tokens_row_3)"
+                        " if estimate.part12_tokens_row_3 > 1 else 0.0"
+                    ),
+                ),
+                (
+                    "estimate.part34_tokens_row_3",
+                    "cdiv(next_power_of_2(D) * tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part35_tokens_row_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part22_tokens_row_3)",
+                ),
+                ("estimate.part36_tokens_row_3", "cdiv(tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)"),
+                (
+                    "estimate.part37_tokens_row_3",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part20_tokens_row_3 * estimate.part21_tokens_row_3)"
+                    ),
+                ),
+                (
+                    "estimate.part38_tokens_row_3",
+                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
+                ),
+                (
+                    "estimate.part39_tokens_row_3",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)",
+                ),
+                (
+                    "estimate.part40_tokens_row_3",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                ),
+                (
+                    "estimate.part41_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part14_tokens_row_3 if estimate.part38_tokens_row_3 < 16"
+                        " else estimate.part38_tokens_row_3, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_3), min(min(estimate.part14_tokens_row_3"
+                        " if estimate.part39_tokens_row_3 < 16"
+                        " else estimate.part39_tokens_row_3, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.h_3), min(min(estimate.part14_tokens_row_3"
+                        " if estimate.part40_tokens_row_3 < 16"
+                        " else estimate.part40_tokens_row_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, next_power_of_2(D)), estimate.part23_tokens_row_3)"
+                    ),
+                ),
+                (
+                    "estimate.part42_tokens_row_3",
+                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
+                ),
+                (
+                    "estimate.part43_tokens_row_3",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)",
+                ),
+                (
+                    "estimate.part44_tokens_row_3",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part45_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part14_tokens_row_3 if estimate.part42_tokens_row_3 < 16"
+                        " else estimate.part42_tokens_row_3, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_3), min(min(estimate.part14_tokens_row_3"
+                        " if estimate.part43_tokens_row_3 < 16"
+                        " else estimate.part43_tokens_row_3, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.h_3), min(min(estimate.part14_tokens_row_3"
+                        " if estimate.part44_tokens_row_3 < 16"
+                        " else estimate.part44_tokens_row_3, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, next_power_of_2(D)), estimate.part23_tokens_row_3)"
+                    ),
+                ),
+                (
+                    "estimate.part46_tokens_row_3",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part18_tokens_row_3))",
+                ),
+                (
+                    "estimate.part47_tokens_row_3",
+                    (
+                        "float(estimate.part20_tokens_row_3 * estimate.part21_tokens_row_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part46_tokens_row_3)) +"
+                        " (fitted.nest_across_warps if estimate.part19_tokens_row_3 > estimate.part46_tokens_row_3"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part48_tokens_row_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part21_tokens_row_3 + 1 + estimate.part22_tokens_row_3 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 13 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part20_tokens_row_3 *"
+                        " estimate.part21_tokens_row_3 * ((11 if want_dq and normalise else 0) + 7 +"
+                        " (11 if want_dk and normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22_tokens_row_3,"
+                        " estimate.part16_tokens_row_3)) + estimate.part33_tokens_row_3) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22_tokens_row_3,"
+                        " estimate.part24_tokens_row_3)) + estimate.part33_tokens_row_3 +"
+                        " (0.0 if min(estimate.part24_tokens_row_3, estimate.part34_tokens_row_3) =="
+                        " estimate.part18_tokens_row_3 else estimate.part35_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20_tokens_row_3 *"
+                        " estimate.part21_tokens_row_3, estimate.part25_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part25_tokens_row_3, estimate.part36_tokens_row_3) == 0"
+                        " else estimate.part37_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22_tokens_row_3,"
+                        " estimate.part26_tokens_row_3)) + estimate.part33_tokens_row_3 +"
+                        " (0.0 if min(estimate.part26_tokens_row_3, estimate.part34_tokens_row_3) =="
+                        " estimate.part18_tokens_row_3 else estimate.part35_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part22_tokens_row_3,"
+                        " estimate.part27_tokens_row_3)) + estimate.part33_tokens_row_3 +"
+                        " (0.0 if min(estimate.part27_tokens_row_3, estimate.part34_tokens_row_3) =="
+                        " estimate.part18_tokens_row_3 else estimate.part35_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20_tokens_row_3 *"
+                        " estimate.part21_tokens_row_3, estimate.part28_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part28_tokens_row_3, estimate.part36_tokens_row_3) == 0"
+                        " else estimate.part37_tokens_row_3)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part22_tokens_row_3,"
+                        " estimate.part41_tokens_row_3)) + estimate.part33_tokens_row_3 +"
+                        " (0.0 if min(estimate.part41_tokens_row_3, estimate.part34_tokens_row_3) =="
+                        " estimate.part18_tokens_row_3 else estimate.part35_tokens_row_3)) / 1.0 if want_dq else 0.0)"
+                        " + ((fitted.nest_access * float(cdiv(estimate.part22_tokens_row_3,"
+                        " estimate.part45_tokens_row_3)) + estimate.part33_tokens_row_3 +"
+                        " (0.0 if min(estimate.part45_tokens_row_3, estimate.part34_tokens_row_3) =="
+                        " estimate.part18_tokens_row_3 else estimate.part35_tokens_row_3)) / 1.0 if want_dk else 0.0))"
+                        " + (0.0 + estimate.part47_tokens_row_3 + estimate.part47_tokens_row_3) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part49_tokens_row_3",
+                    (
+                        "float(cdiv(estimate.part6_tokens_row_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part48_tokens_row_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part50_tokens_row_3",
+                    (
+                        "max(float(cdiv(estimate.part6_tokens_row_3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part30_tokens_row_3, rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part9_tokens_row_3 * float(bytes_of(T_OR_F32)) +"
+                        " estimate.part9_tokens_row_3 * float(bytes_of(T)) + estimate.part10_tokens_row_3 +"
+                        " estimate.part9_tokens_row_3 * float(bytes_of(T_OR_F32)) + estimate.part9_tokens_row_3 *"
+                        " float(bytes_of(T)) + estimate.part10_tokens_row_3), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part51_tokens_row_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part52_tokens_row_3",
+                    "float(estimate.part6_tokens_row_3) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_peeled", "6.42"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_tokens_3", "tile.t_3 * tile.h_3 * tile.d_3"),
+                ("estimate.part0_tokens_3", "min(H * D * N, N * H * D)"),
+                (
+                    "estimate.part1_tokens_3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_tokens_3",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_3, N) < 16"
+                        " else gcd(16, stride1.readout_3, N), 16, 4) if stride2.readout_3 == 1 else 1, tile.t_3),"
+                        " min(min(1 if gcd(16, stride2.readout_3, H) < 16 else gcd(16, stride2.readout_3, H), 16, 4)"
+                        " if stride1.readout_3 == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                ("estimate.part3_tokens_3", "16 // min(bytes_of(T_OR_F32), bytes_of(T))"),
+                (
+                    "estimate.part4_tokens_3",
+                    (
+                        "estimate.part3_tokens_3 if gcd(16, D, stride3.t9_2, stride2.t9_2) < estimate.part3_tokens_3"
+                        " and tile.d_3 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9_2 == 1"
+                        " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
+                        " and aligned.q > 0 and stride3.q >= 0"
+                        " and stride3.q % estimate.part3_tokens_3 == stride3.t9_2 % estimate.part3_tokens_3"
+                        " and stride2.q >= 0 and stride2.q % estimate.part3_tokens_3 == stride2.t9_2 %"
+                        " estimate.part3_tokens_3 and stride1.dkey_2 == 1 and aligned.dkey_2 > 0"
+                        " and stride3.dkey_2 >= 0 and stride3.dkey_2 % estimate.part3_tokens_3 == stride3.t9_2 %"
+                        " estimate.part3_tokens_3 and stride2.dkey_2 >= 0"
+                        " and stride2.dkey_2 % estimate.part3_tokens_3 == stride2.t9_2 % estimate.part3_tokens_3"
+                        " and stride1.k == 1 and aligned.k > 0 and stride3.k >= 0"
+                        " and stride3.k % estimate.part3_tokens_3 == stride3.t9_2 % estimate.part3_tokens_3"
+                        " and stride2.k >= 0 and stride2.k % estimate.part3_tokens_3 == stride2.t9_2 %"
+                        " estimate.part3_tokens_3 and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                        " and (stride3.dq if want_dq else 0) >= 0"
+                        " and (stride3.dq if want_dq else 0) % estimate.part3_tokens_3 == stride3.t9_2 %"
+                        " estimate.part3_tokens_3 and (stride2.dq if want_dq else 0) >= 0"
+                        " and (stride2.dq if want_dq else 0) % estimate.part3_tokens_3 == stride2.t9_2 %"
+                        " estimate.part3_tokens_3) and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                        " and (stride3.dk if want_dk else 0) >= 0"
+                        " and (stride3.dk if want_dk else 0) % estimate.part3_tokens_3 == stride3.t9_2 %"
+                        " estimate.part3_tokens_3 and (stride2.dk if want_dk else 0) >= 0"
+                        " and (stride2.dk if want_dk else 0) % estimate.part3_tokens_3 == stride2.t9_2 %"
+                        " estimate.part3_tokens_3) else 1"
+                    ),
+                ),
+                (
+                    "estimate.part5_tokens_3",
+                    (
+                        "gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q, stride3.dkey_2, stride2.dkey_2,"
+                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part6_tokens_3",
+                    (
+                        "max(1 if estimate.part4_tokens_3 > 1 else 0 if stride1.t9_2 == 1 and stride1.q == 1"
+                        " and stride1.dkey_2 == 1 and stride1.k == 1 and (not want_dq or stride1.dq == 1)"
+                        " and (not want_dk or stride1.dk == 1) and D > 0 and D % 2 == 1"
+                        " else estimate.part5_tokens_3 if estimate.part5_tokens_3 < 16 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part7_tokens_3", "min(estimate.part4_tokens_3, 16 // bytes_of(T_OR_F32))"),
+                (
+                    "estimate.part8_tokens_3",
+                    (
+                        "max(min(min(estimate.part6_tokens_3 if gcd(16, stride2.t9_2, stride1.t9_2, N) < 16"
+                        " else gcd(16, stride2.t9_2, stride1.t9_2, N), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.t9_2 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part6_tokens_3 if gcd(16, stride3.t9_2, stride1.t9_2, H) < 16"
+                        " else gcd(16, stride3.t9_2, stride1.t9_2, H), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride2.t9_2 == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part6_tokens_3 if gcd(16, stride3.t9_2, stride2.t9_2, D) < 16"
+                        " else gcd(16, stride3.t9_2, stride2.t9_2, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.t9_2 == 1 else 1, tile.d_3), estimate.part7_tokens_3)"
+                    ),
+                ),
+                (
+                    "estimate.part9_tokens_3",
+                    (
+                        "max(min(estimate.part8_tokens_3, tile.t_3 * tile.h_3 * tile.d_3 //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part10_tokens_3",
+                    (
+                        "cdiv(tile.h_3, min(tile.h_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part9_tokens_3,"
+                        " tile.d_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part11_tokens_3",
+                    (
+                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part9_tokens_3,"
+                        " tile.h_3 * tile.d_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part12_tokens_3",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_4, N) < 16"
+                        " else gcd(16, stride1.readout_4, N), 16, 4) if stride2.readout_4 == 1 else 1, tile.t_3),"
+                        " min(min(1 if gcd(16, stride2.readout_4, H) < 16 else gcd(16, stride2.readout_4, H), 16, 4)"
+                        " if stride1.readout_4 == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                ("estimate.part13_tokens_3", "min(estimate.part4_tokens_3, 16 // bytes_of(T))"),
+                (
+                    "estimate.part14_tokens_3",
+                    (
+                        "max(min(min(estimate.part6_tokens_3 if gcd(16, stride2.q, stride1.q, N) < 16"
+                        " else gcd(16, stride2.q, stride1.q, N), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_3), min(min(estimate.part6_tokens_3"
+                        " if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_3), min(min(estimate.part6_tokens_3"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_3), estimate.part13_tokens_3)"
+                    ),
+                ),
+                (
+                    "estimate.part15_tokens_3",
+                    "min(config.warps_3 * gpu.warp_size, cdiv(tile.d_3, estimate.part9_tokens_3))",
+                ),
+                (
+                    "estimate.part16_tokens_3",
+                    "cdiv(tile.d_3, estimate.part15_tokens_3) * estimate.part10_tokens_3 * estimate.part11_tokens_3",
+                ),
+                (
+                    "estimate.part17_tokens_3",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part14_tokens_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part16_tokens_3)"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_3",
+                    (
+                        "max(min(min(estimate.part6_tokens_3 if gcd(16, stride2.k, stride1.k, N) < 16"
+                        " else gcd(16, stride2.k, stride1.k, N), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_3), min(min(estimate.part6_tokens_3"
+                        " if gcd(16, stride3.k, stride1.k, H) < 16"
+                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.h_3), min(min(estimate.part6_tokens_3"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_3), estimate.part13_tokens_3)"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_3",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part18_tokens_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part16_tokens_3)"
+                    ),
+                ),
+                (
+                    "estimate.part20_tokens_3",
+                    (
+                        "max(min(min(estimate.part6_tokens_3 if gcd(16, stride2.dkey_2, stride1.dkey_2, N) < 16"
+                        " else gcd(16, stride2.dkey_2, stride1.dkey_2, N), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.dkey_2 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part6_tokens_3 if gcd(16, stride3.dkey_2, stride1.dkey_2, H) < 16"
+                        " else gcd(16, stride3.dkey_2, stride1.dkey_2, H), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride2.dkey_2 == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part6_tokens_3 if gcd(16, stride3.dkey_2, stride2.dkey_2, D) < 16"
+                        " else gcd(16, stride3.dkey_2, stride2.dkey_2, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.dkey_2 == 1 else 1, tile.d_3), estimate.part7_tokens_3)"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_3",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part2_tokens_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part10_tokens_3 * estimate.part11_tokens_3) +"
+                        " (1.0 if estimate.part12_tokens_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part10_tokens_3 * estimate.part11_tokens_3) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part10_tokens_3 * estimate.part11_tokens_3))) +"
+                        " max(0.0 + estimate.part17_tokens_3 + estimate.part19_tokens_3 +"
+                        " float(estimate.part16_tokens_3 + estimate.part16_tokens_3) + fitted.nest_registers *"
+                        " float(estimate.part16_tokens_3), 0.0 +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part8_tokens_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part16_tokens_3) +"
+                        " estimate.part17_tokens_3 + (float(bytes_of(T_OR_F32)) / 4.0"
+                        " if estimate.part20_tokens_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part16_tokens_3) + estimate.part19_tokens_3 + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part16_tokens_3))"
+                    ),
+                ),
+                (
+                    "estimate.part22_tokens_3",
+                    "min(min(estimate.part21_tokens_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+                ),
+                ("estimate.part23_tokens_3", "config.stages_3 if estimate.part9_tokens_3 > 1 else 1"),
+                ("estimate.part24_tokens_3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_3))"),
+                ("estimate.part25_tokens_3", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_3))"),
+                ("estimate.part26_tokens_3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_3))"),
+                (
+                    "estimate.part27_tokens_3",
+                    "1.0 * estimate.part24_tokens_3 * estimate.part25_tokens_3 * estimate.part26_tokens_3",
+                ),
+                ("estimate.part28_tokens_3", "1.0 * estimate.part25_tokens_3 * estimate.part26_tokens_3 * 4.0"),
+                (
+                    "estimate.part29_tokens_3",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part22_tokens_3, rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part23_tokens_3 - 1) *"
+                        " (0.0 + estimate.part27_tokens_3 * float(bytes_of(T)) + estimate.part27_tokens_3 *"
+                        " float(bytes_of(T))), float(estimate.part23_tokens_3 - 1) *"
+                        " (0.0 + estimate.part27_tokens_3 * float(bytes_of(T_OR_F32)) + estimate.part27_tokens_3 *"
+                        " float(bytes_of(T)) + estimate.part27_tokens_3 * float(bytes_of(T_OR_F32)) +"
+                        " estimate.part27_tokens_3 * float(bytes_of(T)))), 0.0 *"
+                        " (4.0 + estimate.part28_tokens_3 + estimate.part28_tokens_3)), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part30_tokens_3", "tiles(N, tile.t_3) * tiles(H, tile.h_3)"),
+                (
+                    "estimate.part31_tokens_3",
+                    (
+                        "float(estimate.part0_tokens_3 * bytes_of(T)) + 1.0 *"
+                        " float(estimate.part0_tokens_3 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part1_tokens_3 /"
+                        " max(float(estimate.part0_tokens_3 * bytes_of(T)) *"
+                        " min(estimate.part29_tokens_3 / float(cdiv(estimate.part30_tokens_3, gpu.sms)), 1.0), 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part32_tokens_3",
+                    (
+                        "float(estimate.part0_tokens_3 * bytes_of(T_OR_F32)) *"
+                        " max(1.0 - estimate.part1_tokens_3 /"
+                        " max(float(estimate.part0_tokens_3 * bytes_of(T_OR_F32)), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part33_tokens_3", "float(min(1, B + 1) * 4)"),
+                ("estimate.part34_tokens_3", "float(min(H * N, N * H) * 4)"),
+                (
+                    "estimate.part35_tokens_3",
+                    (
+                        "estimate.part34_tokens_3 * max(1.0 - estimate.part1_tokens_3 /"
+                        " max(estimate.part34_tokens_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part36_tokens_3", "cdiv(D + (estimate.part4_tokens_3 - 1), tile.d_3)"),
+                (
+                    "estimate.part37_tokens_3",
+                    (
+                        "estimate.part27_tokens_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part26_tokens_3"
+                        " if stride3.q == 1 else 1.0), estimate.part25_tokens_3 *"
+                        " (estimate.part26_tokens_3 if estimate.part25_tokens_3 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part24_tokens_3 *"
+                        " (estimate.part25_tokens_3 if estimate.part24_tokens_3 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part38_tokens_3",
+                    (
+                        "estimate.part27_tokens_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part26_tokens_3"
+                        " if stride3.k == 1 else 1.0), estimate.part25_tokens_3 *"
+                        " (estimate.part26_tokens_3 if estimate.part25_tokens_3 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part24_tokens_3 *"
+                        " (estimate.part25_tokens_3 if estimate.part24_tokens_3 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part39_tokens_3",
+                    (
+                        "(0.0 + float(estimate.part36_tokens_3) *"
+                        " (0.0 + estimate.part37_tokens_3 + estimate.part38_tokens_3) +"
+                        " float(estimate.part36_tokens_3) *"
+                        " (0.0 + estimate.part27_tokens_3 * float(bytes_of(T_OR_F32)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part26_tokens_3"
+                        " if stride3.t9_2 == 1 else 1.0), estimate.part25_tokens_3 *"
+                        " (estimate.part26_tokens_3 if estimate.part25_tokens_3 >= float(stride3.t9_2) else 1.0)"
+                        " if stride2.t9_2 == 1 else 1.0), estimate.part24_tokens_3 *"
+                        " (estimate.part25_tokens_3 if estimate.part24_tokens_3 >= float(stride2.t9_2) else 1.0)"
+                        " if stride1.t9_2 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part37_tokens_3 + estimate.part27_tokens_3 * float(bytes_of(T_OR_F32)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part26_tokens_3"
+                        " if stride3.dkey_2 == 1 else 1.0), estimate.part25_tokens_3 *"
+                        " (estimate.part26_tokens_3 if estimate.part25_tokens_3 >= float(stride3.dkey_2) else 1.0)"
+                        " if stride2.dkey_2 == 1 else 1.0), estimate.part24_tokens_3 *"
+                        " (estimate.part25_tokens_3 if estimate.part24_tokens_3 >= float(stride2.dkey_2) else 1.0)"
+                        " if stride1.dkey_2 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part38_tokens_3 + (estimate.part27_tokens_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part26_tokens_3"
+                        " if stride3.dq == 1 else 1.0), estimate.part25_tokens_3 *"
+                        " (estimate.part26_tokens_3 if estimate.part25_tokens_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part24_tokens_3 *"
+                        " (estimate.part25_tokens_3 if estimate.part24_tokens_3 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part27_tokens_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part26_tokens_3"
+                        " if stride3.dk == 1 else 1.0), estimate.part25_tokens_3 *"
+                        " (estimate.part26_tokens_3 if estimate.part25_tokens_3 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part24_tokens_3 *"
+                        " (estimate.part25_tokens_3 if estimate.part24_tokens_3 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 1.0 *"
+                        " (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part33_tokens_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part28_tokens_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part26_tokens_3"
+                        " if stride2.readout_3 == 1 else 1.0), estimate.part25_tokens_3 *"
+                        " (estimate.part26_tokens_3 if estimate.part25_tokens_3 >= float(stride2.readout_3) else 1.0)"
+                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part28_tokens_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part26_tokens_3"
+                        " if stride2.readout_4 == 1 else 1.0), estimate.part25_tokens_3 *"
+                        " (estimate.part26_tokens_3 if estimate.part25_tokens_3 >= float(stride2.readout_4) else 1.0)"
+                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + fitted.nest_spill_bytes *"
+                        " ((estimate.part21_tokens_3 - estimate.part22_tokens_3) *"
+                        " float(config.warps_3 * gpu.warp_size) * float(max(estimate.part36_tokens_3, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part40_tokens_3",
+                    "float(cdiv(estimate.part30_tokens_3, gpu.sms)) * estimate.part39_tokens_3 / rate.clock",
+                ),
+                (
+                    "estimate.part41_tokens_3",
+                    "fitted.nest_peeled * float(estimate.part16_tokens_3) if estimate.part4_tokens_3 > 1 else 0.0",
+                ),
+                ("estimate.part42_tokens_3", "cdiv(tile.d_3 * tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)"),
+                (
+                    "estimate.part43_tokens_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part16_tokens_3)",
+                ),
+                (
+                    "estimate.part44_tokens_3",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part16_tokens_3, estimate.part14_tokens_3)) +"
+                        " estimate.part41_tokens_3 + (0.0"
+                        " if min(estimate.part14_tokens_3, estimate.part42_tokens_3) == estimate.part9_tokens_3"
+                        " else estimate.part43_tokens_3)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part45_tokens_3",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part16_tokens_3, estimate.part18_tokens_3)) +"
+                        " estimate.part41_tokens_3 + (0.0"
+                        " if min(estimate.part18_tokens_3, estimate.part42_tokens_3) == estimate.part9_tokens_3"
+                        " else estimate.part43_tokens_3)) / 1.0"
+                    ),
+                ),
+                ("estimate.part46_tokens_3", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
+                ("estimate.part47_tokens_3", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)"),
+                ("estimate.part48_tokens_3", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part49_tokens_3",
+                    (
+                        "max(min(min(estimate.part6_tokens_3 if estimate.part46_tokens_3 < 16"
+                        " else estimate.part46_tokens_3, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part6_tokens_3 if estimate.part47_tokens_3 < 16"
+                        " else estimate.part47_tokens_3, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part6_tokens_3 if estimate.part48_tokens_3 < 16"
+                        " else estimate.part48_tokens_3, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_3),"
+                        " estimate.part13_tokens_3)"
+                    ),
+                ),
+                ("estimate.part50_tokens_3", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)"),
+                ("estimate.part51_tokens_3", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)"),
+                ("estimate.part52_tokens_3", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part53_tokens_3",
+                    (
+                        "max(min(min(estimate.part6_tokens_3 if estimate.part50_tokens_3 < 16"
+                        " else estimate.part50_tokens_3, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part6_tokens_3 if estimate.part51_tokens_3 < 16"
+                        " else estimate.part51_tokens_3, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part6_tokens_3 if estimate.part52_tokens_3 < 16"
+                        " else estimate.part52_tokens_3, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_3),"
+                        " estimate.part13_tokens_3)"
+                    ),
+                ),
+                ("estimate.part54_tokens_3", "cdiv(tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)"),
+                (
+                    "estimate.part55_tokens_3",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part10_tokens_3 * estimate.part11_tokens_3)"
+                    ),
+                ),
+                (
+                    "estimate.part56_tokens_3",
+                    (
+                        "float(estimate.part10_tokens_3 * estimate.part11_tokens_3) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_3, estimate.part9_tokens_3)))) +"
+                        " (fitted.nest_across_warps if estimate.part15_tokens_3 >"
+                        " min(gpu.warp_size, cdiv(tile.d_3, estimate.part9_tokens_3)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part57_tokens_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part36_tokens_3) *"
+                        " (fitted.nest_issue * float(estimate.part16_tokens_3 * 8) +"
+                        " (0.0 + estimate.part44_tokens_3 + estimate.part45_tokens_3) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part23_tokens_3 > 1"
+                        " else 0.0))) + float(estimate.part36_tokens_3) *"
+                        " (fitted.nest_issue * float(estimate.part16_tokens_3 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 7 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0))) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part16_tokens_3, estimate.part8_tokens_3))"
+                        " + estimate.part41_tokens_3) / 1.0 + estimate.part44_tokens_3 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part16_tokens_3, estimate.part20_tokens_3)) +"
+                        " estimate.part41_tokens_3 + (0.0"
+                        " if min(estimate.part20_tokens_3, estimate.part42_tokens_3) == estimate.part9_tokens_3"
+                        " else estimate.part43_tokens_3)) / 1.0 + estimate.part45_tokens_3 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part16_tokens_3, estimate.part49_tokens_3)) +"
+                        " estimate.part41_tokens_3 + (0.0"
+                        " if min(estimate.part49_tokens_3, estimate.part42_tokens_3) == estimate.part9_tokens_3"
+                        " else estimate.part43_tokens_3)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part16_tokens_3, estimate.part53_tokens_3)) +"
+                        " estimate.part41_tokens_3 + (0.0"
+                        " if min(estimate.part53_tokens_3, estimate.part42_tokens_3) == estimate.part9_tokens_3"
+                        " else estimate.part43_tokens_3)) / 1.0 if want_dk else 0.0)) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 4.0 if estimate.part23_tokens_3 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue *"
+                        " float(1 + estimate.part11_tokens_3 + estimate.part10_tokens_3 * estimate.part11_tokens_3 *"
+                        " ((11 if want_dq and normalise else 0) + 7 + (11 if want_dk and normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10_tokens_3 * estimate.part11_tokens_3,"
+                        " estimate.part2_tokens_3)) + (0.0"
+                        " if min(estimate.part2_tokens_3, estimate.part54_tokens_3) == 0"
+                        " else estimate.part55_tokens_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10_tokens_3 * estimate.part11_tokens_3,"
+                        " estimate.part12_tokens_3)) + (0.0"
+                        " if min(estimate.part12_tokens_3, estimate.part54_tokens_3) == 0"
+                        " else estimate.part55_tokens_3)) / 1.0) +"
+                        " (0.0 + estimate.part56_tokens_3 + estimate.part56_tokens_3) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part58_tokens_3",
+                    (
+                        "float(cdiv(estimate.part30_tokens_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part57_tokens_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part59_tokens_3",
+                    "max(float(cdiv(estimate.part30_tokens_3, gpu.sms)) / estimate.part29_tokens_3, 1.0)",
+                ),
+                (
+                    "estimate.part60_tokens_3",
+                    (
+                        "float(estimate.part36_tokens_3) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part23_tokens_3 - 1))))"
+                    ),
+                ),
+                (
+                    "estimate.part61_tokens_3",
+                    (
+                        "0.0 + estimate.part60_tokens_3 + estimate.part60_tokens_3 + 1.0 *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part62_tokens_3", "float(estimate.part30_tokens_3) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                ("launch.elements_row_3", "tile.t_3 * tile.h_3 * next_power_of_2(D)"),
+                ("estimate.part0_row_3", "min(H * D * N, N * H * D)"),
+                (
+                    "estimate.part1_row_3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_row_3",
+                    (
+                        "float(estimate.part0_row_3 * bytes_of(T_OR_F32)) *"
+                        " max(1.0 - estimate.part1_row_3 / max(float(estimate.part0_row_3 * bytes_of(T_OR_F32)), 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part3_row_3", "float(min(H * N, N * H) * 4)"),
+                (
+                    "estimate.part4_row_3",
+                    "estimate.part3_row_3 * max(1.0 - estimate.part1_row_3 / max(estimate.part3_row_3, 1.0), 0.0)",
+                ),
+                ("estimate.part5_row_3", "tiles(H, tile.h_3) * tiles(B + 1, 1) * tiles(split.t_3, 1)"),
+                ("estimate.part6_row_3", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_3), split.t_3)"),
+                ("estimate.part7_row_3", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_3))"),
+                ("estimate.part8_row_3", "max(cdiv(N, max(B, 1)), 1)"),
+                ("estimate.part9_row_3", "float(estimate.part8_row_3) / float(cdiv(estimate.part8_row_3, tile.t_3))"),
+                ("estimate.part10_row_3", "1.0 * float(max(D, 1)) * estimate.part7_row_3 * estimate.part9_row_3"),
+                ("estimate.part11_row_3", "1.0 * estimate.part7_row_3 * estimate.part9_row_3 * 4.0"),
+                (
+                    "estimate.part12_row_3",
+                    (
+                        "gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q, stride3.dkey_2, stride2.dkey_2,"
+                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part13_row_3",
+                    (
+                        "max(0 if stride1.t9_2 == 1 and stride1.q == 1 and stride1.dkey_2 == 1 and stride1.k == 1"
+                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                        " and D % 2 == 1 else estimate.part12_row_3 if estimate.part12_row_3 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part14_row_3",
+                    (
+                        "max(min(min(estimate.part13_row_3 if gcd(16, stride2.t9_2, stride1.t9_2) < 16"
+                        " else gcd(16, stride2.t9_2, stride1.t9_2), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.t9_2 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part13_row_3 if gcd(16, stride3.t9_2, stride1.t9_2, H) < 16"
+                        " else gcd(16, stride3.t9_2, stride1.t9_2, H), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride2.t9_2 == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part13_row_3 if gcd(16, stride3.t9_2, stride2.t9_2, D) < 16"
+                        " else gcd(16, stride3.t9_2, stride2.t9_2, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.t9_2 == 1 else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part15_row_3",
+                    (
+                        "cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                        " if next_power_of_2(D) >= 128 else next_power_of_2(D)"
+                    ),
+                ),
+                (
+                    "estimate.part16_row_3",
+                    (
+                        "max(min(estimate.part14_row_3, tile.t_3 * tile.h_3 * next_power_of_2(D) //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part17_row_3",
+                    "min(config.warps_3 * gpu.warp_size, cdiv(next_power_of_2(D), estimate.part16_row_3))",
+                ),
+                (
+                    "estimate.part18_row_3",
+                    (
+                        "cdiv(tile.h_3, min(tile.h_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part16_row_3,"
+                        " next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part19_row_3",
+                    (
+                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part16_row_3,"
+                        " tile.h_3 * next_power_of_2(D))))"
+                    ),
+                ),
+                (
+                    "estimate.part20_row_3",
+                    (
+                        "cdiv(cdiv(max(D, 1), estimate.part15_row_3) * estimate.part15_row_3, estimate.part17_row_3) *"
+                        " estimate.part18_row_3 * estimate.part19_row_3"
+                    ),
+                ),
+                (
+                    "estimate.part21_row_3",
+                    (
+                        "max(min(min(estimate.part13_row_3 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_3), min(min(estimate.part13_row_3"
+                        " if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_3), min(min(estimate.part13_row_3"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part22_row_3",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_3) < 16 else gcd(16, stride1.readout_3), 16, 4)"
+                        " if stride2.readout_3 == 1 else 1, tile.t_3),"
+                        " min(min(1 if gcd(16, stride2.readout_3, H) < 16 else gcd(16, stride2.readout_3, H), 16, 4)"
+                        " if stride1.readout_3 == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                (
+                    "estimate.part23_row_3",
+                    (
+                        "max(min(min(estimate.part13_row_3 if gcd(16, stride2.dkey_2, stride1.dkey_2) < 16"
+                        " else gcd(16, stride2.dkey_2, stride1.dkey_2), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.dkey_2 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part13_row_3 if gcd(16, stride3.dkey_2, stride1.dkey_2, H) < 16"
+                        " else gcd(16, stride3.dkey_2, stride1.dkey_2, H), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride2.dkey_2 == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part13_row_3 if gcd(16, stride3.dkey_2, stride2.dkey_2, D) < 16"
+                        " else gcd(16, stride3.dkey_2, stride2.dkey_2, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.dkey_2 == 1 else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part24_row_3",
+                    (
+                        "max(min(min(estimate.part13_row_3 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_3), min(min(estimate.part13_row_3"
+                        " if gcd(16, stride3.k, stride1.k, H) < 16"
+                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.h_3), min(min(estimate.part13_row_3"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part25_row_3",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_4) < 16 else gcd(16, stride1.readout_4), 16, 4)"
+                        " if stride2.readout_4 == 1 else 1, tile.t_3),"
+                        " min(min(1 if gcd(16, stride2.readout_4, H) < 16 else gcd(16, stride2.readout_4, H), 16, 4)"
+                        " if stride1.readout_4 == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                (
+                    "estimate.part26_row_3",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " (0.0 + (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part14_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part20_row_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part21_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20_row_3) + (1.0 if estimate.part22_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part18_row_3 * estimate.part19_row_3) +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part23_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part20_row_3) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part24_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part20_row_3) + (1.0 if estimate.part25_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part18_row_3 * estimate.part19_row_3) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part20_row_3, estimate.part18_row_3 *"
+                        " estimate.part19_row_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part27_row_3",
+                    "min(min(estimate.part26_row_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part28_row_3",
+                    (
+                        "(0.0 + float(estimate.part6_row_3) *"
+                        " (0.0 + estimate.part10_row_3 * float(bytes_of(T_OR_F32)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_row_3"
+                        " if stride3.t9_2 == 1 else 1.0), estimate.part7_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride3.t9_2) else 1.0)"
+                        " if stride2.t9_2 == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.t9_2) else 1.0)"
+                        " if stride1.t9_2 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part10_row_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_row_3 if stride3.q == 1"
+                        " else 1.0), estimate.part7_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part11_row_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_row_3"
+                        " if stride2.readout_3 == 1 else 1.0), estimate.part7_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride2.readout_3) else 1.0)"
+                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10_row_3 *"
+                        " float(bytes_of(T_OR_F32)) * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part9_row_3 if stride3.dkey_2 == 1 else 1.0),"
+                        " estimate.part7_row_3 * (estimate.part9_row_3"
+                        " if estimate.part7_row_3 >= float(stride3.dkey_2) else 1.0) if stride2.dkey_2 == 1 else 1.0),"
+                        " float(max(D, 1)) * (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.dkey_2)"
+                        " else 1.0) if stride1.dkey_2 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part10_row_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_row_3 if stride3.k == 1"
+                        " else 1.0), estimate.part7_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part11_row_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part9_row_3"
+                        " if stride2.readout_4 == 1 else 1.0), estimate.part7_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride2.readout_4) else 1.0)"
+                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part10_row_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9_row_3"
+                        " if stride3.dq == 1 else 1.0), estimate.part7_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part10_row_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9_row_3"
+                        " if stride3.dk == 1 else 1.0), estimate.part7_row_3 *"
+                        " (estimate.part9_row_3 if estimate.part7_row_3 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part7_row_3 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part26_row_3 - estimate.part27_row_3) *"
+                        " float(config.warps_3 * gpu.warp_size) * float(max(estimate.part6_row_3, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part29_row_3",
+                    "float(cdiv(estimate.part5_row_3, gpu.sms)) * estimate.part28_row_3 / rate.clock",
+                ),
+                (
+                    "estimate.part30_row_3",
+                    "cdiv(next_power_of_2(D) * tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part31_row_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20_row_3)",
+                ),
+                ("estimate.part32_row_3", "cdiv(tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)"),
+                (
+                    "estimate.part33_row_3",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part18_row_3 * estimate.part19_row_3)"
+                    ),
+                ),
+                ("estimate.part34_row_3", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part35_row_3", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)"),
+                ("estimate.part36_row_3", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part37_row_3",
+                    (
+                        "max(min(min(estimate.part13_row_3 if estimate.part34_row_3 < 16"
+                        " else estimate.part34_row_3, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part13_row_3 if estimate.part35_row_3 < 16"
+                        " else estimate.part35_row_3, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part13_row_3 if estimate.part36_row_3 < 16"
+                        " else estimate.part36_row_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                ("estimate.part38_row_3", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part39_row_3", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)"),
+                ("estimate.part40_row_3", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part41_row_3",
+                    (
+                        "max(min(min(estimate.part13_row_3 if estimate.part38_row_3 < 16"
+                        " else estimate.part38_row_3, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part13_row_3 if estimate.part39_row_3 < 16"
+                        " else estimate.part39_row_3, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part13_row_3 if estimate.part40_row_3 < 16"
+                        " else estimate.part40_row_3, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                ("estimate.part42_row_3", "min(gpu.warp_size, cdiv(next_power_of_2(D), estimate.part16_row_3))"),
+                (
+                    "estimate.part43_row_3",
+                    (
+                        "float(estimate.part18_row_3 * estimate.part19_row_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part42_row_3)) +"
+                        " (fitted.nest_across_warps if estimate.part17_row_3 > estimate.part42_row_3 else 0.0)) * 1.0"
+                    ),
+                ),
+                ("estimate.part44_row_3", "config.stages_3 if estimate.part16_row_3 > 1 else 1"),
+                (
+                    "estimate.part45_row_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part6_row_3) *"
+                        " (fitted.nest_issue * float(estimate.part20_row_3 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 13 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part18_row_3 * estimate.part19_row_3 *"
+                        " ((11 if want_dq and normalise else 0) + 7 + (11 if want_dk and normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20_row_3, estimate.part14_row_3)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part20_row_3, estimate.part21_row_3)) +"
+                        " (0.0 if min(estimate.part21_row_3, estimate.part30_row_3) == estimate.part16_row_3"
+                        " else estimate.part31_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18_row_3 * estimate.part19_row_3,"
+                        " estimate.part22_row_3)) + (0.0 if min(estimate.part22_row_3, estimate.part32_row_3) == 0"
+                        " else estimate.part33_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20_row_3, estimate.part23_row_3)) +"
+                        " (0.0 if min(estimate.part23_row_3, estimate.part30_row_3) == estimate.part16_row_3"
+                        " else estimate.part31_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20_row_3, estimate.part24_row_3)) +"
+                        " (0.0 if min(estimate.part24_row_3, estimate.part30_row_3) == estimate.part16_row_3"
+                        " else estimate.part31_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part18_row_3 * estimate.part19_row_3,"
+                        " estimate.part25_row_3)) + (0.0 if min(estimate.part25_row_3, estimate.part32_row_3) == 0"
+                        " else estimate.part33_row_3)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part20_row_3, estimate.part37_row_3)) +"
+                        " (0.0 if min(estimate.part37_row_3, estimate.part30_row_3) == estimate.part16_row_3"
+                        " else estimate.part31_row_3)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part20_row_3, estimate.part41_row_3)) +"
+                        " (0.0 if min(estimate.part41_row_3, estimate.part30_row_3) == estimate.part16_row_3"
+                        " else estimate.part31_row_3)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part43_row_3 + estimate.part43_row_3) +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part44_row_3 > 1 else 0.0)))"
+                        " + 1.0 * (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part46_row_3",
+                    (
+                        "float(cdiv(estimate.part5_row_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part45_row_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part47_row_3",
+                    (
+                        "max(float(cdiv(estimate.part5_row_3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part27_row_3, rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part44_row_3 - 1) *"
+                        " (0.0 + estimate.part10_row_3 * float(bytes_of(T_OR_F32)) + estimate.part10_row_3 *"
+                        " float(bytes_of(T)) + estimate.part11_row_3 + estimate.part10_row_3 *"
+                        " float(bytes_of(T_OR_F32)) + estimate.part10_row_3 * float(bytes_of(T)) +"
+                        " estimate.part11_row_3), 0.0), 1.0)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part48_row_3",
+                    (
+                        "0.0 + float(estimate.part6_row_3) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part44_row_3 - 1)))) + 1.0 *"
+                        " (0.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"
+                    ),
+                ),
+                ("estimate.part49_row_3", "float(estimate.part5_row_3) * fitted.nest_dispatch / rate.clock"),
+                ("launch.elements_looped_3", "tile.t_3 * tile.h_3 * tile.d_3"),
+                ("estimate.part0_looped_3", "min(H * D * N, N * H * D)"),
+                (
+                    "estimate.part1_looped_3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_looped_3",
+                    (
+                        "gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q, stride3.dkey_2, stride2.dkey_2,"
+                        " stride3.k, stride2.k, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                        " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_looped_3",
+                    (
+                        "max(0 if stride1.t9_2 == 1 and stride1.q == 1 and stride1.dkey_2 == 1 and stride1.k == 1"
+                        " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                        " and D % 2 == 1 else estimate.part2_looped_3 if estimate.part2_looped_3 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part4_looped_3",
+                    (
+                        "max(min(min(estimate.part3_looped_3 if gcd(16, stride2.q, stride1.q) < 16"
+                        " else gcd(16, stride2.q, stride1.q), 16, 16 // bytes_of(T)) if stride3.q == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride3.q, stride1.q, H) < 16"
+                        " else gcd(16, stride3.q, stride1.q, H), 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.h_3), min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride3.q, stride2.q, D) < 16"
+                        " else gcd(16, stride3.q, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part5_looped_3",
+                    (
+                        "max(min(min(estimate.part3_looped_3 if gcd(16, stride2.t9_2, stride1.t9_2) < 16"
+                        " else gcd(16, stride2.t9_2, stride1.t9_2), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.t9_2 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_looped_3 if gcd(16, stride3.t9_2, stride1.t9_2, H) < 16"
+                        " else gcd(16, stride3.t9_2, stride1.t9_2, H), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride2.t9_2 == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part3_looped_3 if gcd(16, stride3.t9_2, stride2.t9_2, D) < 16"
+                        " else gcd(16, stride3.t9_2, stride2.t9_2, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.t9_2 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part6_looped_3",
+                    (
+                        "max(min(estimate.part5_looped_3, tile.t_3 * tile.h_3 * tile.d_3 //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part7_looped_3",
+                    "min(config.warps_3 * gpu.warp_size, cdiv(tile.d_3, estimate.part6_looped_3))",
+                ),
+                (
+                    "estimate.part8_looped_3",
+                    (
+                        "cdiv(tile.h_3, min(tile.h_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part6_looped_3,"
+                        " tile.d_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part9_looped_3",
+                    (
+                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part6_looped_3,"
+                        " tile.h_3 * tile.d_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part10_looped_3",
+                    "cdiv(tile.d_3, estimate.part7_looped_3) * estimate.part8_looped_3 * estimate.part9_looped_3",
+                ),
+                (
+                    "estimate.part11_looped_3",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part4_looped_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part10_looped_3)"
+                    ),
+                ),
+                (
+                    "estimate.part12_looped_3",
+                    (
+                        "max(min(min(estimate.part3_looped_3 if gcd(16, stride2.k, stride1.k) < 16"
+                        " else gcd(16, stride2.k, stride1.k), 16, 16 // bytes_of(T)) if stride3.k == 1"
+                        " else 1, tile.t_3), min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride3.k, stride1.k, H) < 16"
+                        " else gcd(16, stride3.k, stride1.k, H), 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.h_3), min(min(estimate.part3_looped_3"
+                        " if gcd(16, stride3.k, stride2.k, D) < 16"
+                        " else gcd(16, stride3.k, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part13_looped_3",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part12_looped_3 > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part10_looped_3)"
+                    ),
+                ),
+                (
+                    "estimate.part14_looped_3",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_3) < 16 else gcd(16, stride1.readout_3), 16, 4)"
+                        " if stride2.readout_3 == 1 else 1, tile.t_3),"
+                        " min(min(1 if gcd(16, stride2.readout_3, H) < 16 else gcd(16, stride2.readout_3, H), 16, 4)"
+                        " if stride1.readout_3 == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                (
+                    "estimate.part15_looped_3",
+                    (
+                        "max(min(min(estimate.part3_looped_3 if gcd(16, stride2.dkey_2, stride1.dkey_2) < 16"
+                        " else gcd(16, stride2.dkey_2, stride1.dkey_2), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.dkey_2 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_looped_3 if gcd(16, stride3.dkey_2, stride1.dkey_2, H) < 16"
+                        " else gcd(16, stride3.dkey_2, stride1.dkey_2, H), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride2.dkey_2 == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part3_looped_3 if gcd(16, stride3.dkey_2, stride2.dkey_2, D) < 16"
+                        " else gcd(16, stride3.dkey_2, stride2.dkey_2, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.dkey_2 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part16_looped_3",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.readout_4) < 16 else gcd(16, stride1.readout_4), 16, 4)"
+                        " if stride2.readout_4 == 1 else 1, tile.t_3),"
+                        " min(min(1 if gcd(16, stride2.readout_4, H) < 16 else gcd(16, stride2.readout_4, H), 16, 4)"
+                        " if stride1.readout_4 == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                (
+                    "estimate.part17_looped_3",
+                    (
+                        "16.0 + (0.0 + fitted.nest_registers * 1.0) +"
+                        " max(max(0.0 + estimate.part11_looped_3 + estimate.part13_looped_3 +"
+                        " float(estimate.part10_looped_3 + estimate.part10_looped_3) + fitted.nest_registers *"
+                        " float(estimate.part10_looped_3), 0.0 +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part5_looped_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part10_looped_3) +"
+                        " (1.0 if estimate.part14_looped_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_looped_3 * estimate.part9_looped_3) + estimate.part11_looped_3 +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part15_looped_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part10_looped_3) +"
+                        " (1.0 if estimate.part16_looped_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part8_looped_3 * estimate.part9_looped_3) + estimate.part13_looped_3 + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part10_looped_3, estimate.part8_looped_3 *"
+                        " estimate.part9_looped_3))), 0.0 + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part18_looped_3",
+                    "min(min(estimate.part17_looped_3, 255.0), rate.registers / float(config.warps_3 * gpu.warp_size))",
+                ),
+                ("estimate.part19_looped_3", "config.stages_3 if estimate.part6_looped_3 > 1 else 1"),
+                ("estimate.part20_looped_3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_3))"),
+                ("estimate.part21_looped_3", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_3))"),
+                ("estimate.part22_looped_3", "max(cdiv(N, max(B, 1)), 1)"),
+                (
+                    "estimate.part23_looped_3",
+                    "float(estimate.part22_looped_3) / float(cdiv(estimate.part22_looped_3, tile.t_3))",
+                ),
+                (
+                    "estimate.part24_looped_3",
+                    "1.0 * estimate.part20_looped_3 * estimate.part21_looped_3 * estimate.part23_looped_3",
+                ),
+                ("estimate.part25_looped_3", "1.0 * estimate.part21_looped_3 * estimate.part23_looped_3 * 4.0"),
+                (
+                    "estimate.part26_looped_3",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part18_looped_3, rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part19_looped_3 - 1) *"
+                        " (0.0 + estimate.part24_looped_3 * float(bytes_of(T)) + estimate.part24_looped_3 *"
+                        " float(bytes_of(T))), 0.0 * (0.0 + estimate.part24_looped_3 * float(bytes_of(T_OR_F32)) +"
+                        " estimate.part25_looped_3 + estimate.part24_looped_3 * float(bytes_of(T)) +"
+                        " estimate.part24_looped_3 * float(bytes_of(T_OR_F32)) + estimate.part25_looped_3 +"
+                        " estimate.part24_looped_3 * float(bytes_of(T)))), 0.0), 1.0)), 32.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part27_looped_3", "tiles(H, tile.h_3) * tiles(B + 1, 1) * tiles(split.t_3, 1)"),
+                (
+                    "estimate.part28_looped_3",
+                    (
+                        "float(estimate.part0_looped_3 * bytes_of(T)) + 1.0 *"
+                        " float(estimate.part0_looped_3 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part1_looped_3 /"
+                        " max(float(estimate.part0_looped_3 * bytes_of(T)) *"
+                        " min(estimate.part26_looped_3 / float(cdiv(estimate.part27_looped_3, gpu.sms)), 1.0), 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part29_looped_3",
+                    (
+                        "float(estimate.part0_looped_3 * bytes_of(T_OR_F32)) *"
+                        " max(1.0 - estimate.part1_looped_3 /"
+                        " max(float(estimate.part0_looped_3 * bytes_of(T_OR_F32)), 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part30_looped_3", "float(min(H * N, N * H) * 4)"),
+                (
+                    "estimate.part31_looped_3",
+                    (
+                        "estimate.part30_looped_3 * max(1.0 - estimate.part1_looped_3 /"
+                        " max(estimate.part30_looped_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part32_looped_3", "cdiv(D, tile.d_3) * cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_3), split.t_3)"),
+                ("estimate.part33_looped_3", "float(estimate.part32_looped_3 * cdiv(D, tile.d_3))"),
+                (
+                    "estimate.part34_looped_3",
+                    (
+                        "estimate.part24_looped_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part23_looped_3"
+                        " if stride3.q == 1 else 1.0), estimate.part21_looped_3 *"
+                        " (estimate.part23_looped_3 if estimate.part21_looped_3 >= float(stride3.q) else 1.0)"
+                        " if stride2.q == 1 else 1.0), estimate.part20_looped_3 *"
+                        " (estimate.part21_looped_3 if estimate.part20_looped_3 >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part35_looped_3",
+                    (
+                        "estimate.part24_looped_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part23_looped_3"
+                        " if stride3.k == 1 else 1.0), estimate.part21_looped_3 *"
+                        " (estimate.part23_looped_3 if estimate.part21_looped_3 >= float(stride3.k) else 1.0)"
+                        " if stride2.k == 1 else 1.0), estimate.part20_looped_3 *"
+                        " (estimate.part21_looped_3 if estimate.part20_looped_3 >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part36_looped_3",
+                    (
+                        "(0.0 + estimate.part33_looped_3 * (0.0 + estimate.part34_looped_3 + estimate.part35_looped_3)"
+                        " + float(estimate.part32_looped_3) *"
+                        " (0.0 + estimate.part24_looped_3 * float(bytes_of(T_OR_F32)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part23_looped_3"
+                        " if stride3.t9_2 == 1 else 1.0), estimate.part21_looped_3 *"
+                        " (estimate.part23_looped_3 if estimate.part21_looped_3 >= float(stride3.t9_2) else 1.0)"
+                        " if stride2.t9_2 == 1 else 1.0), estimate.part20_looped_3 *"
+                        " (estimate.part21_looped_3 if estimate.part20_looped_3 >= float(stride2.t9_2) else 1.0)"
+                        " if stride1.t9_2 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part25_looped_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part23_looped_3 if stride2.readout_3 == 1 else 1.0),"
+                        " estimate.part21_looped_3 * (estimate.part23_looped_3"
+                        " if estimate.part21_looped_3 >= float(stride2.readout_3) else 1.0)"
+                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part34_looped_3 +"
+                        " estimate.part24_looped_3 * float(bytes_of(T_OR_F32)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part23_looped_3"
+                        " if stride3.dkey_2 == 1 else 1.0), estimate.part21_looped_3 *"
+                        " (estimate.part23_looped_3 if estimate.part21_looped_3 >= float(stride3.dkey_2) else 1.0)"
+                        " if stride2.dkey_2 == 1 else 1.0), estimate.part20_looped_3 *"
+                        " (estimate.part21_looped_3 if estimate.part20_looped_3 >= float(stride2.dkey_2) else 1.0)"
+                        " if stride1.dkey_2 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part25_looped_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part23_looped_3 if stride2.readout_4 == 1 else 1.0),"
+                        " estimate.part21_looped_3 * (estimate.part23_looped_3"
+                        " if estimate.part21_looped_3 >= float(stride2.readout_4) else 1.0)"
+                        " if stride1.readout_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part35_looped_3 +"
+                        " (estimate.part24_looped_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part23_looped_3"
+                        " if stride3.dq == 1 else 1.0), estimate.part21_looped_3 *"
+                        " (estimate.part23_looped_3 if estimate.part21_looped_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part20_looped_3 *"
+                        " (estimate.part21_looped_3 if estimate.part20_looped_3 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0) +"
+                        " (estimate.part24_looped_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part23_looped_3"
+                        " if stride3.dk == 1 else 1.0), estimate.part21_looped_3 *"
+                        " (estimate.part23_looped_3 if estimate.part21_looped_3 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part20_looped_3 *"
+                        " (estimate.part21_looped_3 if estimate.part20_looped_3 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + 0.0 + 0.0 +"
+                        " fitted.nest_spill_bytes * ((estimate.part17_looped_3 - estimate.part18_looped_3) *"
+                        " float(config.warps_3 * gpu.warp_size) *"
+                        " float(max(estimate.part32_looped_3 * cdiv(D, tile.d_3), estimate.part32_looped_3,"
+                        " cdiv(D, tile.d_3), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part37_looped_3",
+                    "float(cdiv(estimate.part27_looped_3, gpu.sms)) * estimate.part36_looped_3 / rate.clock",
+                ),
+                ("estimate.part38_looped_3", "cdiv(tile.d_3 * tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)"),
+                (
+                    "estimate.part39_looped_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part10_looped_3)",
+                ),
+                (
+                    "estimate.part40_looped_3",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part10_looped_3, estimate.part4_looped_3)) +"
+                        " (0.0 if min(estimate.part4_looped_3, estimate.part38_looped_3) == estimate.part6_looped_3"
+                        " else estimate.part39_looped_3)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part41_looped_3",
+                    (
+                        "(fitted.nest_access * float(cdiv(estimate.part10_looped_3, estimate.part12_looped_3)) +"
+                        " (0.0 if min(estimate.part12_looped_3, estimate.part38_looped_3) == estimate.part6_looped_3"
+                        " else estimate.part39_looped_3)) / 1.0"
+                    ),
+                ),
+                ("estimate.part42_looped_3", "cdiv(tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)"),
+                (
+                    "estimate.part43_looped_3",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part8_looped_3 * estimate.part9_looped_3)"
+                    ),
+                ),
+                ("estimate.part44_looped_3", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0)"),
+                ("estimate.part45_looped_3", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, H)"),
+                ("estimate.part46_looped_3", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part47_looped_3",
+                    (
+                        "max(min(min(estimate.part3_looped_3 if estimate.part44_looped_3 < 16"
+                        " else estimate.part44_looped_3, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_looped_3 if estimate.part45_looped_3 < 16"
+                        " else estimate.part45_looped_3, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part3_looped_3 if estimate.part46_looped_3 < 16"
+                        " else estimate.part46_looped_3, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                ("estimate.part48_looped_3", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0)"),
+                ("estimate.part49_looped_3", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, H)"),
+                ("estimate.part50_looped_3", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part51_looped_3",
+                    (
+                        "max(min(min(estimate.part3_looped_3 if estimate.part48_looped_3 < 16"
+                        " else estimate.part48_looped_3, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part3_looped_3 if estimate.part49_looped_3 < 16"
+                        " else estimate.part49_looped_3, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.h_3),"
+                        " min(min(estimate.part3_looped_3 if estimate.part50_looped_3 < 16"
+                        " else estimate.part50_looped_3, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part52_looped_3",
+                    (
+                        "float(estimate.part8_looped_3 * estimate.part9_looped_3) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.d_3, estimate.part6_looped_3)))) +"
+                        " (fitted.nest_across_warps if estimate.part7_looped_3 >"
+                        " min(gpu.warp_size, cdiv(tile.d_3, estimate.part6_looped_3)) else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part53_looped_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + estimate.part33_looped_3 *"
+                        " (fitted.nest_issue * float(estimate.part10_looped_3 * 8) +"
+                        " (0.0 + estimate.part40_looped_3 + estimate.part41_looped_3) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part19_looped_3 > 1"
+                        " else 0.0))) + float(estimate.part32_looped_3) *"
+                        " (fitted.nest_issue * float(estimate.part10_looped_3 *"
+                        " ((3 if want_dq else 0) + (4 if want_dq and normalise else 0) + 7 + (3 if want_dk else 0) +"
+                        " (4 if want_dk and normalise else 0)) + estimate.part8_looped_3 * estimate.part9_looped_3 *"
+                        " ((11 if want_dq and normalise else 0) + 7 + (11 if want_dk and normalise else 0))) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part10_looped_3, estimate.part5_looped_3)) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part8_looped_3 * estimate.part9_looped_3,"
+                        " estimate.part14_looped_3)) + (0.0"
+                        " if min(estimate.part14_looped_3, estimate.part42_looped_3) == 0"
+                        " else estimate.part43_looped_3)) / 1.0 + estimate.part40_looped_3 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part10_looped_3, estimate.part15_looped_3)) +"
+                        " (0.0 if min(estimate.part15_looped_3, estimate.part38_looped_3) == estimate.part6_looped_3"
+                        " else estimate.part39_looped_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part8_looped_3 * estimate.part9_looped_3,"
+                        " estimate.part16_looped_3)) + (0.0"
+                        " if min(estimate.part16_looped_3, estimate.part42_looped_3) == 0"
+                        " else estimate.part43_looped_3)) / 1.0 + estimate.part41_looped_3 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part10_looped_3, estimate.part47_looped_3)) +"
+                        " (0.0 if min(estimate.part47_looped_3, estimate.part38_looped_3) == estimate.part6_looped_3"
+                        " else estimate.part39_looped_3)) / 1.0 if want_dq else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part10_looped_3, estimate.part51_looped_3)) +"
+                        " (0.0 if min(estimate.part51_looped_3, estimate.part38_looped_3) == estimate.part6_looped_3"
+                        " else estimate.part39_looped_3)) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + estimate.part52_looped_3 + estimate.part52_looped_3) +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(D, tile.d_3)) *"
+                        " (fitted.nest_issue * 0.0 + 0.0 + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * 1.0 + 0.0 + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part54_looped_3",
+                    (
+                        "float(cdiv(estimate.part27_looped_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part53_looped_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part55_looped_3",
+                    (
+                        "max(float(cdiv(estimate.part27_looped_3, gpu.sms)) / estimate.part26_looped_3,"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                ("estimate.part56_looped_3", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part57_looped_3",
+                    (
+                        "0.0 + estimate.part33_looped_3 *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part19_looped_3 - 1)))) +"
+                        " float(estimate.part32_looped_3) * (2.0 / estimate.part56_looped_3) +"
+                        " float(cdiv(D, tile.d_3)) * (0.0 / estimate.part56_looped_3) + 1.0 *"
+                        " (0.0 / estimate.part56_looped_3)"
+                    ),
+                ),
+                ("estimate.part58_looped_3", "float(estimate.part27_looped_3) * fitted.nest_dispatch / rate.clock"),
+                ("scan.plan", "0"),
+                ("invariance.batch", "N + B"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "H"),
+            ),
+            legal=(
+                "config.variant_3 != 'tokens_row' or max(launch.elements_tokens_row_3, 1) <= 65536",
+                "config.variant_3 != 'tokens_row' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'tokens_row' or gpu.pdl or config.overlap_3 == 'none'",
+                "config.variant_3 != 'tokens' or max(launch.elements_tokens_3, 1) <= 65536",
+                "config.variant_3 != 'tokens' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'tokens' or gpu.pdl or config.overlap_3 == 'none'",
+                "config.variant_3 != 'row' or max(launch.elements_row_3, 1) <= 65536",
+                "config.variant_3 != 'row' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'row' or gpu.pdl or config.overlap_3 == 'none'",
+                "config.variant_3 != 'looped' or max(launch.elements_looped_3, 1) <= 65536",
+                "config.variant_3 != 'looped' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'looped' or gpu.pdl or config.overlap_3 == 'none'",
+                "tile.d <= max(next_power_of_2(D), 16)",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+                (
+                    "config.loads != 'tma' or gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                    " and max(next_power_of_2(D), 16) >= 64 and max(next_power_of_2(E), 16) >= 64 and D % 8 == 0"
+                    " and N > 0 and H > 0 and E > 0 and D > 0 and aligned.t4 and stride1.t4 == 1"
+                    " and describable(256, stride3.t4, bytes.t4) and stride2.t4 * bytes.t4 % 16 == 0"
+                    " and (span.t4 + 256 * stride3.t4) * bytes.t4 < 17179869184"
+                    " and (span.t4 * bytes.t4 >= 262144 or gpu.capability <= 90) and aligned.do"
+                    " and stride1.do == 1 and describable(256, stride3.do, bytes.do)"
+                    " and stride2.do * bytes.do % 16 == 0"
+                    " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                    " and (span.do * bytes.do >= 262144 or gpu.capability <= 90) and aligned.dchange"
+                    " and stride1.dchange == 1 and describable(256, stride3.dchange, bytes.dchange)"
+                    " and stride2.dchange * bytes.dchange % 16 == 0"
+                    " and (span.dchange + 256 * stride3.dchange) * bytes.dchange < 17179869184"
+                    " and (span.dchange * bytes.dchange >= 262144 or gpu.capability <= 90) and aligned.g"
+                    " and stride1.g == 1 and describable(256, stride3.g, bytes.g)"
+                    " and stride2.g * bytes.g % 16 == 0 and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.k and stride1.k == 1"
+                    " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                    " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+                    " and (gpu.shared_bytes - 32768 - (tile.t * max(next_power_of_2(E), 16) * bytes_of(T_OR_F32) +"
+                    " tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t * max(next_power_of_2(E), 16) *"
+                    " bytes_of(T_OR_F32))) // max(tile.t * min(max(next_power_of_2(D), 16), 64) * 4 + tile.t *"
+                    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + tile.t *"
+                    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + max(next_power_of_2(E), 16) *"
+                    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32) + max(next_power_of_2(E), 16) *"
+                    " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32), 1) >= 1"
+                ),
+                "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) <= 256",
+                "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) * max(tile.e_2, tile.t) <= 65536",
+                "config.variant_2 != 'chunked' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'chunked' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'chunked_staged' or max(next_power_of_2(D), 16) <= 256",
+                "config.variant_2 != 'chunked_staged' or max(next_power_of_2(D), 16) * max(tile.e_2, tile.t) <= 65536",
+                "config.variant_2 != 'chunked_staged' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'chunked_staged' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256"
+                    " and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
+                    " and max(cdiv(N, max(B, 1)), 0) > 0 and D % 8 == 0 and aligned.do and stride1.do == 1"
+                    " and describable(256, stride3.do, bytes.do) and stride2.do * bytes.do % 16 == 0"
+                    " and (span.do + 256 * stride3.do) * bytes.do < 17179869184"
+                    " and (span.do * bytes.do >= 262144 or gpu.capability <= 90)"
+                    " and (not want_dv or aligned.dv and stride1.dv == 1 and E > 0"
+                    " and describable(256, stride3.dv, bytes.dv) and stride2.dv * bytes.dv % 16 == 0"
+                    " and (span.dv + 256 * stride3.dv) * bytes.dv < 17179869184"
+                    " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90)) and aligned.dchange"
+                    " and stride1.dchange == 1 and describable(256, stride3.dchange, bytes.dchange)"
+                    " and stride2.dchange * bytes.dchange % 16 == 0"
+                    " and (span.dchange + 256 * stride3.dchange) * bytes.dchange < 17179869184"
+                    " and (span.dchange * bytes.dchange >= 262144 or gpu.capability <= 90)"
+                ),
+                (
+                    "config.variant_2 != 'chunked_hopper'"
+                    " or config.stages_2 * (tile.t * tile.e_2 * bytes_of(T) + 4 *"
+                    " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 7 * tile.t), 64) // 4) * 4 + tile.t *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) +"
+                    " tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.t * bytes_of(T) + tile.t *"
+                    " tile.t * bytes_of(T) + tile.t * tile.t * bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.e_2 //"
+                    " 64 * (tile.t * 64 * bytes_of(T) + tile.t * 64 * bytes_of(T_OR_F32) + 64 *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T_OR_F32))"
+                ),
+                (
+                    "config.variant_2 != 'chunked_hopper'"
+                    " or max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 7 * tile.t), 64) <= 1024"
+                ),
+                "config.variant_2 != 'chunked_hopper' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'chunked_hopper' or config.loads_2 != 'tma' or gpu.capability == 90"
+                    " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
+                    " and D > 0 and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
+                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
+                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90)"
+                    " and 12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8 *"
+                    " config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1) >= 1"
+                ),
+                "config.variant_2 != 'chunked_hopper' or tile.e_2 == 64 or tile.e_2 == 128",
+                "config.variant_2 != 'chunked_hopper' or config.warps_2 == 4 or config.warps_2 == 8",
+                "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) <= 256",
+                "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * max(tile.e_1, tile.t) <= 65536",
+                "config.variant_1 != 'chunked' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'chunked' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'chunked_staged' or max(next_power_of_2(D), 16) <= 256",
+                "config.variant_1 != 'chunked_staged' or max(next_power_of_2(D), 16) * max(tile.e_1, tile.t) <= 65536",
+                "config.variant_1 != 'chunked_staged' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'chunked_staged' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'chunked_hopper' or max(next_power_of_2(D), 16) <= 256"
+                    " and gpu.capability == 90 and bytes_of(T) == 2 and D > 0 and E > 0"
+                    " and max(cdiv(N, max(B, 1)), 0) > 0 and D % 8 == 0 and aligned.v and stride1.v == 1"
+                    " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+                    " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+                    " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.t4 and stride1.t4 == 1"
+                    " and describable(256, stride3.t4, bytes.t4) and stride2.t4 * bytes.t4 % 16 == 0"
+                    " and (span.t4 + 256 * stride3.t4) * bytes.t4 < 17179869184"
+                    " and (span.t4 * bytes.t4 >= 262144 or gpu.capability <= 90)"
+                ),
+                (
+                    "config.variant_1 != 'chunked_hopper'"
+                    " or config.stages_1 * (tile.t * tile.e_1 * bytes_of(T) + 4 *"
+                    " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4) * 4 + tile.t *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) +"
+                    " tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.t * bytes_of(T) + tile.t *"
+                    " tile.t * bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.e_1 // 64 *"
+                    " (tile.t * 64 * bytes_of(T_OR_F32) + 64 * max(next_power_of_2(D), 16) * bytes_of(T_OR_F32))"
+                ),
+                (
+                    "config.variant_1 != 'chunked_hopper'"
+                    " or max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) <= 1024"
+                ),
+                "config.variant_1 != 'chunked_hopper' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'chunked_hopper' or config.loads_1 != 'tma' or gpu.capability == 90"
+                    " and T == 'bf16' and tile.t == 64 and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0"
+                    " and D > 0 and aligned.k and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
+                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
+                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
+                    " and 12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8 *"
+                    " config.warps_1 * 4, 1) >= 1"
+                ),
+                "config.variant_1 != 'chunked_hopper' or tile.e_1 == 64 or tile.e_1 == 128",
+                "config.variant_1 != 'chunked_hopper' or config.warps_1 == 4 or config.warps_1 == 8",
+            ),
+            sensible=(
+                "config.variant_3 != 'tokens_row' or tile.h_3 <= next_power_of_2(H)",
+                "config.variant_3 != 'tokens_row' or tile.t_3 <= next_power_of_2(N)",
+                (
+                    "config.variant_3 != 'tokens_row' or min(64, next_power_of_2(H) * next_power_of_2(N)) <="
+                    " launch.elements_tokens_row_3"
+                ),
+                (
+                    "config.variant_3 != 'tokens_row' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_tokens_row_3"
+                ),
+                (
+                    "config.variant_3 != 'tokens_row' or launch.elements_tokens_row_3 <= 128 * config.warps_3 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_3 != 'tokens_row' or tile.d_3 == 1",
+                "config.variant_3 != 'tokens_row' or config.stages_3 == 1",
+                "config.variant_3 != 'tokens_row' or split.t_3 == 1",
+                "config.variant_3 != 'tokens' or tile.d_3 <= next_power_of_2(D)",
+                "config.variant_3 != 'tokens' or tile.h_3 <= next_power_of_2(H)",
+                "config.variant_3 != 'tokens' or tile.t_3 <= next_power_of_2(N)",
+                (
+                    "config.variant_3 != 'tokens' or min(64, next_power_of_2(D) * next_power_of_2(H) *"
+                    " next_power_of_2(N)) <= launch.elements_tokens_3"
+                ),
+                (
+                    "config.variant_3 != 'tokens' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_tokens_3"
+                ),
+                "config.variant_3 != 'tokens' or launch.elements_tokens_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "config.variant_3 != 'tokens' or split.t_3 == 1",
+                "config.variant_3 != 'row' or tile.h_3 <= next_power_of_2(H)",
+                "config.variant_3 != 'row' or tile.t_3 <= next_power_of_2(N)",
+                (
+                    "config.variant_3 != 'row' or min(64, next_power_of_2(H) * next_power_of_2(N)) <="
+                    " launch.elements_row_3"
+                ),
+                "config.variant_3 != 'row' or split.t_3 <= next_power_of_2(cdiv(N, tile.t_3))",
+                (
+                    "config.variant_3 != 'row' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_row_3"
+                ),
+                "config.variant_3 != 'row' or launch.elements_row_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "config.variant_3 != 'row' or tile.d_3 == 1",
+                "config.variant_3 != 'looped' or tile.d_3 <= next_power_of_2(D)",
+                "config.variant_3 != 'looped' or tile.h_3 <= next_power_of_2(H)",
+                "config.variant_3 != 'looped' or tile.t_3 <= next_power_of_2(N)",
+                (
+                    "config.variant_3 != 'looped' or min(64, next_power_of_2(D) * next_power_of_2(H) *"
+                    " next_power_of_2(N)) <= launch.elements_looped_3"
+                ),
+                "config.variant_3 != 'looped' or split.t_3 <= next_power_of_2(cdiv(N, tile.t_3))",
+                (
+                    "config.variant_3 != 'looped' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_looped_3"
+                ),
+                "config.variant_3 != 'looped' or launch.elements_looped_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "tile.t <= max(2 * fit(max(cdiv(N, max(B, 1)), 0), 128), 16)",
+                (
+                    "tile.t * (3 * max(next_power_of_2(D), 16) + 3 * max(next_power_of_2(E), 16)) * bytes_of(T) <="
+                    " gpu.shared_bytes"
+                ),
+                "config.variant_2 != 'chunked' or tile.e_2 <= max(next_power_of_2(E), 16)",
+                "config.variant_2 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                (
+                    "config.variant_2 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_2 + tile.t *"
+                    " (tile.t + tile.e_2) <= 160 * config.warps_2 * gpu.warp_size"
+                ),
+                (
+                    "config.variant_2 != 'chunked' or (config.stages_2 - 1) * tile.t *"
+                    " (max(next_power_of_2(D), 16) * 3 + tile.e_2) * bytes_of(T) <= gpu.shared_bytes -"
+                    " max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
+                ),
+                "config.variant_2 != 'chunked' or config.loads_2 == 'pointers'",
+                "config.variant_2 != 'chunked_staged' or tile.e_2 <= max(next_power_of_2(E), 16)",
+                (
+                    "config.variant_2 != 'chunked_staged'"
+                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)"
+                ),
+                (
+                    "config.variant_2 != 'chunked_staged'"
+                    " or max(next_power_of_2(D), 16) * tile.e_2 + tile.t * (tile.t + tile.e_2) <= 160 * config.warps_2"
+                    " * gpu.warp_size"
+                ),
+                (
+                    "config.variant_2 != 'chunked_staged'"
+                    " or (config.stages_2 - 1) * tile.t * (max(next_power_of_2(D), 16) * 3 + tile.e_2 + 64) *"
+                    " bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_2 * bytes_of(T)"
+                ),
+                "config.variant_2 != 'chunked_staged' or config.loads_2 == 'pointers'",
+                "config.variant_2 != 'chunked_hopper' or tile.e_2 <= (128 if E > 64 else 64)",
+                "config.variant_2 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+                "config.variant_1 != 'chunked' or tile.e_1 <= max(next_power_of_2(E), 16)",
+                "config.variant_1 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                (
+                    "config.variant_1 != 'chunked' or max(next_power_of_2(D), 16) * tile.e_1 + tile.t *"
+                    " (tile.t + tile.e_1) <= 160 * config.warps_1 * gpu.warp_size"
+                ),
+                (
+                    "config.variant_1 != 'chunked' or (config.stages_1 - 1) * tile.t *"
+                    " (max(next_power_of_2(D), 16) * 2 + tile.e_1) * bytes_of(T) <= gpu.shared_bytes -"
+                    " max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
+                ),
+                "config.variant_1 != 'chunked' or config.loads_1 == 'pointers'",
+                "config.variant_1 != 'chunked_staged' or tile.e_1 <= max(next_power_of_2(E), 16)",
+                (
+                    "config.variant_1 != 'chunked_staged'"
+                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)"
+                ),
+                (
+                    "config.variant_1 != 'chunked_staged'"
+                    " or max(next_power_of_2(D), 16) * tile.e_1 + tile.t * (tile.t + tile.e_1) <= 160 * config.warps_1"
+                    " * gpu.warp_size"
+                ),
+                (
+                    "config.variant_1 != 'chunked_staged'"
+                    " or (config.stages_1 - 1) * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e_1 + 128) *"
+                    " bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e_1 * bytes_of(T)"
+                ),
+                "config.variant_1 != 'chunked_staged' or config.loads_1 == 'pointers'",
+                "config.variant_1 != 'chunked_hopper' or tile.e_1 <= (128 if E > 64 else 64)",
+                "config.variant_1 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+            ),
+            scratch=(
+                runtime.Tensor("t4", "T_OR_F32", ("N", "H", "E"), role="scratch"),
+                runtime.Tensor(
+                    "s_checkpoints_2",
+                    "T_OR_F32",
+                    ("N // tile.t + (B + 1 - 1)", "H", "E", "D"),
+                    role="scratch",
+                ),
+                runtime.Tensor("dchange", "T_OR_F32", ("N", "H", "E"), role="scratch"),
+                runtime.Tensor(
+                    "ds_checkpoints",
+                    "T_OR_F32",
+                    ("N // tile.t + (B + 1 - 1)", "H", "E", "D"),
+                    role="scratch",
+                ),
+                runtime.Tensor("t9_2", "T_OR_F32", ("N", "H", "D"), role="scratch"),
+                runtime.Tensor("readout_3", "f32", ("N", "H"), role="scratch"),
+                runtime.Tensor("dkey_2", "T_OR_F32", ("N", "H", "D"), role="scratch"),
+                runtime.Tensor("readout_4", "f32", ("N", "H"), role="scratch"),
+                runtime.Tensor(
+                    "chunk_vectors_chunked_staged_1",
+                    "f32",
+                    (
+                        "N // tile.t + (B + 1 - 1)",
+                        "H",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64)",
+                        "1",
+                    ),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_query_chunked_staged_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_query_2_chunked_staged_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_key_chunked_staged_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_chunked_staged_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_inverse_chunked_staged_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_vectors_chunked_hopper_1",
+                    "f32",
+                    (
+                        "N // tile.t + (B + 1 - 1)",
+                        "H",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64)",
+                        "1",
+                    ),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_query_chunked_hopper_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_query_2_chunked_hopper_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_key_chunked_hopper_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_chunked_hopper_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_inverse_chunked_hopper_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "is_redone_chunked_hopper_1",
+                    "i32",
+                    ("B", "H", "cdiv(E, 64)"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_vectors_2_chunked_staged_2",
+                    "f32",
+                    (
+                        "N // tile.t + (B + 1 - 1)",
+                        "H",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 7 * tile.t), 64)",
+                        "1",
+                    ),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_query_3_chunked_staged_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_key_2_chunked_staged_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_key_3_chunked_staged_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_2_chunked_staged_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_3_chunked_staged_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_inverse_2_chunked_staged_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_vectors_2_chunked_hopper_2",
+                    "f32",
+                    (
+                        "N // tile.t + (B + 1 - 1)",
+                        "H",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 7 * tile.t), 64)",
+                        "1",
+                    ),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_query_3_chunked_hopper_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_key_2_chunked_hopper_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_key_3_chunked_hopper_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_2_chunked_hopper_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_3_chunked_hopper_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_inverse_2_chunked_hopper_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "is_redone_2_chunked_hopper_2",
+                    "i32",
+                    ("B", "H", "cdiv(E, 64)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor("is_redone_3", "i32", ("N // tile.t + (B + 1 - 1)", "H"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "kimi_delta_attention_backward_s_chunked",
+                    programs="tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1) if config.variant_1 == 'chunked' else 0",
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("k", "v", "g", "beta", "cu", "first", "s_checkpoints_2", "t4"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e_1)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.e_1",
+                        "divides(tile.e_1, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t",
+                        "config.stages_1",
+                        "dtype(T_OR_F32)",
+                        "normalise",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "gpu.reuses_registers",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_s_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_staged'"
+                        " and B + 1 > 1 else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "k", "g", "beta", "cu", "chunk_vectors_chunked_staged_1", "chunk_query_chunked_staged_1",
+                        "chunk_query_2_chunked_staged_1", "chunk_key_chunked_staged_1", "chunk_scores_chunked_staged_1",
+                        "chunk_inverse_chunked_staged_1",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "tile.t",
+                        "min(max(next_power_of_2(D), 16), 32)",
+                        "0",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "normalise",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_s_chunked_staged",
+                    programs=(
+                        "tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1) if config.variant_1 == 'chunked_staged' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "k", "v", "g", "beta", "cu", "first", "s_checkpoints_2", "chunk_inverse_chunked_staged_1",
+                        "chunk_vectors_chunked_staged_1", "chunk_query_chunked_staged_1",
+                        "chunk_scores_chunked_staged_1", "chunk_query_2_chunked_staged_1", "t4",
+                        "chunk_key_chunked_staged_1",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e_1)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.e_1",
+                        "divides(tile.e_1, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t",
+                        "config.stages_1",
+                        "dtype(T_OR_F32)",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                        "0",
+                        "gpu.reuses_registers",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_s_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
+                        " and B + 1 > 1 and config.loads_1 != 'tma' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "k", "g", "beta", "cu", "chunk_vectors_chunked_hopper_1", "chunk_query_chunked_hopper_1",
+                        "chunk_query_2_chunked_hopper_1", "chunk_key_chunked_hopper_1", "chunk_scores_chunked_hopper_1",
+                        "chunk_inverse_chunked_hopper_1",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "tile.t",
+                        "min(max(next_power_of_2(D), 16), 32)",
+                        "0",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "normalise",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_s_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_1 == 'chunked_hopper'"
+                        " and B + 1 > 1 and config.loads_1 == 'tma' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "k", "g", "beta", "cu", "chunk_vectors_chunked_hopper_1", "chunk_query_chunked_hopper_1",
+                        "chunk_query_2_chunked_hopper_1", "chunk_key_chunked_hopper_1", "chunk_scores_chunked_hopper_1",
+                        "chunk_inverse_chunked_hopper_1",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "min(8 * config.warps_1, 64) * 4 // config.warps_1",
+                        "config.warps_1",
+                        "dtype(call.int)",
+                        "config.overlap_1",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(12288 * config.warps_1 // max(tile.t * 8 * config.warps_1 * bytes_of(T) + tile.t * 8"
+                            " * config.warps_1 * 4, 1), max(next_power_of_2(D), 16) // (8 * config.warps_1))"
+                        ),
+                        "tile.t",
+                        "8 * config.warps_1",
+                        "8 * config.warps_1",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "8 * config.warps_1",
+                        "0",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "normalise",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "8 * config.warps_1"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "g",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
+                            block=("1", "1", "tile.t", "8 * config.warps_1"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_s_chunked_hopper_chunks",
+                    programs=(
+                        "tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_1) if config.variant_1 == 'chunked_hopper' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "v", "cu", "first", "is_redone_chunked_hopper_1", "t4", "chunk_vectors_chunked_hopper_1",
+                        "chunk_query_chunked_hopper_1", "chunk_query_2_chunked_hopper_1", "chunk_key_chunked_hopper_1",
+                        "chunk_scores_chunked_hopper_1", "chunk_inverse_chunked_hopper_1", "s_checkpoints_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(E, tile.e_1)",
+                        "tiles(H, 1)",
+                        "tile.t",
+                        "H",
+                        "E",
+                        "D",
+                        "N",
+                        "dtype(T)",
+                        "config.stages_1",
+                        "tile.t",
+                        "tile.e_1",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64)",
+                        "max(next_power_of_2(D), 16)",
+                        "tile.t",
+                        "tile.e_1 // 64",
+                        "dtype(T_OR_F32)",
+                        "64",
+                        "64",
+                        "config.overlap_1",
+                        "dtype(call.int)",
+                        "tile.t",
+                        "tile.e_1",
+                        "4",
+                        "max(next_power_of_2(D), 16)",
+                        "given.first",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "0",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "v",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
+                            block=("1", "1", "tile.t", "tile.e_1"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_vectors_chunked_hopper_1",
+                            when="True",
+                            shape=(
+                                "(N // tile.t + (B + 1 - 1)) * H * 4",
+                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4",
+                            ),
+                            strides=(
+                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4",
+                                "1",
+                            ),
+                            block=(
+                                "4",
+                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_query_chunked_hopper_1",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_query_2_chunked_hopper_1",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_key_chunked_hopper_1",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_scores_chunked_hopper_1",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_inverse_chunked_hopper_1",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "t4",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.t4", "16 // bytes.t4", "stride3.t4", "stride1.t4"),
+                            block=("1", "1", "tile.t", "64"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "s_checkpoints_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
+                            strides=("E * D", "D", "1"),
+                            block=("1", "64", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_s_chunked_hopper_redo",
+                    programs="tiles(B, 1) * tiles(H, 1) * tiles(E, 64) if config.variant_1 == 'chunked_hopper' else 0",
+                    is_rare=True,
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "k", "v", "g", "beta", "cu", "first", "is_redone_chunked_hopper_1", "s_checkpoints_2", "t4",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(E, 64)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "64",
+                        "divides(64, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t",
+                        "dtype(T_OR_F32)",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_ds_chunked",
+                    programs=(
+                        "(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, tile.e_2) if config.variant_2 == 'chunked' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("do", "dlast", "q", "k", "g", "beta", "cu", "dv", "dfirst", "ds_checkpoints", "dchange"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, tile.e_2)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.e_2",
+                        "divides(tile.e_2, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "want_dv",
+                        "dtype(T)",
+                        "given.dlast",
+                        "config.stages_2",
+                        "dtype(T_OR_F32)",
+                        "normalise",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "gpu.reuses_registers",
+                        "given.first and want_dfirst",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_ds_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_staged'"
+                        " and B + 1 > 1 else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "q", "k", "g", "beta", "cu", "chunk_vectors_2_chunked_staged_2",
+                        "chunk_query_3_chunked_staged_2", "chunk_key_2_chunked_staged_2",
+                        "chunk_key_3_chunked_staged_2", "chunk_scores_2_chunked_staged_2",
+                        "chunk_scores_3_chunked_staged_2", "chunk_inverse_2_chunked_staged_2",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "min(max(next_power_of_2(D), 16), 32)",
+                        "0",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "normalise",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 3 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 4 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 5 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 6 * tile.t",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_ds_chunked_staged",
+                    programs=(
+                        "(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, tile.e_2)"
+                        " if config.variant_2 == 'chunked_staged' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "do", "dlast", "q", "k", "g", "beta", "cu", "dv", "dfirst", "ds_checkpoints",
+                        "chunk_inverse_2_chunked_staged_2", "chunk_vectors_2_chunked_staged_2",
+                        "chunk_scores_2_chunked_staged_2", "chunk_query_3_chunked_staged_2",
+                        "chunk_scores_3_chunked_staged_2", "dchange", "chunk_key_2_chunked_staged_2",
+                        "chunk_key_3_chunked_staged_2",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, tile.e_2)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.e_2",
+                        "divides(tile.e_2, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "want_dv",
+                        "dtype(T)",
+                        "given.dlast",
+                        "config.stages_2",
+                        "dtype(T_OR_F32)",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t) + 3 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 4 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 5 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 6 * tile.t",
+                        "0",
+                        "gpu.reuses_registers",
+                        "normalise",
+                        "given.first and want_dfirst",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_ds_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
+                        " and B + 1 > 1 and config.loads_2 != 'tma' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "q", "k", "g", "beta", "cu", "chunk_vectors_2_chunked_hopper_2",
+                        "chunk_query_3_chunked_hopper_2", "chunk_key_2_chunked_hopper_2",
+                        "chunk_key_3_chunked_hopper_2", "chunk_scores_2_chunked_hopper_2",
+                        "chunk_scores_3_chunked_hopper_2", "chunk_inverse_2_chunked_hopper_2",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "min(max(next_power_of_2(D), 16), 32)",
+                        "0",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "normalise",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 3 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 4 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 5 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 6 * tile.t",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_ds_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if config.variant_2 == 'chunked_hopper'"
+                        " and B + 1 > 1 and config.loads_2 == 'tma' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "q", "k", "g", "beta", "cu", "chunk_vectors_2_chunked_hopper_2",
+                        "chunk_query_3_chunked_hopper_2", "chunk_key_2_chunked_hopper_2",
+                        "chunk_key_3_chunked_hopper_2", "chunk_scores_2_chunked_hopper_2",
+                        "chunk_scores_3_chunked_hopper_2", "chunk_inverse_2_chunked_hopper_2",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "min(8 * config.warps_2, 64) * 4 // config.warps_2",
+                        "config.warps_2",
+                        "dtype(call.int)",
+                        "config.overlap_2",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(12288 * config.warps_2 // max(tile.t * 8 * config.warps_2 * bytes_of(T) + tile.t * 8"
+                            " * config.warps_2 * 4 + tile.t * 8 * config.warps_2 * bytes_of(T), 1),"
+                            " max(next_power_of_2(D), 16) // (8 * config.warps_2))"
+                        ),
+                        "tile.t",
+                        "8 * config.warps_2",
+                        "8 * config.warps_2",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "8 * config.warps_2",
+                        "0",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "normalise",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 3 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 4 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 5 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 6 * tile.t",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "8 * config.warps_2"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "g",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
+                            block=("1", "1", "tile.t", "8 * config.warps_2"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "8 * config.warps_2"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_ds_chunked_hopper_chunks",
+                    programs=(
+                        "tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e_2) if config.variant_2 == 'chunked_hopper' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "do", "dlast", "cu", "dv", "dfirst", "is_redone_2_chunked_hopper_2", "dchange",
+                        "chunk_vectors_2_chunked_hopper_2", "chunk_query_3_chunked_hopper_2",
+                        "chunk_key_2_chunked_hopper_2", "chunk_key_3_chunked_hopper_2",
+                        "chunk_scores_2_chunked_hopper_2", "chunk_scores_3_chunked_hopper_2",
+                        "chunk_inverse_2_chunked_hopper_2", "ds_checkpoints",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, tile.e_2)",
+                        "tiles(H, 1)",
+                        "tile.t",
+                        "H",
+                        "E",
+                        "D",
+                        "N",
+                        "dtype(T)",
+                        "config.stages_2",
+                        "tile.t",
+                        "tile.e_2",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 7 * tile.t), 64)",
+                        "max(next_power_of_2(D), 16)",
+                        "tile.t",
+                        "tile.e_2 // 64",
+                        "64",
+                        "dtype(T_OR_F32)",
+                        "64",
+                        "config.overlap_2",
+                        "dtype(call.int)",
+                        "tile.t",
+                        "tile.e_2",
+                        "4",
+                        "max(next_power_of_2(D), 16)",
+                        "given.dlast",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "0",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                        "want_dv",
+                        "max(next_power_of_2(D), 16, tile.t) + 3 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 4 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 5 * tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 6 * tile.t",
+                        "given.first and want_dfirst",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "do",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.do", "16 // bytes.do", "stride3.do", "stride1.do"),
+                            block=("1", "1", "tile.t", "tile.e_2"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_vectors_2_chunked_hopper_2",
+                            when="True",
+                            shape=(
+                                "(N // tile.t + (B + 1 - 1)) * H * 4",
+                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 7 * tile.t), 64) // 4",
+                            ),
+                            strides=(
+                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 7 * tile.t), 64) // 4",
+                                "1",
+                            ),
+                            block=(
+                                "4",
+                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 7 * tile.t), 64) // 4",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_query_3_chunked_hopper_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_key_2_chunked_hopper_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_key_3_chunked_hopper_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_scores_2_chunked_hopper_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_scores_3_chunked_hopper_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_inverse_2_chunked_hopper_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dv",
+                            when="want_dv",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.dv", "16 // bytes.dv", "stride3.dv", "stride1.dv"),
+                            block=("1", "1", "tile.t", "64"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dchange",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=(
+                                "17179869168 // bytes.dchange", "16 // bytes.dchange", "stride3.dchange",
+                                "stride1.dchange",
+                            ),
+                            block=("1", "1", "tile.t", "64"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "ds_checkpoints",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
+                            strides=("E * D", "D", "1"),
+                            block=("1", "64", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_ds_chunked_hopper_redo",
+                    programs=(
+                        "(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, 64) if config.variant_2 == 'chunked_hopper' else 0"
+                    ),
+                    is_rare=True,
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "do", "dlast", "q", "k", "g", "beta", "cu", "dv", "dfirst", "is_redone_2_chunked_hopper_2",
+                        "ds_checkpoints", "dchange",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, 64)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "64",
+                        "divides(64, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "want_dv",
+                        "dtype(T)",
+                        "given.dlast",
+                        "dtype(T_OR_F32)",
+                        "normalise",
+                        "given.first and want_dfirst",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_checkpointed_chunks_chunks",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads != 'tma'"
+                        " else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "do", "q", "k", "g", "beta", "cu", "dg", "dbeta", "dchange", "t4", "s_checkpoints_2",
+                        "ds_checkpoints", "t9_2", "dkey_2", "readout_3", "readout_4", "is_redone_3",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "E",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap",
+                        "tile.t",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "tile.d",
+                        "normalise",
+                        "want_dg",
+                        "dtype(T_OR_F32)",
+                        "want_dbeta",
+                        "dtype(U)",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_checkpointed_chunks_chunks_2",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads == 'tma'"
+                        " else 0"
+                    ),
+                    warps="8",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "do", "q", "k", "g", "beta", "cu", "dg", "dbeta", "t4", "dchange", "t9_2", "dkey_2",
+                        "readout_3", "readout_4", "is_redone_3", "s_checkpoints_2", "ds_checkpoints",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, 1)",
+                        "E",
+                        "tile.t",
+                        "H",
+                        "D",
+                        "B",
+                        "N",
+                        "min(max(next_power_of_2(D), 16), 64) * 4 // 8",
+                        "8",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap",
+                        "tile.t",
+                        "dtype(T_OR_F32)",
+                        "tile.t",
+                        "max(next_power_of_2(E), 16)",
+                        "dtype(T)",
+                        (
+                            "min((gpu.shared_bytes - 32768 -"
+                            " (tile.t * max(next_power_of_2(E), 16) * bytes_of(T_OR_F32) + tile.t *"
+                            " max(next_power_of_2(E), 16) * bytes_of(T) + tile.t * max(next_power_of_2(E), 16) *"
+                            " bytes_of(T_OR_F32))) // max(tile.t * min(max(next_power_of_2(D), 16), 64) * 4 + tile.t *"
+                            " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + tile.t *"
+                            " min(max(next_power_of_2(D), 16), 64) * bytes_of(T) + max(next_power_of_2(E), 16) *"
+                            " min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32) + max(next_power_of_2(E), 16)"
+                            " * min(max(next_power_of_2(D), 16), 64) * bytes_of(T_OR_F32), 1),"
+                            " max(next_power_of_2(D), 16) // min(max(next_power_of_2(D), 16), 64))"
+                        ),
+                        "min(max(next_power_of_2(D), 16), 64)",
+                        "max(next_power_of_2(E), 16)",
+                        "min(max(next_power_of_2(D), 16), 64)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "min(max(next_power_of_2(D), 16), 64)",
+                        "normalise",
+                        "want_dg",
+                        "want_dbeta",
+                        "dtype(U)",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "t4",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.t4", "16 // bytes.t4", "stride3.t4", "stride1.t4"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "do",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.do", "16 // bytes.do", "stride3.do", "stride1.do"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dchange",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=(
+                                "17179869168 // bytes.dchange", "16 // bytes.dchange", "stride3.dchange",
+                                "stride1.dchange",
+                            ),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "g",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
+                            block=("1", "1", "tile.t", "min(max(next_power_of_2(D), 16), 64)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "min(max(next_power_of_2(D), 16), 64)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "min(max(next_power_of_2(D), 16), 64)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "s_checkpoints_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
+                            strides=("E * D", "D", "1"),
+                            block=("1", "max(next_power_of_2(E), 16)", "min(max(next_power_of_2(D), 16), 64)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "ds_checkpoints",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H", "E", "D"),
+                            strides=("E * D", "D", "1"),
+                            block=("1", "max(next_power_of_2(E), 16)", "min(max(next_power_of_2(D), 16), 64)"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_checkpointed_chunks_redo",
+                    programs="(tiles(B, 1) + 1) * tiles(H, 1)",
+                    checkers=(
+                        "tiles(B + 1, 2 * fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) //"
+                        " 2048, 1)) * gpu.warp_size)"
+                    ),
+                    is_rare=True,
+                    warps="fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) // 2048, 1))",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "do", "q", "k", "g", "beta", "cu", "dg", "dbeta", "is_redone_3", "s_checkpoints_2",
+                        "ds_checkpoints", "t4", "dchange", "t9_2", "readout_3", "dkey_2", "readout_4",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "E",
+                        "tile.t",
+                        (
+                            "tiles(B + 1, 2 * fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) //"
+                            " 2048, 1)) * gpu.warp_size)"
+                        ),
+                        "B + 1",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        (
+                            "2 * fit(16, max(max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) // 2048, 1)) *"
+                            " gpu.warp_size"
+                        ),
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "want_dg",
+                        "want_dbeta",
+                        "dtype(U)",
+                        "tile.t",
+                        "normalise",
+                        "dtype(T_OR_F32)",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_dq_tokens_row",
+                    programs=(
+                        "tiles(N, tile.t_3) * tiles(H, tile.h_3) if config.variant_3 == 'tokens_row'"
+                        " and (want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "t9_2", "readout_3", "dkey_2", "readout_4"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, tile.h_3)",
+                        "H",
+                        "D",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_3",
+                        "tile.h_3",
+                        "next_power_of_2(D)",
+                        (
+                            "1 if (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
+                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) > 1 else 0"
+                            " if stride1.t9_2 == 1 and stride1.q == 1 and stride1.dkey_2 == 1 and stride1.k == 1"
+                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
+                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
+                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
+                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
+                            " else next_power_of_2(D)) * (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
+                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
+                            " else next_power_of_2(D)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
+                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
+                            " else next_power_of_2(D)) * (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
+                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
+                            " else next_power_of_2(D)) - (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
+                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
+                            " else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
+                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
+                            " else next_power_of_2(D)) * (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128"
+                            " and (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
+                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) - 1 == 0"
+                            " else next_power_of_2(D))"
+                        ),
+                        (
+                            "16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
+                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1"
+                        ),
+                        "config.overlap_3",
+                        "cdiv(next_power_of_2(D), 16)",
+                        (
+                            "(16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
+                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1)"
+                            " if (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
+                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) > 1 else 1"
+                            " if (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and next_power_of_2(D) >= 512"
+                            " and D + 16 // min(bytes_of(T_OR_F32), bytes_of(T)) - 1 <= next_power_of_2(D)"
+                            " and gcd(16, D, stride3.t9_2, stride2.t9_2) == 1 and next_power_of_2(D) >= 2048"
+                            " and invariance.is_requested == 0 and stride1.t9_2 == 1 and aligned.t9_2 > 0"
+                            " and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1 and aligned.q > 0"
+                            " and stride3.q >= 0 and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) > 1 else 0"
+                            " if stride1.t9_2 == 1 and stride1.q == 1 and stride1.dkey_2 == 1 and stride1.k == 1"
+                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
+                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
+                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "want_dq",
+                        "normalise",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "want_dk",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_dq_tokens",
+                    programs=(
+                        "tiles(N, tile.t_3) * tiles(H, tile.h_3) if config.variant_3 == 'tokens'"
+                        " and (want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "t9_2", "readout_3", "dkey_2", "readout_4"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(H, tile.h_3)",
+                        "H",
+                        "D",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_3",
+                        "tile.h_3",
+                        "config.overlap_3",
+                        (
+                            "1 if (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and tile.d_3 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9_2 == 1"
+                            " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
+                            " and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) > 1 else 0"
+                            " if stride1.t9_2 == 1 and stride1.q == 1 and stride1.dkey_2 == 1 and stride1.k == 1"
+                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
+                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
+                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        "cdiv(tile.d_3, 16)",
+                        "tile.d_3",
+                        (
+                            "16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and tile.d_3 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9_2 == 1"
+                            " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
+                            " and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1"
+                        ),
+                        "config.stages_3",
+                        "divides(tile.d_3, D)",
+                        (
+                            "(16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and tile.d_3 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9_2 == 1"
+                            " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
+                            " and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1)"
+                            " if (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and tile.d_3 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9_2 == 1"
+                            " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
+                            " and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) > 1 else 1"
+                            " if (16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " if gcd(16, D, stride3.t9_2, stride2.t9_2) < 16 // min(bytes_of(T_OR_F32), bytes_of(T))"
+                            " and tile.d_3 >= 512 and D > 0 and invariance.is_requested == 0 and stride1.t9_2 == 1"
+                            " and aligned.t9_2 > 0 and stride3.t9_2 >= 0 and stride2.t9_2 >= 0 and stride1.q == 1"
+                            " and aligned.q > 0 and stride3.q >= 0"
+                            " and stride3.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.q >= 0"
+                            " and stride2.q % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.dkey_2 == 1"
+                            " and aligned.dkey_2 > 0 and stride3.dkey_2 >= 0"
+                            " and stride3.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride3.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.dkey_2 >= 0"
+                            " and stride2.dkey_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride1.k == 1 and aligned.k > 0"
+                            " and stride3.k >= 0 and stride3.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) and stride2.k >= 0"
+                            " and stride2.k % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) == stride2.t9_2 %"
+                            " (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (not want_dq or stride1.dq == 1 and aligned.dq > 0"
+                            " and (stride3.dq if want_dq else 0) >= 0"
+                            " and (stride3.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dq if want_dq else 0) >= 0"
+                            " and (stride2.dq if want_dq else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T))))"
+                            " and (not want_dk or stride1.dk == 1 and aligned.dk > 0"
+                            " and (stride3.dk if want_dk else 0) >= 0"
+                            " and (stride3.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride3.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))"
+                            " and (stride2.dk if want_dk else 0) >= 0"
+                            " and (stride2.dk if want_dk else 0) % (16 // min(bytes_of(T_OR_F32), bytes_of(T))) =="
+                            " stride2.t9_2 % (16 // min(bytes_of(T_OR_F32), bytes_of(T)))) else 1) > 1 else 0"
+                            " if stride1.t9_2 == 1 and stride1.q == 1 and stride1.dkey_2 == 1 and stride1.k == 1"
+                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
+                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
+                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "want_dq",
+                        "normalise",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "want_dk",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_dq_row",
+                    programs=(
+                        "tiles(H, tile.h_3) * tiles(B + 1, 1) * tiles(split.t_3, 1) if config.variant_3 == 'row'"
+                        " and (want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "t9_2", "readout_3", "dkey_2", "readout_4"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(split.t_3, 1)",
+                        "tiles(B + 1, 1)",
+                        "H",
+                        "D",
+                        "B",
+                        "N",
+                        "split.t_3",
+                        "dtype(call.int)",
+                        "tile.h_3",
+                        "next_power_of_2(D)",
+                        (
+                            "0 if stride1.t9_2 == 1 and stride1.q == 1 and stride1.dkey_2 == 1 and stride1.k == 1"
+                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
+                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
+                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D)) -"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024"
+                            " and divides(64, D) else 4) if next_power_of_2(D) >= 128 else next_power_of_2(D)) *"
+                            " (cdiv(next_power_of_2(D), 8 if next_power_of_2(D) >= 1024 and divides(64, D) else 4)"
+                            " if next_power_of_2(D) >= 128 else next_power_of_2(D))"
+                        ),
+                        "config.overlap_3",
+                        "tile.t_3",
+                        "config.stages_3",
+                        "want_dq",
+                        (
+                            "0 if (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                            " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "want_dk",
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "normalise",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_dq_looped",
+                    programs=(
+                        "tiles(H, tile.h_3) * tiles(B + 1, 1) * tiles(split.t_3, 1)"
+                        " if config.variant_3 == 'looped' and (want_dq or want_dk) else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("q", "k", "cu", "dq", "dk", "t9_2", "readout_3", "dkey_2", "readout_4"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(split.t_3, 1)",
+                        "tiles(B + 1, 1)",
+                        "H",
+                        "D",
+                        "B",
+                        "N",
+                        "split.t_3",
+                        "dtype(call.int)",
+                        "tile.h_3",
+                        "config.overlap_3",
+                        (
+                            "0 if stride1.t9_2 == 1 and stride1.q == 1 and stride1.dkey_2 == 1 and stride1.k == 1"
+                            " and (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
+                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) if gcd(16, D, stride3.t9_2, stride2.t9_2, stride3.q, stride2.q,"
+                            " stride3.dkey_2, stride2.dkey_2, stride3.k, stride2.k, stride3.dq if want_dq"
+                            " else 0, stride2.dq if want_dq else 0, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0) < 16 else 1"
+                        ),
+                        "tile.d_3",
+                        "divides(tile.d_3, D)",
+                        "tile.t_3",
+                        "config.stages_3",
+                        "want_dq",
+                        (
+                            "0 if (not want_dq or stride1.dq == 1) and (not want_dk or stride1.dk == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq"
+                            " else 0, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0)"
+                            " if gcd(16, D, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, stride3.dk"
+                            " if want_dk else 0, stride2.dk if want_dk else 0) < 16 else 1"
+                        ),
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "want_dk",
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "normalise",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
             name="checkpointed_loop",
-            digest="e1eb300e0894",
+            digest="8d8f173f8588",
             applies=(
                 "next_power_of_2(D) <= 32768 and ((stride3.g == stride1.g * H * D or N == 1)"
                 " and (stride2.g == stride1.g * D or H == 1)"
@@ -139,7 +6475,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "warps_1",
                     (1, 2, 4, 8, 16),
-                    "fit(16, max(launch.elements_loop_1 // 1024, 1)) if config.variant_1 == 'loop' else 8",
+                    (
+                        "fit(16, max(launch.elements_loop_1 // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
+                        " if 16 * next_power_of_2(D) <= launch.elements_loop_1 else 1, 1))"
+                        " if config.variant_1 == 'loop' else 8"
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -162,7 +6502,14 @@ DESCRIPTION = runtime.Description(
                         "fit(H, max(max(64 // next_power_of_2(D), 1) // tile.e, 1))",
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "fit(16, max(launch.elements // 1024, 1))"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    (
+                        "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
+                        " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
+                    ),
+                ),
                 runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
@@ -527,9 +6874,9 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "(0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0_loop_1 + estimate.part2_loop_1 + estimate.part0_loop_1 + 4 *"
-                " estimate.part4_loop_1 + bytes_of(T) * estimate.part4_loop_1 + estimate.part5_loop_1 +"
-                " estimate.part6_loop_1 + estimate.part8_loop_1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0_loop_1 + estimate.part2_loop_1 +"
+                " estimate.part0_loop_1 + 4 * estimate.part4_loop_1 + bytes_of(T) * estimate.part4_loop_1 +"
+                " estimate.part5_loop_1 + estimate.part6_loop_1 + estimate.part8_loop_1) / rate.memory,"
                 " (0.0 + estimate.part9_loop_1 + float(estimate.part2_loop_1) * estimate.part10_loop_1 +"
                 " estimate.part9_loop_1 + float(4 * estimate.part4_loop_1 * tiles(E, tile.e_1)) *"
                 " max(32.0 / float(4 * next_power_of_2(D)), 1.0) +"
@@ -544,13 +6891,13 @@ DESCRIPTION = runtime.Description(
                 " max(min(min(rate.registers / (min(estimate.part13_loop_1, 255.0) *"
                 " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
                 " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3_loop_1) * (600.0 / float(config.stages_1) + 160.0 + 0.0 / rate.mma +"
-                " estimate.part14_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))"
-                " if config.variant_1 == 'loop' else 0.0 +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0_stepwise_1 + estimate.part2_stepwise_1 + estimate.part0_stepwise_1 +"
-                " 4 * estimate.part4_stepwise_1 + bytes_of(T) * estimate.part4_stepwise_1 + estimate.part5_stepwise_1"
-                " + estimate.part6_stepwise_1 + estimate.part8_stepwise_1) / rate.memory,"
+                " (float(estimate.part3_loop_1) * ((600.0 / float(config.stages_1) + 160.0) * fitted.scan_loop_latency"
+                " + 0.0 / rate.mma + estimate.part14_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
+                " rate.clock)) if config.variant_1 == 'loop'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_stepwise_1 + estimate.part2_stepwise_1 +"
+                " estimate.part0_stepwise_1 + 4 * estimate.part4_stepwise_1 + bytes_of(T) * estimate.part4_stepwise_1"
+                " + estimate.part5_stepwise_1 + estimate.part6_stepwise_1 + estimate.part8_stepwise_1) / rate.memory,"
                 " (0.0 + estimate.part9_stepwise_1 + float(estimate.part2_stepwise_1) * 8.0 +"
                 " estimate.part9_stepwise_1 + float(4 * estimate.part4_stepwise_1 * tiles(E, 1)) * 8.0 +"
                 " float(bytes_of(T) * estimate.part4_stepwise_1 * tiles(E, 1)) * estimate.part10_stepwise_1 +"
@@ -565,14 +6912,14 @@ DESCRIPTION = runtime.Description(
                 " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
                 " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
                 " (float(estimate.part3_stepwise_1) *"
-                " (600.0 * (2.0 + float(estimate.part13_stepwise_1) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part15_stepwise_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))) +"
-                " (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part2 if given.dlast else 0) + estimate.part0 +"
-                " estimate.part4 + bytes_of(T) * estimate.part5 + bytes_of(T) * estimate.part5 + bytes_of(U) *"
-                " estimate.part6 + 4 * estimate.part5 + estimate.part9 + estimate.part4 + estimate.part11 +"
-                " (estimate.part4 if want_dv else 0) + 4 * estimate.part5 + 4 * estimate.part5 + 4 * estimate.part5 +"
-                " 4 * estimate.part6 + estimate.part12) / rate.memory,"
+                " (600.0 * (2.0 + float(estimate.part13_stepwise_1) / 4096.0) * fitted.scan_loop_latency + 0.0 /"
+                " rate.mma + estimate.part15_stepwise_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
+                " rate.clock))) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part2 if given.dlast else 0) +"
+                " estimate.part0 + estimate.part4 + bytes_of(T) * estimate.part5 + bytes_of(T) * estimate.part5 +"
+                " bytes_of(U) * estimate.part6 + 4 * estimate.part5 + estimate.part9 + estimate.part4 +"
+                " estimate.part11 + (estimate.part4 if want_dv else 0) + 4 * estimate.part5 + 4 * estimate.part5 + 4 *"
+                " estimate.part5 + 4 * estimate.part6 + estimate.part12) / rate.memory,"
                 " (0.0 + estimate.part13 + float(estimate.part2 if given.dlast else 0) * estimate.part14 +"
                 " estimate.part13 + float(estimate.part4) * estimate.part15 + estimate.part16 + estimate.part16 +"
                 " float(bytes_of(U) * estimate.part6 * tiles(E, tile.e)) *"
@@ -587,8 +6934,8 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part21) / max(min(min(rate.registers /"
                 " (min(estimate.part22, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3) * (600.0 / float(config.stages) + 320.0 + 0.0 / rate.mma + estimate.part23 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
+                " (float(estimate.part3) * ((600.0 / float(config.stages) + 320.0) * fitted.scan_replay_latency + 0.0"
+                " / rate.mma + estimate.part23 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
                 " (0.0 + (estimate.part0_tokens_row_flat_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_flat_2 +"
                 " estimate.part4_tokens_row_flat_2 + estimate.part2_tokens_row_flat_2 +"
@@ -795,12 +7142,15 @@ DESCRIPTION = runtime.Description(
                         " max(next_power_of_2(D) * tile.h_1, config.warps_1 * gpu.warp_size) + 3 *"
                         " max(next_power_of_2(D) * tile.h_1 * tile.e_1, config.warps_1 * gpu.warp_size) + 10 *"
                         " max(tile.h_1, config.warps_1 * gpu.warp_size) + 3 *"
-                        " max(tile.h_1 * tile.e_1, config.warps_1 * gpu.warp_size)) + 4.0 *"
+                        " max(tile.h_1 * tile.e_1, config.warps_1 * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
                         " max(estimate.part13_loop_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
                         " rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("estimate.part0_stepwise_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_stepwise_1", "B * H * E * D"),
                 (
@@ -840,8 +7190,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part15_stepwise_1",
                     (
-                        "(float(2 * estimate.part13_stepwise_1) + 4.0 * max(estimate.part14_stepwise_1 - 255.0, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part13_stepwise_1) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part14_stepwise_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
+                        " rate.lanes"
                     ),
                 ),
                 ("launch.elements", "tile.h * next_power_of_2(D) * tile.e"),
@@ -893,10 +7244,12 @@ DESCRIPTION = runtime.Description(
                         " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 7 *"
                         " max(tile.h * tile.e, config.warps * gpu.warp_size) + 21 *"
                         " max(next_power_of_2(D) * tile.h, config.warps * gpu.warp_size) + 19 *"
-                        " max(tile.h, config.warps * gpu.warp_size)) + 4.0 * max(estimate.part22 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        " max(tile.h, config.warps * gpu.warp_size)) * fitted.scan_replay_issue + 4.0 *"
+                        " max(estimate.part22 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
+                ("fitted.scan_replay_latency", "3.0"),
+                ("fitted.scan_replay_issue", "6.0"),
                 ("launch.elements_tokens_row_flat_2", "max(tile.t_h_d_2, tile.t_h_2 * next_power_of_2(D))"),
                 (
                     "estimate.part0_tokens_row_flat_2",
@@ -2752,6 +9105,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part98_split_flat_2",
                     "float(estimate.part61_split_flat_2) * fitted.nest_dispatch / rate.clock",
                 ),
+                ("scan.plan", "1"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "H"),
@@ -3575,7 +9929,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="196efede77d8",
+            digest="01fd494345d1",
             applies=(
                 "not (next_power_of_2(D) <= 32768 and"
                 " ((stride3.g == stride1.g * H * D or N == 1) and (stride2.g == stride1.g * D or H == 1)"
@@ -3596,14 +9950,351 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
                     "variant_2",
-                    ("tokens_row", "tokens", "row", "looped"),
-                    "'tokens_row' if next_power_of_2(D) * next_power_of_2(E) <= 16384 else 'tokens'",
+                    ("tokens_row_flat", "tokens_flat", "tokens_row", "tokens", "row", "looped"),
+                    (
+                        "'tokens_row_flat' if (stride3.do == stride2.do * H or N == 1)"
+                        " and (stride3.q == stride2.q * H or N == 1) and (stride3.v == stride2.v * H or N == 1)"
+                        " and (stride3.g == stride2.g * H or N == 1)"
+                        " and (stride2.beta == stride1.beta * H or N == 1)"
+                        " and (stride3.k == stride2.k * H or N == 1)"
+                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                        " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                        " and next_power_of_2(D) * next_power_of_2(E) <= 16384"
+                        " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_flat'"
+                        " if (stride3.do == stride2.do * H or N == 1) and (stride3.q == stride2.q * H or N == 1)"
+                        " and (stride3.v == stride2.v * H or N == 1) and (stride3.g == stride2.g * H or N == 1)"
+                        " and (stride2.beta == stride1.beta * H or N == 1)"
+                        " and (stride3.k == stride2.k * H or N == 1)"
+                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                        " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                        " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row'"
+                        " if next_power_of_2(D) * next_power_of_2(E) <= 16384"
+                        " and not ((stride3.do == stride2.do * H or N == 1)"
+                        " and (stride3.q == stride2.q * H or N == 1) and (stride3.v == stride2.v * H or N == 1)"
+                        " and (stride3.g == stride2.g * H or N == 1)"
+                        " and (stride2.beta == stride1.beta * H or N == 1)"
+                        " and (stride3.k == stride2.k * H or N == 1)"
+                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                        " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                        " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens'"
+                        " if not ((stride3.do == stride2.do * H or N == 1)"
+                        " and (stride3.q == stride2.q * H or N == 1) and (stride3.v == stride2.v * H or N == 1)"
+                        " and (stride3.g == stride2.g * H or N == 1)"
+                        " and (stride2.beta == stride1.beta * H or N == 1)"
+                        " and (stride3.k == stride2.k * H or N == 1)"
+                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                        " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                        " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                        " if (stride3.do == stride2.do * H or N == 1) and (stride3.q == stride2.q * H or N == 1)"
+                        " and (stride3.v == stride2.v * H or N == 1) and (stride3.g == stride2.g * H or N == 1)"
+                        " and (stride2.beta == stride1.beta * H or N == 1)"
+                        " and (stride3.k == stride2.k * H or N == 1)"
+                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                        " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1) else 'tokens_flat'"
+                        " if (stride3.do == stride2.do * H or N == 1) and (stride3.q == stride2.q * H or N == 1)"
+                        " and (stride3.v == stride2.v * H or N == 1) and (stride3.g == stride2.g * H or N == 1)"
+                        " and (stride2.beta == stride1.beta * H or N == 1)"
+                        " and (stride3.k == stride2.k * H or N == 1)"
+                        " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                        " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                        " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1) else 'tokens_row'"
+                    ),
                     alternatives=(
                         (
-                            "'tokens_row' if next_power_of_2(D) * next_power_of_2(E) <= 16384 else 'tokens_row'"
-                            " if next_power_of_2(D) * next_power_of_2(E) <= 16384 else 'tokens'"
+                            "'tokens_row_flat' if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and next_power_of_2(D) * next_power_of_2(E) <= 16384"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row_flat'"
+                            " if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and next_power_of_2(D) * next_power_of_2(E) <= 16384"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_flat'"
+                            " if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row'"
+                            " if next_power_of_2(D) * next_power_of_2(E) <= 16384"
+                            " and not ((stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens'"
+                            " if not ((stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                            " if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " else 'tokens_flat' if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1) else 'tokens_row'"
                         ),
-                        "'tokens'",
+                        (
+                            "'tokens_flat' if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row_flat'"
+                            " if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and next_power_of_2(D) * next_power_of_2(E) <= 16384"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_flat'"
+                            " if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row'"
+                            " if next_power_of_2(D) * next_power_of_2(E) <= 16384"
+                            " and not ((stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens'"
+                            " if not ((stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                            " if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " else 'tokens_flat' if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1) else 'tokens_row'"
+                        ),
+                        (
+                            "'tokens_row' if next_power_of_2(D) * next_power_of_2(E) <= 16384"
+                            " and not ((stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                            " if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and next_power_of_2(D) * next_power_of_2(E) <= 16384"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_flat'"
+                            " if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row'"
+                            " if next_power_of_2(D) * next_power_of_2(E) <= 16384"
+                            " and not ((stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens'"
+                            " if not ((stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                            " if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " else 'tokens_flat' if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1) else 'tokens_row'"
+                        ),
+                        (
+                            "'tokens' if not ((stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                            " if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and next_power_of_2(D) * next_power_of_2(E) <= 16384"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_flat'"
+                            " if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H) else 'tokens_row'"
+                            " if next_power_of_2(D) * next_power_of_2(E) <= 16384"
+                            " and not ((stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens'"
+                            " if not ((stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " and not divides(fit(64, max(16, 2 * H - 1)), H)) else 'tokens_row_flat'"
+                            " if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                            " else 'tokens_flat' if (stride3.do == stride2.do * H or N == 1)"
+                            " and (stride3.q == stride2.q * H or N == 1)"
+                            " and (stride3.v == stride2.v * H or N == 1)"
+                            " and (stride3.g == stride2.g * H or N == 1)"
+                            " and (stride2.beta == stride1.beta * H or N == 1)"
+                            " and (stride3.k == stride2.k * H or N == 1)"
+                            " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                            " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                            " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1) else 'tokens_row'"
+                        ),
                     ),
                     group="_2",
                 ),
@@ -3611,31 +10302,45 @@ DESCRIPTION = runtime.Description(
                     "tile.e_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_row' else fit(E, 2 * gpu.tile)"
-                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row' else fit(E, 2 * gpu.tile)"
+                        "1 if config.variant_2 == 'tokens_row_flat' else fit(E, 2 * gpu.tile)"
+                        " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                        " else fit(E, 2 * gpu.tile) if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'row' else fit(E, 2 * gpu.tile)"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row' else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
+                            "1 if config.variant_2 == 'tokens_row_flat'"
                             " else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(E, 8192 if E > 8192 else 2 * gpu.tile) if config.variant_2 == 'tokens'"
+                            " else 1 if config.variant_2 == 'row' else fit(E, 8192 if E > 8192 else 2 * gpu.tile)"
                         ),
                         (
-                            "1 if config.variant_2 == 'tokens_row' else fit(E, 16384 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(E, 16384 if E > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(E, 16384 if E > 8192 else 2 * gpu.tile) if config.variant_2 == 'tokens'"
+                            " else 1 if config.variant_2 == 'row'"
                             " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                         (
-                            "1 if config.variant_2 == 'tokens_row' else fit(E, 32768 if E > 8192 else 2 * gpu.tile)"
-                            " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(E, 32768 if E > 8192 else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else fit(E, 32768 if E > 8192 else 2 * gpu.tile) if config.variant_2 == 'tokens'"
+                            " else 1 if config.variant_2 == 'row'"
                             " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
                         ),
                         (
-                            "1 if config.variant_2 == 'tokens_row'"
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
+                            " if 8 * E >= 224 * cdiv(E, 32) else 16)"
+                            " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
                             " else fit(E, min(2 * gpu.tile, 64 if 8 * E >= 448 * cdiv(E, 64) else 32"
                             " if 8 * E >= 224 * cdiv(E, 32) else 16)"
                             " if 5 * E < 4 * fit(E, 2 * gpu.tile) * cdiv(E, fit(E, 2 * gpu.tile)) else 2 * gpu.tile)"
@@ -3647,24 +10352,28 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_2",
                 ),
-                runtime.Knob("stages_2", (1, 2, 3, 4), "1", group="_2"),
                 runtime.Knob(
                     "tile.d_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "1 if config.variant_2 == 'tokens_row' else fit(D, 2 * gpu.tile // tile.e_2)"
-                        " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
-                        " else fit(D, 2 * gpu.tile // tile.e_2)"
+                        "1 if config.variant_2 == 'tokens_row_flat' else fit(D, 2 * gpu.tile // tile.e_2)"
+                        " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                        " else fit(D, 2 * gpu.tile // tile.e_2) if config.variant_2 == 'tokens' else 1"
+                        " if config.variant_2 == 'row' else fit(D, 2 * gpu.tile // tile.e_2)"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row'"
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
                             " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
                             " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
                             " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
                         ),
                         (
-                            "1 if config.variant_2 == 'tokens_row'"
+                            "1 if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
                             " else fit(D, min(2 * gpu.tile // tile.e_2, gpu.tile // 2 // tile.e_2))"
                             " if config.variant_2 == 'tokens' else 1 if config.variant_2 == 'row'"
                             " else fit(D, 4 * (2 * gpu.tile // tile.e_2))"
@@ -3673,10 +10382,33 @@ DESCRIPTION = runtime.Description(
                     group="_2",
                 ),
                 runtime.Knob(
+                    "tile.t_h_2",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(N * H, min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
+                        " (next_power_of_2(D) * next_power_of_2(E))) if config.variant_2 == 'tokens_row_flat'"
+                        " else fit(N * H, min(2 * gpu.tile // (tile.d_2 * tile.e_2), N * H // (2 * gpu.sms)))"
+                        " if config.variant_2 == 'tokens_flat' else 1"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(N * H, min(min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
+                            " (next_power_of_2(D) * next_power_of_2(E)), gpu.tile // 2 //"
+                            " (next_power_of_2(D) * next_power_of_2(E))))"
+                            " if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(N * H, min(2 * gpu.tile // (tile.d_2 * tile.e_2), gpu.tile // 2 //"
+                            " (tile.d_2 * tile.e_2), N * H // (2 * gpu.sms)))"
+                            " if config.variant_2 == 'tokens_flat' else 1"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
                     "tile.h_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(H, min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else fit(H, min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
                         " (next_power_of_2(D) * next_power_of_2(E))) if config.variant_2 == 'tokens_row'"
                         " else fit(H, min(2 * gpu.tile // (tile.d_2 * tile.e_2), H * N // (2 * gpu.sms)))"
                         " if config.variant_2 == 'tokens'"
@@ -3685,7 +10417,9 @@ DESCRIPTION = runtime.Description(
                     ),
                     alternatives=(
                         (
-                            "fit(H, min(min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(H, min(min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
                             " (next_power_of_2(D) * next_power_of_2(E)), gpu.tile // 2 //"
                             " (next_power_of_2(D) * next_power_of_2(E)))) if config.variant_2 == 'tokens_row'"
                             " else fit(H, min(2 * gpu.tile // (tile.d_2 * tile.e_2), gpu.tile // 2 //"
@@ -3702,7 +10436,8 @@ DESCRIPTION = runtime.Description(
                     "tile.t_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
                     (
-                        "fit(N, min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else fit(N, min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
                         " (tile.h_2 * next_power_of_2(D) * next_power_of_2(E)))"
                         " if config.variant_2 == 'tokens_row'"
                         " else fit(N, min(2 * gpu.tile // (tile.h_2 * tile.d_2 * tile.e_2), N * cdiv(H, tile.h_2) //"
@@ -3713,7 +10448,9 @@ DESCRIPTION = runtime.Description(
                     ),
                     alternatives=(
                         (
-                            "fit(N, min(min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(N, min(min(gpu.tile, max(512, N * H * D * E // (2 * gpu.sms))) //"
                             " (tile.h_2 * next_power_of_2(D) * next_power_of_2(E)), gpu.tile // 2 //"
                             " (tile.h_2 * next_power_of_2(D) * next_power_of_2(E))))"
                             " if config.variant_2 == 'tokens_row'"
@@ -3730,10 +10467,26 @@ DESCRIPTION = runtime.Description(
                     group="_2",
                 ),
                 runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "1 if config.variant_2 == 'tokens_row_flat'"
+                        " else (3 if launch.elements_tokens_flat_2 <= 4096 else 1)"
+                        " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                        " else (3 if launch.elements_tokens_2 <= 4096 else 1) if config.variant_2 == 'tokens' else 1"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
                     "cache_2",
                     ("default", "stream", "bypass"),
                     (
-                        "('stream' if 0.0 + float(min(H * D * N, N * H * D) * bytes_of(T)) +"
+                        "('stream' if 0.0 + float(min(D * N * H, N * H * D) * bytes_of(T)) +"
+                        " float(min(D * N * H, N * H * D) * 4) + float(N * H * bytes_of(U)) <= rate.l2_bytes"
+                        " else 'default') if config.variant_2 == 'tokens_row_flat'"
+                        " else ('bypass' if 2 * gpu.tile < launch.elements_tokens_flat_2 else 'default')"
+                        " if config.variant_2 == 'tokens_flat'"
+                        " else ('stream' if 0.0 + float(min(H * D * N, N * H * D) * bytes_of(T)) +"
                         " float(min(H * D * N, N * H * D) * 4) + float(min(H * N, N * H) * bytes_of(U)) <="
                         " rate.l2_bytes else 'default') if config.variant_2 == 'tokens_row'"
                         " else ('bypass' if 2 * gpu.tile < launch.elements_tokens_2 else 'default')"
@@ -3745,18 +10498,21 @@ DESCRIPTION = runtime.Description(
                     "split.t_2",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024),
                     (
-                        "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                        "1 if config.variant_2 == 'tokens_row_flat' else 1 if config.variant_2 == 'tokens_flat'"
+                        " else 1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
                         " else fit(cdiv(N, tile.t_2), (1 if next_power_of_2(D) * next_power_of_2(E) >= 8192 else 2) *"
-                        " gpu.sms // max((B + 1) * cdiv(H, tile.h_2), 1)) if config.variant_2 == 'row'"
-                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max((B + 1) * cdiv(H, tile.h_2), 1))"
+                        " gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1)) if config.variant_2 == 'row'"
+                        " else fit(cdiv(N, tile.t_2), 4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1))"
                     ),
                     alternatives=(
                         (
-                            "1 if config.variant_2 == 'tokens_row' else 1 if config.variant_2 == 'tokens'"
+                            "1 if config.variant_2 == 'tokens_row_flat' else 1"
+                            " if config.variant_2 == 'tokens_flat' else 1 if config.variant_2 == 'tokens_row'"
+                            " else 1 if config.variant_2 == 'tokens'"
                             " else fit(cdiv(N, tile.t_2), 4 *"
                             " ((1 if next_power_of_2(D) * next_power_of_2(E) >= 8192 else 2) * gpu.sms //"
-                            " max((B + 1) * cdiv(H, tile.h_2), 1))) if config.variant_2 == 'row'"
-                            " else fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max((B + 1) * cdiv(H, tile.h_2), 1)))"
+                            " max(cdiv(H, tile.h_2) * (B + 1), 1))) if config.variant_2 == 'row'"
+                            " else fit(cdiv(N, tile.t_2), 4 * (4 * gpu.sms // max(cdiv(H, tile.h_2) * (B + 1), 1)))"
                         ),
                     ),
                     group="_2",
@@ -3765,7 +10521,14 @@ DESCRIPTION = runtime.Description(
                     "warps_2",
                     (1, 2, 4, 8, 16, 32),
                     (
-                        "fit(16, max(launch.elements_tokens_row_2 // 512,"
+                        "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
+                        " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
+                        " if config.variant_2 == 'tokens_row_flat'"
+                        " else (fit(32, launch.elements_tokens_flat_2 // 1024)"
+                        " if gpu.tile < launch.elements_tokens_flat_2"
+                        " else fit(16, max(launch.elements_tokens_flat_2 // 512,"
+                        " min(launch.elements_tokens_flat_2 // 128, 4)))) if config.variant_2 == 'tokens_flat'"
+                        " else fit(16, max(launch.elements_tokens_row_2 // 512,"
                         " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
                         " else (fit(32, launch.elements_tokens_2 // 1024) if gpu.tile < launch.elements_tokens_2"
                         " else fit(16, max(launch.elements_tokens_2 // 512, min(launch.elements_tokens_2 // 128, 4))))"
@@ -3778,7 +10541,12 @@ DESCRIPTION = runtime.Description(
                     ),
                     alternatives=(
                         (
-                            "fit(16, max(launch.elements_tokens_row_2 // 512,"
+                            "fit(16, max(launch.elements_tokens_row_flat_2 // 512,"
+                            " min(launch.elements_tokens_row_flat_2 // 128, 4)))"
+                            " if config.variant_2 == 'tokens_row_flat'"
+                            " else fit(32, launch.elements_tokens_flat_2 // 1024)"
+                            " if config.variant_2 == 'tokens_flat'"
+                            " else fit(16, max(launch.elements_tokens_row_2 // 512,"
                             " min(launch.elements_tokens_row_2 // 128, 4))) if config.variant_2 == 'tokens_row'"
                             " else fit(32, launch.elements_tokens_2 // 1024) if config.variant_2 == 'tokens'"
                             " else fit(32, launch.elements_row_2 // 1024) if config.variant_2 == 'row'"
@@ -3791,9 +10559,25 @@ DESCRIPTION = runtime.Description(
                     "overlap_2",
                     ("none", "late", "early", "prefetch"),
                     (
-                        "(('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * tile.t_2 * tile.h_2 * next_power_of_2(D)"
-                        " * cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        "(('late' if cdiv(N * H, tile.t_h_2) * tile.t_h_2 * next_power_of_2(D) *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
                         " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
+                        " and cdiv(N * H, tile.t_h_2) * tile.t_h_2 * next_power_of_2(D) *"
+                        " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                        " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                        " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
+                        " if gpu.pdl else 'none') if config.variant_2 == 'tokens_row_flat'"
+                        " else (('late' if (cdiv(N * H, tile.t_h_2) * tile.t_h_2 * tile.d_2 * tile.e_2 > 16384 *"
+                        " gpu.sms or max(cdiv(D, tile.d_2), cdiv(E, tile.e_2)) > 2)"
+                        " and cdiv(N * H, tile.t_h_2) * tile.t_h_2 * tile.d_2 * tile.e_2 <= 32768 * gpu.sms"
+                        " else 'prefetch') if gpu.pdl else 'none') if config.variant_2 == 'tokens_flat'"
+                        " else (('late' if cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * tile.t_2 * tile.h_2 *"
+                        " next_power_of_2(D) * cdiv(max(E, 1),"
+                        " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * tile.t_2 * tile.h_2 * next_power_of_2(D) *"
@@ -3807,23 +10591,23 @@ DESCRIPTION = runtime.Description(
                         " and cdiv(N, tile.t_2) * cdiv(H, tile.h_2) * tile.t_2 * tile.h_2 * tile.d_2 * tile.e_2 <="
                         " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
                         " if config.variant_2 == 'tokens'"
-                        " else (('late' if ((B + 1) * cdiv(H, tile.h_2) * split.t_2 * tile.t_2 * tile.h_2 *"
+                        " else (('late' if (cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 *"
                         " next_power_of_2(D) * cdiv(max(E, 1),"
                         " cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) > 16384 * gpu.sms"
                         " or cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2) > 2)"
-                        " and (B + 1) * cdiv(H, tile.h_2) * split.t_2 * tile.t_2 * tile.h_2 * next_power_of_2(D) *"
+                        " and cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * next_power_of_2(D) *"
                         " cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
                         " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
                         " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
                         " if next_power_of_2(E) >= 128 else next_power_of_2(E)) <= 32768 * gpu.sms else 'prefetch')"
                         " if gpu.pdl else 'none') if config.variant_2 == 'row'"
-                        " else ('late' if ((B + 1) * cdiv(H, tile.h_2) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 *"
+                        " else ('late' if (cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 *"
                         " tile.e_2 > 16384 * gpu.sms or max(cdiv(D, tile.d_2),"
                         " cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)) > 2)"
-                        " and (B + 1) * cdiv(H, tile.h_2) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 * tile.e_2 <="
+                        " and cdiv(H, tile.h_2) * (B + 1) * split.t_2 * tile.t_2 * tile.h_2 * tile.d_2 * tile.e_2 <="
                         " 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
                     ),
                     group="_2",
@@ -3831,47 +10615,99 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0_1 + estimate.part2_1 + estimate.part0_1 + 4 * estimate.part4_1 +"
-                " bytes_of(T) * estimate.part4_1 + estimate.part5_1 + bytes_of(T) * estimate.part6_1 + bytes_of(T) *"
-                " estimate.part6_1 + bytes_of(T) * estimate.part4_1 + estimate.part8_1 + estimate.part9_1 + 4 *"
-                " estimate.part6_1 + estimate.part10_1) / rate.memory,"
-                " (0.0 + estimate.part11_1 + float(estimate.part2_1) * 8.0 + estimate.part11_1 +"
-                " (estimate.part13_1 if abs(estimate.part13_1) >= 4.611686018427388e+18"
-                " else float(4 * estimate.part4_1)) * 8.0 + estimate.part15_1 + float(estimate.part5_1) *"
-                " max(32.0 / float(bytes_of(U)), 1.0) + estimate.part16_1 + estimate.part16_1 + estimate.part15_1 +"
-                " (estimate.part18_1 if abs(estimate.part18_1) >= 4.611686018427388e+18 else float(estimate.part8_1))"
-                " * 8.0 + float(estimate.part9_1) * estimate.part14_1 +"
-                " (estimate.part19_1 if abs(estimate.part19_1) >= 4.611686018427388e+18"
+                " overlapped(fitted.scan_dram * float(estimate.part0_1 + estimate.part2_1 + estimate.part0_1 + 4 *"
+                " estimate.part4_1 + bytes_of(T) * estimate.part4_1 + estimate.part5_1 + bytes_of(T) *"
+                " estimate.part6_1 + bytes_of(T) * estimate.part6_1 + bytes_of(T) * estimate.part4_1 +"
+                " estimate.part7_1 + 4 * estimate.part6_1 + estimate.part8_1) / rate.memory,"
+                " (0.0 + estimate.part9_1 + float(estimate.part2_1) * 8.0 + estimate.part9_1 +"
+                " (estimate.part12_1 if abs(estimate.part12_1) >= 4.611686018427388e+18"
+                " else float(4 * estimate.part4_1)) * 8.0 + estimate.part14_1 + float(estimate.part5_1) *"
+                " max(32.0 / float(bytes_of(U)), 1.0) + estimate.part15_1 + estimate.part15_1 + estimate.part14_1 +"
+                " float(estimate.part7_1) * estimate.part13_1 +"
+                " (estimate.part16_1 if abs(estimate.part16_1) >= 4.611686018427388e+18"
                 " else float(4 * estimate.part6_1)) * 8.0 +"
-                " (estimate.part20_1 if abs(estimate.part20_1) >= 4.611686018427388e+18 else float(estimate.part10_1))"
-                " * 8.0) / rate.l2, float(estimate.part21_1 * estimate.part3_1) * (estimate.part24_1 + 0.0 / rate.mma)"
-                " / rate.clock, max(float(estimate.part21_1) /"
-                " max(min(min(rate.registers / (min(estimate.part23_1, 255.0) *"
+                " (estimate.part17_1 if abs(estimate.part17_1) >= 4.611686018427388e+18 else float(estimate.part8_1))"
+                " * 8.0) / rate.l2, float(estimate.part18_1 * estimate.part3_1) * (estimate.part21_1 + 0.0 / rate.mma)"
+                " / rate.clock, max(float(estimate.part18_1) /"
+                " max(min(min(rate.registers / (min(estimate.part20_1, 255.0) *"
                 " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
                 " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3_1) * (600.0 * (4.0 + float(estimate.part22_1) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part24_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
+                " (float(estimate.part3_1) * (600.0 * (4.0 + float(estimate.part19_1) / 4096.0) *"
+                " fitted.scan_loop_latency + 0.0 / rate.mma + estimate.part21_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
                 " (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part2 if given.dlast else 0) + estimate.part0 +"
-                " bytes_of(T) * estimate.part4 + bytes_of(T) * estimate.part5 + bytes_of(T) * estimate.part5 +"
-                " estimate.part6 + 4 * estimate.part5 + estimate.part8 + estimate.part9 + estimate.part10 + 4 *"
-                " estimate.part4 + estimate.part11) / rate.memory,"
-                " (0.0 + estimate.part12 + float(estimate.part2 if given.dlast else 0) * 8.0 + estimate.part12 +"
-                " float(bytes_of(T) * estimate.part4) * estimate.part13 + estimate.part14 + estimate.part14 +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part2 if given.dlast else 0) +"
+                " estimate.part0 + bytes_of(T) * estimate.part4 + bytes_of(T) * estimate.part5 + bytes_of(T) *"
+                " estimate.part5 + estimate.part6 + 4 * estimate.part5 + estimate.part7 + estimate.part8 + 4 *"
+                " estimate.part4 + estimate.part9) / rate.memory,"
+                " (0.0 + estimate.part10 + float(estimate.part2 if given.dlast else 0) * 8.0 + estimate.part10 +"
+                " float(bytes_of(T) * estimate.part4) * estimate.part11 + estimate.part12 + estimate.part12 +"
                 " float(estimate.part6 * tiles(E, 1)) * max(32.0 / float(bytes_of(U)), 1.0) +"
-                " float(4 * estimate.part5 * tiles(E, 1)) * 8.0 +"
-                " (estimate.part17 if abs(estimate.part17) >= 4.611686018427388e+18 else float(estimate.part8)) * 8.0"
-                " + float(estimate.part9) * estimate.part13 +"
-                " (estimate.part18 if abs(estimate.part18) >= 4.611686018427388e+18 else float(estimate.part10)) * 8.0"
-                " + (estimate.part19 if abs(estimate.part19) >= 4.611686018427388e+18 else float(4 * estimate.part4))"
-                " * 8.0 + float(estimate.part11) * 8.0) / rate.l2, float(estimate.part20 * estimate.part3) *"
-                " (estimate.part23 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part20) / max(min(min(rate.registers /"
-                " (min(estimate.part22, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+                " float(4 * estimate.part5 * tiles(E, 1)) * 8.0 + float(estimate.part7) * estimate.part11 +"
+                " (estimate.part14 if abs(estimate.part14) >= 4.611686018427388e+18 else float(estimate.part8)) * 8.0"
+                " + (estimate.part15 if abs(estimate.part15) >= 4.611686018427388e+18 else float(4 * estimate.part4))"
+                " * 8.0 + float(estimate.part9) * 8.0) / rate.l2, float(estimate.part16 * estimate.part3) *"
+                " (estimate.part19 + 0.0 / rate.mma) / rate.clock,"
+                " max(float(estimate.part16) / max(min(min(rate.registers /"
+                " (min(estimate.part18, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3) * (600.0 * (4.0 + float(estimate.part21) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part23 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
+                " (float(estimate.part3) * (600.0 * (4.0 + float(estimate.part17) / 4096.0) * fitted.scan_loop_latency"
+                " + 0.0 / rate.mma + estimate.part19 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_row_flat_2 +"
+                " estimate.part3_tokens_row_flat_2 + estimate.part4_tokens_row_flat_2 +"
+                " float(estimate.part5_tokens_row_flat_2 * bytes_of(T)) + estimate.part4_tokens_row_flat_2 +"
+                " estimate.part7_tokens_row_flat_2 + estimate.part7_tokens_row_flat_2 +"
+                " float(estimate.part5_tokens_row_flat_2 * 4) + estimate.part3_tokens_row_flat_2 +"
+                " estimate.part8_tokens_row_flat_2 + float(estimate.part5_tokens_row_flat_2 * bytes_of(T)) +"
+                " (0.0 + (float(estimate.part5_tokens_row_flat_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " (float(estimate.part5_tokens_row_flat_2 * 4) if want_dg else 0.0) +"
+                " (estimate.part8_tokens_row_flat_2 if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part49_tokens_row_flat_2, estimate.part68_tokens_row_flat_2,"
+                " (estimate.part69_tokens_row_flat_2 *"
+                " (estimate.part70_tokens_row_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part24_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part22_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part24_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part24_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part22_tokens_row_flat_2)) * 1.0 +"
+                " log2(float(estimate.part22_tokens_row_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part67_tokens_row_flat_2 *"
+                " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part48_tokens_row_flat_2) +"
+                " max(estimate.part69_tokens_row_flat_2 * estimate.part70_tokens_row_flat_2 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part71_tokens_row_flat_2) + fitted.nest_not_overlapped"
+                " * (estimate.part49_tokens_row_flat_2 + estimate.part68_tokens_row_flat_2 +"
+                " estimate.part71_tokens_row_flat_2) if want_dk or want_dg or want_dbeta else 0.0)"
+                " if config.variant_2 == 'tokens_row_flat'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part54_tokens_flat_2 + estimate.part54_tokens_flat_2 +"
+                " estimate.part56_tokens_flat_2 + (estimate.part57_tokens_flat_2 + 2.0 * estimate.part57_tokens_flat_2"
+                " * estimate.part58_tokens_flat_2) + estimate.part56_tokens_flat_2 + estimate.part60_tokens_flat_2 +"
+                " (estimate.part57_tokens_flat_2 + 1.0 * estimate.part57_tokens_flat_2 *"
+                " estimate.part58_tokens_flat_2) + estimate.part60_tokens_flat_2 +"
+                " (float(estimate.part0_tokens_flat_2 * 4) + 1.0 * float(estimate.part0_tokens_flat_2 * 4) *"
+                " max(1.0 - estimate.part1_tokens_flat_2 /"
+                " max(float(estimate.part0_tokens_flat_2 * 4) * estimate.part53_tokens_flat_2, 1.0), 0.0)) +"
+                " estimate.part61_tokens_flat_2 + estimate.part62_tokens_flat_2 +"
+                " (0.0 + (float(estimate.part0_tokens_flat_2 * bytes_of(T)) if want_dk else 0.0) +"
+                " (float(estimate.part0_tokens_flat_2 * 4) if want_dg else 0.0) +"
+                " (estimate.part62_tokens_flat_2 if want_dbeta else 0.0))) / rate.memory,"
+                " estimate.part72_tokens_flat_2, estimate.part100_tokens_flat_2,"
+                " (estimate.part101_tokens_flat_2 *"
+                " (estimate.part105_tokens_flat_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(D, tile.d_2)) * estimate.part106_tokens_flat_2 + 0.0 + float(cdiv(D, tile.d_2)) *"
+                " (estimate.part106_tokens_flat_2 + log2(float(estimate.part20_tokens_flat_2)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part12_tokens_flat_2)) * 1.0 + log2(float(estimate.part12_tokens_flat_2))"
+                " * 1.0 + log2(float(estimate.part20_tokens_flat_2)) * 1.0 +"
+                " log2(float(estimate.part12_tokens_flat_2)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part99_tokens_flat_2 * max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part71_tokens_flat_2) + max(estimate.part101_tokens_flat_2 * estimate.part105_tokens_flat_2"
+                " - 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part107_tokens_flat_2) +"
+                " fitted.nest_not_overlapped * (estimate.part72_tokens_flat_2 + estimate.part100_tokens_flat_2 +"
+                " estimate.part107_tokens_flat_2) if want_dk or want_dg or want_dbeta else 0.0)"
+                " if config.variant_2 == 'tokens_flat'"
+                " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0_tokens_row_2 + estimate.part3_tokens_row_2 +"
                 " float(estimate.part4_tokens_row_2 * bytes_of(T)) + float(estimate.part5_tokens_row_2 * bytes_of(T))"
                 " + float(estimate.part4_tokens_row_2 * bytes_of(T)) + estimate.part6_tokens_row_2 +"
@@ -3906,16 +10742,16 @@ DESCRIPTION = runtime.Description(
                 " (float(estimate.part0_tokens_2 * 4) if want_dg else 0.0) +"
                 " (estimate.part61_tokens_2 if want_dbeta else 0.0))) / rate.memory, estimate.part71_tokens_2,"
                 " estimate.part105_tokens_2, (estimate.part106_tokens_2 *"
-                " (estimate.part111_tokens_2 * fitted.nest_memory_latency +"
-                " (0.0 + float(cdiv(D, tile.d_2)) * estimate.part112_tokens_2 + 0.0 + float(cdiv(D, tile.d_2)) *"
-                " (estimate.part112_tokens_2 + log2(float(estimate.part20_tokens_2)) * 1.0) + 1.0 *"
+                " (estimate.part110_tokens_2 * fitted.nest_memory_latency +"
+                " (0.0 + float(cdiv(D, tile.d_2)) * estimate.part111_tokens_2 + 0.0 + float(cdiv(D, tile.d_2)) *"
+                " (estimate.part111_tokens_2 + log2(float(estimate.part20_tokens_2)) * 1.0) + 1.0 *"
                 " (0.0 + log2(float(estimate.part14_tokens_2)) * 1.0 + log2(float(estimate.part14_tokens_2)) * 1.0 +"
                 " log2(float(estimate.part20_tokens_2)) * 1.0 + log2(float(estimate.part14_tokens_2)) * 1.0)) *"
                 " fitted.nest_shuffle_latency + estimate.part104_tokens_2 *"
                 " max(float(config.warps_2) / 4.0, fitted.nest_instruction_latency) + estimate.part70_tokens_2) +"
-                " max(estimate.part106_tokens_2 * estimate.part111_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part113_tokens_2) + fitted.nest_not_overlapped *"
-                " (estimate.part71_tokens_2 + estimate.part105_tokens_2 + estimate.part113_tokens_2) if want_dk"
+                " max(estimate.part106_tokens_2 * estimate.part110_tokens_2 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part112_tokens_2) + fitted.nest_not_overlapped *"
+                " (estimate.part71_tokens_2 + estimate.part105_tokens_2 + estimate.part112_tokens_2) if want_dk"
                 " or want_dg or want_dbeta else 0.0) if config.variant_2 == 'tokens'"
                 " else 0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part2_row_2 +"
@@ -3965,32 +10801,32 @@ DESCRIPTION = runtime.Description(
                 " or want_dg or want_dbeta else 0.0))"
             ),
             terms=(
+                ("aligned.readout_5", "True"),
+                ("bytes.readout_5", "4"),
+                ("stride3.readout_5", "H * E if N > 1 else 0"),
+                ("stride2.readout_5", "E if H > 1 else 0"),
+                ("stride1.readout_5", "1 if E > 1 else 0"),
+                ("span.readout_5", "N * H * E"),
                 ("aligned.s_steps", "True"),
                 ("bytes.s_steps", "4"),
-                ("stride4.s_steps", "H * D * E if N + B + 1 > 1 else 0"),
+                ("stride4.s_steps", "H * D * E if N > 1 else 0"),
                 ("stride3.s_steps", "D * E if H > 1 else 0"),
                 ("stride2.s_steps", "E if D > 1 else 0"),
                 ("stride1.s_steps", "1 if E > 1 else 0"),
-                ("span.s_steps", "(N + B + 1) * H * D * E"),
-                ("aligned.readout_3", "True"),
-                ("bytes.readout_3", "4"),
-                ("stride3.readout_3", "H * E if N > 1 else 0"),
-                ("stride2.readout_3", "E if H > 1 else 0"),
-                ("stride1.readout_3", "1 if E > 1 else 0"),
-                ("span.readout_3", "N * H * E"),
+                ("span.s_steps", "N * H * D * E"),
                 ("aligned.ds_steps", "True"),
                 ("bytes.ds_steps", "4"),
-                ("stride4.ds_steps", "H * D * E if N + B + 1 > 1 else 0"),
+                ("stride4.ds_steps", "H * D * E if N > 1 else 0"),
                 ("stride3.ds_steps", "D * E if H > 1 else 0"),
                 ("stride2.ds_steps", "E if D > 1 else 0"),
                 ("stride1.ds_steps", "1 if E > 1 else 0"),
-                ("span.ds_steps", "(N + B + 1) * H * D * E"),
-                ("aligned.dchange", "True"),
-                ("bytes.dchange", "4"),
-                ("stride3.dchange", "H * E if N > 1 else 0"),
-                ("stride2.dchange", "E if H > 1 else 0"),
-                ("stride1.dchange", "1 if E > 1 else 0"),
-                ("span.dchange", "N * H * E"),
+                ("span.ds_steps", "N * H * D * E"),
+                ("aligned.dchange_2", "True"),
+                ("bytes.dchange_2", "4"),
+                ("stride3.dchange_2", "H * E if N > 1 else 0"),
+                ("stride2.dchange_2", "E if H > 1 else 0"),
+                ("stride1.dchange_2", "1 if E > 1 else 0"),
+                ("span.dchange_2", "N * H * E"),
                 ("estimate.part0_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_1", "B * H * D * E"),
                 ("estimate.part2_1", "4 * estimate.part1_1 if given.first else 0"),
@@ -3998,46 +10834,43 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4_1", "min(B * H * D * estimate.part3_1, N * H * D)"),
                 ("estimate.part5_1", "bytes_of(U) * min(B * H * estimate.part3_1, N * H)"),
                 ("estimate.part6_1", "min(B * H * E * estimate.part3_1, N * H * E)"),
-                ("estimate.part7_1", "(N + B + 1) * H"),
-                ("estimate.part8_1", "4 * min(estimate.part1_1, estimate.part7_1 * D * E)"),
-                ("estimate.part9_1", "bytes_of(T) * estimate.part4_1 if want_dq else 0"),
-                ("estimate.part10_1", "4 * min(estimate.part1_1 * estimate.part3_1, estimate.part7_1 * D * E)"),
-                ("estimate.part11_1", "float(estimate.part0_1 * tiles(H, 1)) * 8.0"),
-                ("estimate.part12_1", "float(B * H) * float(D)"),
+                ("estimate.part7_1", "bytes_of(T) * estimate.part4_1 if want_dq else 0"),
+                ("estimate.part8_1", "4 * min(estimate.part1_1 * estimate.part3_1, N * H * D * E)"),
+                ("estimate.part9_1", "float(estimate.part0_1 * tiles(H, 1)) * 8.0"),
+                ("estimate.part10_1", "float(B * H) * float(D)"),
+                ("estimate.part11_1", "float(N * H) * float(D)"),
+                ("estimate.part12_1", "4.0 * min(estimate.part10_1 * float(estimate.part3_1), estimate.part11_1)"),
+                ("estimate.part13_1", "max(32.0 / float(bytes_of(T)), 1.0)"),
+                ("estimate.part14_1", "float(bytes_of(T) * estimate.part4_1) * estimate.part13_1"),
+                ("estimate.part15_1", "float(bytes_of(T) * estimate.part6_1) * estimate.part13_1"),
                 (
-                    "estimate.part13_1",
-                    "4.0 * min(estimate.part12_1 * float(estimate.part3_1), float(N * H) * float(D))",
-                ),
-                ("estimate.part14_1", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part15_1", "float(bytes_of(T) * estimate.part4_1) * estimate.part14_1"),
-                ("estimate.part16_1", "float(bytes_of(T) * estimate.part6_1) * estimate.part14_1"),
-                ("estimate.part17_1", "float(estimate.part7_1) * float(D) * float(E)"),
-                ("estimate.part18_1", "4.0 * min(estimate.part12_1 * float(E), estimate.part17_1)"),
-                (
-                    "estimate.part19_1",
+                    "estimate.part16_1",
                     "4.0 * min(float(B * H) * float(E) * float(estimate.part3_1), float(N * H) * float(E))",
                 ),
                 (
-                    "estimate.part20_1",
-                    "4.0 * min(estimate.part12_1 * float(E) * float(estimate.part3_1), estimate.part17_1)",
+                    "estimate.part17_1",
+                    "4.0 * min(estimate.part10_1 * float(E) * float(estimate.part3_1), estimate.part11_1 * float(E))",
                 ),
-                ("estimate.part21_1", "cdiv(tiles(B, 1) * tiles(H, 1), gpu.sms)"),
+                ("estimate.part18_1", "cdiv(tiles(B, 1) * tiles(H, 1), gpu.sms)"),
                 (
-                    "estimate.part22_1",
+                    "estimate.part19_1",
                     (
-                        "26 * max(1, config.warps_1 * gpu.warp_size) + 28 * max(D, config.warps_1 * gpu.warp_size) + 4"
+                        "24 * max(1, config.warps_1 * gpu.warp_size) + 28 * max(D, config.warps_1 * gpu.warp_size) + 4"
                         " * max(D * E, config.warps_1 * gpu.warp_size) + 4 * max(E, config.warps_1 * gpu.warp_size)"
                     ),
                 ),
-                ("estimate.part23_1", "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)"),
+                ("estimate.part20_1", "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)"),
                 (
-                    "estimate.part24_1",
+                    "estimate.part21_1",
                     (
-                        "(float(2 * estimate.part22_1) + 4.0 * max(estimate.part23_1 - 255.0, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part19_1) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part20_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * H * E * D"),
                 ("estimate.part2", "4 * min(estimate.part1, B * H * D * E)"),
@@ -4045,35 +10878,1305 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4", "min(B * H * E * estimate.part3, N * H * E)"),
                 ("estimate.part5", "min(B * H * D * estimate.part3, N * H * D)"),
                 ("estimate.part6", "bytes_of(U) * min(B * H * estimate.part3, N * H)"),
-                ("estimate.part7", "(N + B + 1) * H"),
-                ("estimate.part8", "4 * min(estimate.part1, estimate.part7 * D * E)"),
-                ("estimate.part9", "bytes_of(T) * estimate.part4 if want_dv else 0"),
-                ("estimate.part10", "4 * min(estimate.part1 * estimate.part3, estimate.part7 * D * E)"),
-                ("estimate.part11", "estimate.part2 if given.first and want_dfirst else 0"),
-                ("estimate.part12", "float(estimate.part0 * tiles(H, 1) * tiles(E, 1)) * 8.0"),
-                ("estimate.part13", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part14", "float(bytes_of(T) * estimate.part5 * tiles(E, 1)) * estimate.part13"),
-                ("estimate.part15", "float(B * H) * float(E)"),
-                ("estimate.part16", "float(estimate.part7) * float(D) * float(E)"),
-                ("estimate.part17", "4.0 * min(estimate.part15 * float(D), estimate.part16)"),
-                ("estimate.part18", "4.0 * min(estimate.part15 * float(D) * float(estimate.part3), estimate.part16)"),
-                ("estimate.part19", "4.0 * min(estimate.part15 * float(estimate.part3), float(N * H) * float(E))"),
-                ("estimate.part20", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, 1), gpu.sms)"),
+                ("estimate.part7", "bytes_of(T) * estimate.part4 if want_dv else 0"),
+                ("estimate.part8", "4 * min(estimate.part1 * estimate.part3, N * H * D * E)"),
+                ("estimate.part9", "estimate.part2 if given.first and want_dfirst else 0"),
+                ("estimate.part10", "float(estimate.part0 * tiles(H, 1) * tiles(E, 1)) * 8.0"),
+                ("estimate.part11", "max(32.0 / float(bytes_of(T)), 1.0)"),
+                ("estimate.part12", "float(bytes_of(T) * estimate.part5 * tiles(E, 1)) * estimate.part11"),
+                ("estimate.part13", "float(B * H) * float(E)"),
                 (
-                    "estimate.part21",
-                    "23 * max(1, config.warps * gpu.warp_size) + 26 * max(D, config.warps * gpu.warp_size)",
+                    "estimate.part14",
+                    "4.0 * min(estimate.part13 * float(D) * float(estimate.part3), float(N * H) * float(D) * float(E))",
                 ),
-                ("estimate.part22", "32.0 + 12288.0 / float(config.warps * gpu.warp_size)"),
+                ("estimate.part15", "4.0 * min(estimate.part13 * float(estimate.part3), float(N * H) * float(E))"),
+                ("estimate.part16", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, 1), gpu.sms)"),
                 (
-                    "estimate.part23",
+                    "estimate.part17",
+                    "22 * max(1, config.warps * gpu.warp_size) + 26 * max(D, config.warps * gpu.warp_size)",
+                ),
+                ("estimate.part18", "32.0 + 12288.0 / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part19",
                     (
-                        "(float(2 * estimate.part21) + 4.0 * max(estimate.part22 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part17) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part18 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
+                ("launch.elements_tokens_row_flat_2", "tile.t_h_2 * next_power_of_2(D) * next_power_of_2(E)"),
+                ("estimate.part0_tokens_row_flat_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part1_tokens_row_flat_2", "float(min(D * N * H * E, N * H * D * E) * 4)"),
+                (
+                    "estimate.part2_tokens_row_flat_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_tokens_row_flat_2",
+                    (
+                        "estimate.part1_tokens_row_flat_2 *"
+                        " max(1.0 - estimate.part2_tokens_row_flat_2 / max(estimate.part1_tokens_row_flat_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part4_tokens_row_flat_2", "float(N * H * E * bytes_of(T))"),
+                ("estimate.part5_tokens_row_flat_2", "min(D * N * H, N * H * D)"),
+                ("estimate.part6_tokens_row_flat_2", "float(N * H * E * 4)"),
+                (
+                    "estimate.part7_tokens_row_flat_2",
+                    (
+                        "estimate.part6_tokens_row_flat_2 *"
+                        " max(1.0 - estimate.part2_tokens_row_flat_2 / max(estimate.part6_tokens_row_flat_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part8_tokens_row_flat_2", "float(N * H * bytes_of(U))"),
+                ("estimate.part9_tokens_row_flat_2", "cdiv(tiles(N * H, tile.t_h_2), gpu.sms)"),
+                ("estimate.part10_tokens_row_flat_2", "1.0 * float(max(E, 1))"),
+                ("estimate.part11_tokens_row_flat_2", "float(max(N * H, 1)) / float(cdiv(max(N * H, 1), tile.t_h_2))"),
+                (
+                    "estimate.part12_tokens_row_flat_2",
+                    "estimate.part10_tokens_row_flat_2 * float(max(D, 1)) * estimate.part11_tokens_row_flat_2 * 4.0",
+                ),
+                (
+                    "estimate.part13_tokens_row_flat_2",
+                    "estimate.part10_tokens_row_flat_2 * estimate.part11_tokens_row_flat_2 * float(bytes_of(T))",
+                ),
+                ("estimate.part14_tokens_row_flat_2", "1.0 * float(max(D, 1)) * estimate.part11_tokens_row_flat_2"),
+                ("estimate.part15_tokens_row_flat_2", "1.0 * estimate.part11_tokens_row_flat_2 * float(bytes_of(U))"),
+                ("estimate.part16_tokens_row_flat_2", "gcd(16, stride2.ds_steps, stride1.ds_steps, N * H)"),
+                (
+                    "estimate.part17_tokens_row_flat_2",
+                    (
+                        "gcd(16, E, stride3.ds_steps, stride2.ds_steps, stride2.do, stride2.v, stride2.readout_5,"
+                        " stride2.dchange_2, stride3.s_steps, stride2.s_steps)"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_row_flat_2",
+                    (
+                        "max(0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
+                        " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1 and E > 0"
+                        " and E % 2 == 1 else estimate.part17_tokens_row_flat_2"
+                        " if estimate.part17_tokens_row_flat_2 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part18_tokens_row_flat_2 if estimate.part16_tokens_row_flat_2 < 16"
+                        " else estimate.part16_tokens_row_flat_2, 16, 4) if stride3.ds_steps == 1 else 1, tile.t_h_2),"
+                        " min(min(estimate.part18_tokens_row_flat_2"
+                        " if gcd(16, stride3.ds_steps, stride1.ds_steps, D) < 16"
+                        " else gcd(16, stride3.ds_steps, stride1.ds_steps, D), 16, 4) if stride2.ds_steps == 1"
+                        " else 1, next_power_of_2(D)), min(min(estimate.part18_tokens_row_flat_2"
+                        " if gcd(16, stride3.ds_steps, stride2.ds_steps, E) < 16"
+                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, E), 16, 4) if stride1.ds_steps == 1"
+                        " else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                (
+                    "estimate.part20_tokens_row_flat_2",
+                    (
+                        "cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                        " if next_power_of_2(E) >= 128 else next_power_of_2(E)"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_row_flat_2",
+                    (
+                        "max(min(estimate.part19_tokens_row_flat_2, tile.t_h_2 * next_power_of_2(D) *"
+                        " next_power_of_2(E) // (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part22_tokens_row_flat_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(next_power_of_2(E), estimate.part21_tokens_row_flat_2))",
+                ),
+                (
+                    "estimate.part23_tokens_row_flat_2",
+                    (
+                        "cdiv(cdiv(max(E, 1), estimate.part20_tokens_row_flat_2) * estimate.part20_tokens_row_flat_2,"
+                        " estimate.part22_tokens_row_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part24_tokens_row_flat_2",
+                    (
+                        "min(next_power_of_2(D), cdiv(config.warps_2 * gpu.warp_size *"
+                        " estimate.part21_tokens_row_flat_2, next_power_of_2(E)))"
+                    ),
+                ),
+                (
+                    "estimate.part25_tokens_row_flat_2",
+                    (
+                        "cdiv(tile.t_h_2, min(tile.t_h_2,"
+                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part21_tokens_row_flat_2, next_power_of_2(D)"
+                        " * next_power_of_2(E))))"
+                    ),
+                ),
+                (
+                    "estimate.part26_tokens_row_flat_2",
+                    (
+                        "estimate.part23_tokens_row_flat_2 *"
+                        " cdiv(next_power_of_2(D), estimate.part24_tokens_row_flat_2) *"
+                        " estimate.part25_tokens_row_flat_2"
+                    ),
+                ),
+                ("estimate.part27_tokens_row_flat_2", "gcd(16, stride1.do, N * H)"),
+                (
+                    "estimate.part28_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part18_tokens_row_flat_2 if estimate.part27_tokens_row_flat_2 < 16"
+                        " else estimate.part27_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.do == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part18_tokens_row_flat_2"
+                        " if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 16 // bytes_of(T))"
+                        " if stride1.do == 1 else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                ("estimate.part29_tokens_row_flat_2", "gcd(16, stride1.q, N * H)"),
+                (
+                    "estimate.part30_tokens_row_flat_2",
+                    (
+                        "max(min(min(1 if estimate.part29_tokens_row_flat_2 < 16"
+                        " else estimate.part29_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.t_h_2), min(min(1 if gcd(16, stride2.q, D) < 16"
+                        " else gcd(16, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part31_tokens_row_flat_2",
+                    "cdiv(next_power_of_2(D), estimate.part24_tokens_row_flat_2) * estimate.part25_tokens_row_flat_2",
+                ),
+                ("estimate.part32_tokens_row_flat_2", "gcd(16, stride1.v, N * H)"),
+                (
+                    "estimate.part33_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part18_tokens_row_flat_2 if estimate.part32_tokens_row_flat_2 < 16"
+                        " else estimate.part32_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part18_tokens_row_flat_2"
+                        " if gcd(16, stride2.v, E) < 16 else gcd(16, stride2.v, E), 16, 16 // bytes_of(T))"
+                        " if stride1.v == 1 else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                ("estimate.part34_tokens_row_flat_2", "gcd(16, stride1.readout_5, N * H)"),
+                (
+                    "estimate.part35_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part18_tokens_row_flat_2 if estimate.part34_tokens_row_flat_2 < 16"
+                        " else estimate.part34_tokens_row_flat_2, 16, 4) if stride2.readout_5 == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part18_tokens_row_flat_2"
+                        " if gcd(16, stride2.readout_5, E) < 16 else gcd(16, stride2.readout_5, E), 16, 4)"
+                        " if stride1.readout_5 == 1 else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                ("estimate.part36_tokens_row_flat_2", "gcd(16, stride1.dchange_2, N * H)"),
+                (
+                    "estimate.part37_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part18_tokens_row_flat_2 if estimate.part36_tokens_row_flat_2 < 16"
+                        " else estimate.part36_tokens_row_flat_2, 16, 4) if stride2.dchange_2 == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part18_tokens_row_flat_2"
+                        " if gcd(16, stride2.dchange_2, E) < 16 else gcd(16, stride2.dchange_2, E), 16, 4)"
+                        " if stride1.dchange_2 == 1 else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                ("estimate.part38_tokens_row_flat_2", "gcd(16, stride1.g, N * H)"),
+                (
+                    "estimate.part39_tokens_row_flat_2",
+                    (
+                        "max(min(min(1 if estimate.part38_tokens_row_flat_2 < 16"
+                        " else estimate.part38_tokens_row_flat_2, 16, 4) if stride2.g == 1 else 1, tile.t_h_2),"
+                        " min(min(1 if gcd(16, stride2.g, D) < 16 else gcd(16, stride2.g, D), 16, 4)"
+                        " if stride1.g == 1 else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                ("estimate.part40_tokens_row_flat_2", "gcd(16, stride2.s_steps, stride1.s_steps, N * H)"),
+                (
+                    "estimate.part41_tokens_row_flat_2",
+                    (
+                        "max(min(min(estimate.part18_tokens_row_flat_2 if estimate.part40_tokens_row_flat_2 < 16"
+                        " else estimate.part40_tokens_row_flat_2, 16, 4) if stride3.s_steps == 1 else 1, tile.t_h_2),"
+                        " min(min(estimate.part18_tokens_row_flat_2"
+                        " if gcd(16, stride3.s_steps, stride1.s_steps, D) < 16"
+                        " else gcd(16, stride3.s_steps, stride1.s_steps, D), 16, 4) if stride2.s_steps == 1"
+                        " else 1, next_power_of_2(D)), min(min(estimate.part18_tokens_row_flat_2"
+                        " if gcd(16, stride3.s_steps, stride2.s_steps, E) < 16"
+                        " else gcd(16, stride3.s_steps, stride2.s_steps, E), 16, 4) if stride1.s_steps == 1"
+                        " else 1, next_power_of_2(E)))"
+                    ),
+                ),
+                (
+                    "estimate.part42_tokens_row_flat_2",
+                    "min(1 if gcd(16, N * H) < 16 else gcd(16, N * H), 16, 16 // bytes_of(U))",
+                ),
+                (
+                    "estimate.part43_tokens_row_flat_2",
+                    "min(estimate.part42_tokens_row_flat_2 if stride1.beta == 1 else 1, tile.t_h_2)",
+                ),
+                ("estimate.part44_tokens_row_flat_2", "gcd(16, stride1.k, N * H)"),
+                (
+                    "estimate.part45_tokens_row_flat_2",
+                    (
+                        "max(min(min(1 if estimate.part44_tokens_row_flat_2 < 16"
+                        " else estimate.part44_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.t_h_2), min(min(1 if gcd(16, stride2.k, D) < 16"
+                        " else gcd(16, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part46_tokens_row_flat_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part19_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part26_tokens_row_flat_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part28_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part30_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part31_tokens_row_flat_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part33_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part35_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part37_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part39_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part31_tokens_row_flat_2) +"
+                        " (1.0 if estimate.part41_tokens_row_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part26_tokens_row_flat_2) +"
+                        " (float(bytes_of(U)) / 4.0 if estimate.part43_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part25_tokens_row_flat_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part45_tokens_row_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part31_tokens_row_flat_2) + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part26_tokens_row_flat_2,"
+                        " estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2,"
+                        " estimate.part31_tokens_row_flat_2, estimate.part25_tokens_row_flat_2))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part47_tokens_row_flat_2",
+                    (
+                        "min(min(estimate.part46_tokens_row_flat_2, 255.0), rate.registers /"
+                        " float(config.warps_2 * gpu.warp_size))"
+                    ),
+                ),
+                (
+                    "estimate.part48_tokens_row_flat_2",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part0_tokens_row_flat_2 <= float(gpu.shared_bytes // 2)"
+                        " else 1.0) / 1.0 + estimate.part12_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11_tokens_row_flat_2"
+                        " if stride3.ds_steps == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part11_tokens_row_flat_2 if float(max(D, 1)) >= float(stride3.ds_steps) else 1.0)"
+                        " if stride2.ds_steps == 1 else 1.0), float(max(E, 1)) *"
+                        " (float(max(D, 1)) if float(max(E, 1)) >= float(stride2.ds_steps) else 1.0)"
+                        " if stride1.ds_steps == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part13_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
+                        " if stride2.do == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part11_tokens_row_flat_2 if float(max(E, 1)) >= float(stride2.do) else 1.0)"
+                        " if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part14_tokens_row_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
+                        " if stride2.q == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part11_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.q) else 1.0)"
+                        " if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part13_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
+                        " if stride2.v == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part11_tokens_row_flat_2 if float(max(E, 1)) >= float(stride2.v) else 1.0)"
+                        " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part10_tokens_row_flat_2 * estimate.part11_tokens_row_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
+                        " if stride2.readout_5 == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part11_tokens_row_flat_2 if float(max(E, 1)) >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10_tokens_row_flat_2"
+                        " * estimate.part11_tokens_row_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
+                        " if stride2.dchange_2 == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part11_tokens_row_flat_2 if float(max(E, 1)) >= float(stride2.dchange_2) else 1.0)"
+                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part14_tokens_row_flat_2"
+                        " * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part11_tokens_row_flat_2 if stride2.g == 1 else 1.0),"
+                        " float(max(D, 1)) * (estimate.part11_tokens_row_flat_2"
+                        " if float(max(D, 1)) >= float(stride2.g) else 1.0) if stride1.g == 1 else 1.0) * 4.0)) * 1.0"
+                        " / 1.0 + estimate.part12_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11_tokens_row_flat_2"
+                        " if stride3.s_steps == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part11_tokens_row_flat_2 if float(max(D, 1)) >= float(stride3.s_steps) else 1.0)"
+                        " if stride2.s_steps == 1 else 1.0), float(max(E, 1)) *"
+                        " (float(max(D, 1)) if float(max(E, 1)) >= float(stride2.s_steps) else 1.0)"
+                        " if stride1.s_steps == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part15_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part11_tokens_row_flat_2"
+                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
+                        " estimate.part14_tokens_row_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
+                        " if stride2.k == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part11_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.k) else 1.0)"
+                        " if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " (estimate.part14_tokens_row_flat_2 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
+                        " if stride2.dk == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part11_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part14_tokens_row_flat_2 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part11_tokens_row_flat_2"
+                        " if stride2.dg == 1 else 1.0), float(max(D, 1)) *"
+                        " (estimate.part11_tokens_row_flat_2 if float(max(D, 1)) >= float(stride2.dg) else 1.0)"
+                        " if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0) +"
+                        " (estimate.part15_tokens_row_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part11_tokens_row_flat_2"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part46_tokens_row_flat_2 -"
+                        " estimate.part47_tokens_row_flat_2) * float(config.warps_2 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part49_tokens_row_flat_2",
+                    "float(estimate.part9_tokens_row_flat_2) * estimate.part48_tokens_row_flat_2 / rate.clock",
+                ),
+                (
+                    "estimate.part50_tokens_row_flat_2",
+                    "cdiv(next_power_of_2(E) * tile.t_h_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part51_tokens_row_flat_2",
+                    (
+                        "fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part52_tokens_row_flat_2",
+                    "cdiv(next_power_of_2(D) * tile.t_h_2, config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part53_tokens_row_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part31_tokens_row_flat_2)",
+                ),
+                (
+                    "estimate.part54_tokens_row_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part25_tokens_row_flat_2)",
+                ),
+                ("estimate.part55_tokens_row_flat_2", "gcd(16, stride1.dk if want_dk else 0, N * H)"),
+                ("estimate.part56_tokens_row_flat_2", "gcd(16, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part57_tokens_row_flat_2",
+                    (
+                        "max(min(min(1 if estimate.part55_tokens_row_flat_2 < 16"
+                        " else estimate.part55_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.t_h_2), min(min(1 if estimate.part56_tokens_row_flat_2 < 16"
+                        " else estimate.part56_tokens_row_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                ("estimate.part58_tokens_row_flat_2", "gcd(16, stride1.dg if want_dg else 0, N * H)"),
+                ("estimate.part59_tokens_row_flat_2", "gcd(16, stride2.dg if want_dg else 0, D)"),
+                (
+                    "estimate.part60_tokens_row_flat_2",
+                    (
+                        "max(min(min(1 if estimate.part58_tokens_row_flat_2 < 16"
+                        " else estimate.part58_tokens_row_flat_2, 16, 4) if stride2.dg == 1 else 1, tile.t_h_2),"
+                        " min(min(1 if estimate.part59_tokens_row_flat_2 < 16"
+                        " else estimate.part59_tokens_row_flat_2, 16, 4) if stride1.dg == 1"
+                        " else 1, next_power_of_2(D)))"
+                    ),
+                ),
+                (
+                    "estimate.part61_tokens_row_flat_2",
+                    "min(estimate.part42_tokens_row_flat_2 if stride1.dbeta == 1 else 1, tile.t_h_2)",
+                ),
+                (
+                    "estimate.part62_tokens_row_flat_2",
+                    (
+                        "min(next_power_of_2(D), cdiv(gpu.warp_size * estimate.part21_tokens_row_flat_2,"
+                        " next_power_of_2(E)))"
+                    ),
+                ),
+                (
+                    "estimate.part63_tokens_row_flat_2",
+                    (
+                        "float(estimate.part25_tokens_row_flat_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part62_tokens_row_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part24_tokens_row_flat_2 >"
+                        " estimate.part62_tokens_row_flat_2 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part64_tokens_row_flat_2",
+                    "min(gpu.warp_size, cdiv(next_power_of_2(E), estimate.part21_tokens_row_flat_2))",
+                ),
+                (
+                    "estimate.part65_tokens_row_flat_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part64_tokens_row_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part22_tokens_row_flat_2 >"
+                        " estimate.part64_tokens_row_flat_2 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part66_tokens_row_flat_2",
+                    "float(estimate.part31_tokens_row_flat_2) * estimate.part65_tokens_row_flat_2 * 1.0",
+                ),
+                (
+                    "estimate.part67_tokens_row_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part25_tokens_row_flat_2 *"
+                        " (24 + (4 if want_dk and normalise else 0) + (16 if normalise else 0) +"
+                        " (1 if want_dbeta else 0)) + 1 + estimate.part31_tokens_row_flat_2 *"
+                        " ((5 if want_dk else 0) + (6 if want_dk and normalise else 0) +"
+                        " (1 if want_dk and E > 0 else 0) + 19 + (1 if normalise else 0) + (3 if want_dg else 0) +"
+                        " (1 if want_dg and normalise else 0)) + estimate.part26_tokens_row_flat_2 *"
+                        " ((6 if want_dk and E > 0 else 0) + 4 + (5 if want_dg else 0)) +"
+                        " estimate.part23_tokens_row_flat_2 * estimate.part25_tokens_row_flat_2 * 10) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part26_tokens_row_flat_2, estimate.part19_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23_tokens_row_flat_2 *"
+                        " estimate.part25_tokens_row_flat_2, estimate.part28_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part28_tokens_row_flat_2, estimate.part50_tokens_row_flat_2) =="
+                        " estimate.part21_tokens_row_flat_2 else estimate.part51_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31_tokens_row_flat_2,"
+                        " estimate.part30_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part30_tokens_row_flat_2, estimate.part52_tokens_row_flat_2) == 0"
+                        " else estimate.part53_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23_tokens_row_flat_2 *"
+                        " estimate.part25_tokens_row_flat_2, estimate.part33_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part33_tokens_row_flat_2, estimate.part50_tokens_row_flat_2) =="
+                        " estimate.part21_tokens_row_flat_2 else estimate.part51_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23_tokens_row_flat_2 *"
+                        " estimate.part25_tokens_row_flat_2, estimate.part35_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part35_tokens_row_flat_2, estimate.part50_tokens_row_flat_2) =="
+                        " estimate.part21_tokens_row_flat_2 else estimate.part51_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part23_tokens_row_flat_2 *"
+                        " estimate.part25_tokens_row_flat_2, estimate.part37_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part37_tokens_row_flat_2, estimate.part50_tokens_row_flat_2) =="
+                        " estimate.part21_tokens_row_flat_2 else estimate.part51_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31_tokens_row_flat_2,"
+                        " estimate.part39_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part39_tokens_row_flat_2, estimate.part52_tokens_row_flat_2) == 0"
+                        " else estimate.part53_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part26_tokens_row_flat_2,"
+                        " estimate.part41_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part41_tokens_row_flat_2,"
+                        " cdiv(next_power_of_2(E) * next_power_of_2(D) * tile.t_h_2, config.warps_2 * gpu.warp_size))"
+                        " == estimate.part21_tokens_row_flat_2"
+                        " else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part26_tokens_row_flat_2))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part25_tokens_row_flat_2,"
+                        " estimate.part43_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part43_tokens_row_flat_2,"
+                        " cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part54_tokens_row_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31_tokens_row_flat_2,"
+                        " estimate.part45_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part45_tokens_row_flat_2, estimate.part52_tokens_row_flat_2) == 0"
+                        " else estimate.part53_tokens_row_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part31_tokens_row_flat_2,"
+                        " estimate.part57_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part57_tokens_row_flat_2, estimate.part52_tokens_row_flat_2) == 0"
+                        " else estimate.part53_tokens_row_flat_2)) / 1.0 if want_dk else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part31_tokens_row_flat_2,"
+                        " estimate.part60_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part60_tokens_row_flat_2, estimate.part52_tokens_row_flat_2) == 0"
+                        " else estimate.part53_tokens_row_flat_2)) / 1.0 if want_dg else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part25_tokens_row_flat_2,"
+                        " estimate.part61_tokens_row_flat_2)) +"
+                        " (0.0 if min(estimate.part61_tokens_row_flat_2,"
+                        " cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size)) == 0"
+                        " else estimate.part54_tokens_row_flat_2)) / 1.0 if want_dbeta else 0.0)) +"
+                        " (0.0 + estimate.part63_tokens_row_flat_2 + estimate.part66_tokens_row_flat_2 +"
+                        " estimate.part63_tokens_row_flat_2 + estimate.part63_tokens_row_flat_2 +"
+                        " estimate.part66_tokens_row_flat_2 + float(estimate.part25_tokens_row_flat_2) *"
+                        " estimate.part65_tokens_row_flat_2 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part68_tokens_row_flat_2",
+                    (
+                        "float(estimate.part9_tokens_row_flat_2 * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part67_tokens_row_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part69_tokens_row_flat_2",
+                    (
+                        "max(float(estimate.part9_tokens_row_flat_2) /"
+                        " max(min(min(min(rate.registers / estimate.part47_tokens_row_flat_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part12_tokens_row_flat_2 + estimate.part13_tokens_row_flat_2 +"
+                        " estimate.part14_tokens_row_flat_2 * float(bytes_of(T)) + estimate.part13_tokens_row_flat_2 +"
+                        " estimate.part10_tokens_row_flat_2 * estimate.part11_tokens_row_flat_2 * 4.0 +"
+                        " estimate.part10_tokens_row_flat_2 * estimate.part11_tokens_row_flat_2 * 4.0 +"
+                        " estimate.part14_tokens_row_flat_2 * 4.0 + estimate.part12_tokens_row_flat_2 +"
+                        " estimate.part15_tokens_row_flat_2 + estimate.part14_tokens_row_flat_2 * float(bytes_of(T))),"
+                        " 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part70_tokens_row_flat_2",
+                    "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))",
+                ),
+                (
+                    "estimate.part71_tokens_row_flat_2",
+                    "float(tiles(N * H, tile.t_h_2)) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("launch.elements_tokens_flat_2", "tile.t_h_2 * tile.d_2 * tile.e_2"),
+                ("estimate.part0_tokens_flat_2", "min(D * N * H, N * H * D)"),
+                (
+                    "estimate.part1_tokens_flat_2",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_2 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part2_tokens_flat_2",
+                    "min(1 if gcd(16, N * H) < 16 else gcd(16, N * H), 16, 16 // bytes_of(U))",
+                ),
+                (
+                    "estimate.part3_tokens_flat_2",
+                    "min(estimate.part2_tokens_flat_2 if stride1.beta == 1 else 1, tile.t_h_2)",
+                ),
+                ("estimate.part4_tokens_flat_2", "gcd(16, stride2.ds_steps, stride1.ds_steps, N * H)"),
+                (
+                    "estimate.part5_tokens_flat_2",
+                    (
+                        "gcd(16, E, stride3.ds_steps, stride2.ds_steps, stride2.do, stride2.v, stride2.readout_5,"
+                        " stride2.dchange_2, stride3.s_steps, stride2.s_steps)"
+                    ),
+                ),
+                (
+                    "estimate.part6_tokens_flat_2",
+                    (
+                        "max(0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
+                        " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1 and E > 0"
+                        " and E % 2 == 1 else estimate.part5_tokens_flat_2 if estimate.part5_tokens_flat_2 < 16"
+                        " else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part7_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part6_tokens_flat_2 if estimate.part4_tokens_flat_2 < 16"
+                        " else estimate.part4_tokens_flat_2, 16, 4) if stride3.ds_steps == 1 else 1, tile.t_h_2),"
+                        " min(min(estimate.part6_tokens_flat_2"
+                        " if gcd(16, stride3.ds_steps, stride1.ds_steps, D) < 16"
+                        " else gcd(16, stride3.ds_steps, stride1.ds_steps, D), 16, 4) if stride2.ds_steps == 1"
+                        " else 1, tile.d_2), min(min(estimate.part6_tokens_flat_2"
+                        " if gcd(16, stride3.ds_steps, stride2.ds_steps, E) < 16"
+                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, E), 16, 4) if stride1.ds_steps == 1"
+                        " else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part8_tokens_flat_2",
+                    (
+                        "max(min(estimate.part7_tokens_flat_2, tile.t_h_2 * tile.d_2 * tile.e_2 //"
+                        " (config.warps_2 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part9_tokens_flat_2",
+                    (
+                        "cdiv(tile.t_h_2, min(tile.t_h_2,"
+                        " cdiv(config.warps_2 * gpu.warp_size * estimate.part8_tokens_flat_2, tile.d_2 * tile.e_2)))"
+                    ),
+                ),
+                ("estimate.part10_tokens_flat_2", "gcd(16, stride1.q, N * H)"),
+                (
+                    "estimate.part11_tokens_flat_2",
+                    (
+                        "max(min(min(1 if estimate.part10_tokens_flat_2 < 16"
+                        " else estimate.part10_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.q == 1"
+                        " else 1, tile.t_h_2), min(min(1 if gcd(16, stride2.q, D) < 16"
+                        " else gcd(16, stride2.q, D), 16, 16 // bytes_of(T)) if stride1.q == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part12_tokens_flat_2",
+                    "min(tile.d_2, cdiv(config.warps_2 * gpu.warp_size * estimate.part8_tokens_flat_2, tile.e_2))",
+                ),
+                (
+                    "estimate.part13_tokens_flat_2",
+                    "float(cdiv(tile.d_2, estimate.part12_tokens_flat_2) * estimate.part9_tokens_flat_2)",
+                ),
+                (
+                    "estimate.part14_tokens_flat_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part11_tokens_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part13_tokens_flat_2"
+                    ),
+                ),
+                ("estimate.part15_tokens_flat_2", "gcd(16, stride1.k, N * H)"),
+                (
+                    "estimate.part16_tokens_flat_2",
+                    (
+                        "max(min(min(1 if estimate.part15_tokens_flat_2 < 16"
+                        " else estimate.part15_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.k == 1"
+                        " else 1, tile.t_h_2), min(min(1 if gcd(16, stride2.k, D) < 16"
+                        " else gcd(16, stride2.k, D), 16, 16 // bytes_of(T)) if stride1.k == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part17_tokens_flat_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part16_tokens_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part13_tokens_flat_2"
+                    ),
+                ),
+                ("estimate.part18_tokens_flat_2", "gcd(16, stride1.dchange_2, N * H)"),
+                (
+                    "estimate.part19_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part6_tokens_flat_2 if estimate.part18_tokens_flat_2 < 16"
+                        " else estimate.part18_tokens_flat_2, 16, 4) if stride2.dchange_2 == 1 else 1, tile.t_h_2),"
+                        " min(min(estimate.part6_tokens_flat_2 if gcd(16, stride2.dchange_2, E) < 16"
+                        " else gcd(16, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1 else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part20_tokens_flat_2",
+                    "min(config.warps_2 * gpu.warp_size, cdiv(tile.e_2, estimate.part8_tokens_flat_2))",
+                ),
+                (
+                    "estimate.part21_tokens_flat_2",
+                    "float(cdiv(tile.e_2, estimate.part20_tokens_flat_2) * estimate.part9_tokens_flat_2)",
+                ),
+                (
+                    "estimate.part22_tokens_flat_2",
+                    (
+                        "(1.0 if estimate.part19_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part21_tokens_flat_2"
+                    ),
+                ),
+                ("estimate.part23_tokens_flat_2", "gcd(16, stride1.v, N * H)"),
+                (
+                    "estimate.part24_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part6_tokens_flat_2 if estimate.part23_tokens_flat_2 < 16"
+                        " else estimate.part23_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.v == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part6_tokens_flat_2 if gcd(16, stride2.v, E) < 16"
+                        " else gcd(16, stride2.v, E), 16, 16 // bytes_of(T)) if stride1.v == 1 else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part25_tokens_flat_2",
+                    (
+                        "(float(bytes_of(T)) / 4.0 if estimate.part24_tokens_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part21_tokens_flat_2"
+                    ),
+                ),
+                ("estimate.part26_tokens_flat_2", "gcd(16, stride1.readout_5, N * H)"),
+                (
+                    "estimate.part27_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part6_tokens_flat_2 if estimate.part26_tokens_flat_2 < 16"
+                        " else estimate.part26_tokens_flat_2, 16, 4) if stride2.readout_5 == 1 else 1, tile.t_h_2),"
+                        " min(min(estimate.part6_tokens_flat_2 if gcd(16, stride2.readout_5, E) < 16"
+                        " else gcd(16, stride2.readout_5, E), 16, 4) if stride1.readout_5 == 1 else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part28_tokens_flat_2",
+                    (
+                        "(1.0 if estimate.part27_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part21_tokens_flat_2"
+                    ),
+                ),
+                (
+                    "estimate.part29_tokens_flat_2",
+                    (
+                        "cdiv(tile.e_2, estimate.part20_tokens_flat_2) * cdiv(tile.d_2, estimate.part12_tokens_flat_2)"
+                        " * estimate.part9_tokens_flat_2"
+                    ),
+                ),
+                ("estimate.part30_tokens_flat_2", "gcd(16, stride1.do, N * H)"),
+                (
+                    "estimate.part31_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part6_tokens_flat_2 if estimate.part30_tokens_flat_2 < 16"
+                        " else estimate.part30_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.do == 1"
+                        " else 1, tile.t_h_2), min(min(estimate.part6_tokens_flat_2"
+                        " if gcd(16, stride2.do, E) < 16 else gcd(16, stride2.do, E), 16, 16 // bytes_of(T))"
+                        " if stride1.do == 1 else 1, tile.e_2))"
+                    ),
+                ),
+                ("estimate.part32_tokens_flat_2", "gcd(16, stride2.s_steps, stride1.s_steps, N * H)"),
+                (
+                    "estimate.part33_tokens_flat_2",
+                    (
+                        "max(min(min(estimate.part6_tokens_flat_2 if estimate.part32_tokens_flat_2 < 16"
+                        " else estimate.part32_tokens_flat_2, 16, 4) if stride3.s_steps == 1 else 1, tile.t_h_2),"
+                        " min(min(estimate.part6_tokens_flat_2"
+                        " if gcd(16, stride3.s_steps, stride1.s_steps, D) < 16"
+                        " else gcd(16, stride3.s_steps, stride1.s_steps, D), 16, 4) if stride2.s_steps == 1"
+                        " else 1, tile.d_2), min(min(estimate.part6_tokens_flat_2"
+                        " if gcd(16, stride3.s_steps, stride2.s_steps, E) < 16"
+                        " else gcd(16, stride3.s_steps, stride2.s_steps, E), 16, 4) if stride1.s_steps == 1"
+                        " else 1, tile.e_2))"
+                    ),
+                ),
+                (
+                    "estimate.part34_tokens_flat_2",
+                    (
+                        "0.0 + (1.0 if estimate.part7_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_tokens_flat_2) +"
+                        " (float(bytes_of(T)) / 4.0 if estimate.part31_tokens_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part21_tokens_flat_2 +"
+                        " estimate.part25_tokens_flat_2 + estimate.part28_tokens_flat_2 +"
+                        " estimate.part22_tokens_flat_2 +"
+                        " (1.0 if estimate.part33_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29_tokens_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part35_tokens_flat_2",
+                    (
+                        "fitted.nest_registers * float(max(estimate.part29_tokens_flat_2,"
+                        " cdiv(tile.e_2, estimate.part20_tokens_flat_2) * estimate.part9_tokens_flat_2))"
+                    ),
+                ),
+                ("estimate.part36_tokens_flat_2", "gcd(16, stride1.g, N * H)"),
+                (
+                    "estimate.part37_tokens_flat_2",
+                    (
+                        "max(min(min(1 if estimate.part36_tokens_flat_2 < 16"
+                        " else estimate.part36_tokens_flat_2, 16, 4) if stride2.g == 1 else 1, tile.t_h_2),"
+                        " min(min(1 if gcd(16, stride2.g, D) < 16 else gcd(16, stride2.g, D), 16, 4)"
+                        " if stride1.g == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part38_tokens_flat_2",
+                    (
+                        "(1.0 if estimate.part37_tokens_flat_2 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part13_tokens_flat_2"
+                    ),
+                ),
+                (
+                    "estimate.part39_tokens_flat_2",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (float(bytes_of(U)) / 4.0 if estimate.part3_tokens_flat_2 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part9_tokens_flat_2) + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part9_tokens_flat_2))) +"
+                        " max(max(max(max(max(0.0 + estimate.part14_tokens_flat_2 + estimate.part17_tokens_flat_2 +"
+                        " float(cdiv(tile.d_2, estimate.part12_tokens_flat_2) * estimate.part9_tokens_flat_2 +"
+                        " cdiv(tile.d_2, estimate.part12_tokens_flat_2) * estimate.part9_tokens_flat_2) +"
+                        " fitted.nest_registers * estimate.part13_tokens_flat_2, 0.0 + estimate.part22_tokens_flat_2 +"
+                        " estimate.part25_tokens_flat_2 + estimate.part28_tokens_flat_2 +"
+                        " estimate.part21_tokens_flat_2 + fitted.nest_registers * estimate.part21_tokens_flat_2),"
+                        " estimate.part34_tokens_flat_2 + float(estimate.part29_tokens_flat_2) +"
+                        " estimate.part35_tokens_flat_2), 0.0 + estimate.part17_tokens_flat_2 +"
+                        " estimate.part14_tokens_flat_2 + estimate.part38_tokens_flat_2 +"
+                        " estimate.part13_tokens_flat_2 + fitted.nest_registers * estimate.part13_tokens_flat_2),"
+                        " estimate.part34_tokens_flat_2 +"
+                        " float(estimate.part29_tokens_flat_2 + estimate.part29_tokens_flat_2) +"
+                        " estimate.part35_tokens_flat_2), 0.0 + estimate.part17_tokens_flat_2 +"
+                        " estimate.part38_tokens_flat_2 + estimate.part14_tokens_flat_2 + 0.0 + fitted.nest_registers"
+                        " * estimate.part13_tokens_flat_2)"
+                    ),
+                ),
+                (
+                    "estimate.part40_tokens_flat_2",
+                    (
+                        "min(min(estimate.part39_tokens_flat_2, 255.0), rate.registers /"
+                        " float(config.warps_2 * gpu.warp_size))"
+                    ),
+                ),
+                ("estimate.part41_tokens_flat_2", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_2))"),
+                ("estimate.part42_tokens_flat_2", "float(max(N * H, 1)) / float(cdiv(max(N * H, 1), tile.t_h_2))"),
+                (
+                    "estimate.part43_tokens_flat_2",
+                    "1.0 * estimate.part41_tokens_flat_2 * estimate.part42_tokens_flat_2 * float(bytes_of(T))",
+                ),
+                ("estimate.part44_tokens_flat_2", "config.stages_2 if estimate.part8_tokens_flat_2 > 1 else 1"),
+                ("estimate.part45_tokens_flat_2", "float(max(E, 1)) / float(cdiv(max(E, 1), tile.e_2))"),
+                (
+                    "estimate.part46_tokens_flat_2",
+                    "1.0 * estimate.part45_tokens_flat_2 * estimate.part42_tokens_flat_2 * 4.0",
+                ),
+                (
+                    "estimate.part47_tokens_flat_2",
+                    "1.0 * estimate.part45_tokens_flat_2 * estimate.part42_tokens_flat_2 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part48_tokens_flat_2",
+                    (
+                        "1.0 * estimate.part45_tokens_flat_2 * estimate.part41_tokens_flat_2 *"
+                        " estimate.part42_tokens_flat_2 * 4.0"
+                    ),
+                ),
+                (
+                    "estimate.part49_tokens_flat_2",
+                    "1.0 * estimate.part41_tokens_flat_2 * estimate.part42_tokens_flat_2 * 4.0",
+                ),
+                ("estimate.part50_tokens_flat_2", "1.0 * estimate.part42_tokens_flat_2 * float(bytes_of(U))"),
+                (
+                    "estimate.part51_tokens_flat_2",
+                    (
+                        "max(min(min(min(rate.registers / estimate.part40_tokens_flat_2, rate.threads) /"
+                        " float(config.warps_2 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(max(max(max(0.0 * (0.0 + estimate.part43_tokens_flat_2 +"
+                        " estimate.part43_tokens_flat_2), float(estimate.part44_tokens_flat_2 - 1) *"
+                        " (0.0 + estimate.part46_tokens_flat_2 + estimate.part47_tokens_flat_2 +"
+                        " estimate.part46_tokens_flat_2)), float(estimate.part44_tokens_flat_2 - 1) *"
+                        " (0.0 + estimate.part48_tokens_flat_2 + estimate.part47_tokens_flat_2 +"
+                        " estimate.part47_tokens_flat_2 + estimate.part46_tokens_flat_2 +"
+                        " estimate.part46_tokens_flat_2 + estimate.part48_tokens_flat_2)), 0.0 *"
+                        " (0.0 + estimate.part43_tokens_flat_2 + estimate.part43_tokens_flat_2 +"
+                        " estimate.part49_tokens_flat_2)), 0.0 *"
+                        " (0.0 + estimate.part43_tokens_flat_2 + estimate.part49_tokens_flat_2 +"
+                        " estimate.part43_tokens_flat_2)), 0.0 * (4.0 + estimate.part50_tokens_flat_2)), 1.0)), 32.0),"
+                        " 1.0)"
+                    ),
+                ),
+                ("estimate.part52_tokens_flat_2", "cdiv(tiles(N * H, tile.t_h_2), gpu.sms)"),
+                (
+                    "estimate.part53_tokens_flat_2",
+                    "min(estimate.part51_tokens_flat_2 / float(estimate.part52_tokens_flat_2), 1.0)",
+                ),
+                (
+                    "estimate.part54_tokens_flat_2",
+                    (
+                        "float(estimate.part0_tokens_flat_2 * bytes_of(T)) + 2.0 *"
+                        " float(estimate.part0_tokens_flat_2 * bytes_of(T)) *"
+                        " max(1.0 - estimate.part1_tokens_flat_2 /"
+                        " max(float(estimate.part0_tokens_flat_2 * bytes_of(T)) * estimate.part53_tokens_flat_2, 1.0),"
+                        " 0.0)"
+                    ),
+                ),
+                ("estimate.part55_tokens_flat_2", "float(N * H * E * 4)"),
+                (
+                    "estimate.part56_tokens_flat_2",
+                    (
+                        "estimate.part55_tokens_flat_2 * max(1.0 - estimate.part1_tokens_flat_2 /"
+                        " max(estimate.part55_tokens_flat_2, 1.0), 0.0) + 2.0 * estimate.part55_tokens_flat_2 *"
+                        " max(1.0 - estimate.part1_tokens_flat_2 /"
+                        " max(estimate.part55_tokens_flat_2 * estimate.part53_tokens_flat_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part57_tokens_flat_2", "float(N * H * E * bytes_of(T))"),
+                (
+                    "estimate.part58_tokens_flat_2",
+                    (
+                        "max(1.0 - estimate.part1_tokens_flat_2 /"
+                        " max(estimate.part57_tokens_flat_2 * estimate.part53_tokens_flat_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part59_tokens_flat_2", "float(min(D * N * H * E, N * H * D * E) * 4)"),
+                (
+                    "estimate.part60_tokens_flat_2",
+                    (
+                        "estimate.part59_tokens_flat_2 * max(1.0 - estimate.part1_tokens_flat_2 /"
+                        " max(estimate.part59_tokens_flat_2, 1.0), 0.0) + 1.0 * estimate.part59_tokens_flat_2 *"
+                        " max(1.0 - estimate.part1_tokens_flat_2 /"
+                        " max(estimate.part59_tokens_flat_2 * estimate.part53_tokens_flat_2, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part61_tokens_flat_2", "float(min(1, B + 1) * 4)"),
+                ("estimate.part62_tokens_flat_2", "float(N * H * bytes_of(U))"),
+                (
+                    "estimate.part63_tokens_flat_2",
+                    (
+                        "estimate.part43_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part42_tokens_flat_2 if stride2.q == 1 else 1.0),"
+                        " estimate.part41_tokens_flat_2 *"
+                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride2.q)"
+                        " else 1.0) if stride1.q == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part64_tokens_flat_2",
+                    (
+                        "estimate.part43_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part42_tokens_flat_2 if stride2.k == 1 else 1.0),"
+                        " estimate.part41_tokens_flat_2 *"
+                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride2.k)"
+                        " else 1.0) if stride1.k == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part65_tokens_flat_2",
+                    (
+                        "estimate.part46_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part42_tokens_flat_2 if stride2.dchange_2 == 1 else 1.0),"
+                        " estimate.part45_tokens_flat_2 *"
+                        " (estimate.part42_tokens_flat_2 if estimate.part45_tokens_flat_2 >= float(stride2.dchange_2)"
+                        " else 1.0) if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part66_tokens_flat_2",
+                    (
+                        "estimate.part47_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part42_tokens_flat_2 if stride2.v == 1 else 1.0),"
+                        " estimate.part45_tokens_flat_2 *"
+                        " (estimate.part42_tokens_flat_2 if estimate.part45_tokens_flat_2 >= float(stride2.v)"
+                        " else 1.0) if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part67_tokens_flat_2",
+                    (
+                        "estimate.part46_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part42_tokens_flat_2 if stride2.readout_5 == 1 else 1.0),"
+                        " estimate.part45_tokens_flat_2 *"
+                        " (estimate.part42_tokens_flat_2 if estimate.part45_tokens_flat_2 >= float(stride2.readout_5)"
+                        " else 1.0) if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                ("estimate.part68_tokens_flat_2", "cdiv(D, tile.d_2) * cdiv(E, tile.e_2)"),
+                (
+                    "estimate.part69_tokens_flat_2",
+                    (
+                        "float(estimate.part68_tokens_flat_2) *"
+                        " (0.0 + estimate.part48_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42_tokens_flat_2"
+                        " if stride3.ds_steps == 1 else 1.0), estimate.part41_tokens_flat_2 *"
+                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride3.ds_steps)"
+                        " else 1.0) if stride2.ds_steps == 1 else 1.0), estimate.part45_tokens_flat_2 *"
+                        " (estimate.part41_tokens_flat_2 if estimate.part45_tokens_flat_2 >= float(stride2.ds_steps)"
+                        " else 1.0) if stride1.ds_steps == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part47_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part42_tokens_flat_2"
+                        " if stride2.do == 1 else 1.0), estimate.part45_tokens_flat_2 *"
+                        " (estimate.part42_tokens_flat_2 if estimate.part45_tokens_flat_2 >= float(stride2.do)"
+                        " else 1.0) if stride1.do == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 +"
+                        " estimate.part66_tokens_flat_2 + estimate.part67_tokens_flat_2 +"
+                        " estimate.part65_tokens_flat_2 + estimate.part48_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42_tokens_flat_2"
+                        " if stride3.s_steps == 1 else 1.0), estimate.part41_tokens_flat_2 *"
+                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride3.s_steps)"
+                        " else 1.0) if stride2.s_steps == 1 else 1.0), estimate.part45_tokens_flat_2 *"
+                        " (estimate.part41_tokens_flat_2 if estimate.part45_tokens_flat_2 >= float(stride2.s_steps)"
+                        " else 1.0) if stride1.s_steps == 1 else 1.0) * 4.0)) * 1.0 / 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part70_tokens_flat_2",
+                    (
+                        "estimate.part49_tokens_flat_2 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part42_tokens_flat_2 if stride2.g == 1 else 1.0),"
+                        " estimate.part41_tokens_flat_2 *"
+                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride2.g)"
+                        " else 1.0) if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part71_tokens_flat_2",
+                    (
+                        "(0.0 + float(cdiv(D, tile.d_2)) *"
+                        " (0.0 + estimate.part63_tokens_flat_2 + estimate.part64_tokens_flat_2) +"
+                        " float(cdiv(E, tile.e_2)) * (0.0 + estimate.part65_tokens_flat_2 +"
+                        " estimate.part66_tokens_flat_2 + estimate.part67_tokens_flat_2) +"
+                        " estimate.part69_tokens_flat_2 + float(cdiv(D, tile.d_2)) *"
+                        " (0.0 + estimate.part64_tokens_flat_2 + estimate.part63_tokens_flat_2 +"
+                        " estimate.part70_tokens_flat_2) + estimate.part69_tokens_flat_2 + float(cdiv(D, tile.d_2)) *"
+                        " (0.0 + estimate.part64_tokens_flat_2 + estimate.part70_tokens_flat_2 +"
+                        " estimate.part63_tokens_flat_2 +"
+                        " (estimate.part43_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part42_tokens_flat_2"
+                        " if stride2.dk == 1 else 1.0), estimate.part41_tokens_flat_2 *"
+                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride2.dk)"
+                        " else 1.0) if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part49_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part42_tokens_flat_2"
+                        " if stride2.dg == 1 else 1.0), estimate.part41_tokens_flat_2 *"
+                        " (estimate.part42_tokens_flat_2 if estimate.part41_tokens_flat_2 >= float(stride2.dg)"
+                        " else 1.0) if stride1.dg == 1 else 1.0) * 4.0)) if want_dg else 0.0)) + 1.0 *"
+                        " (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part61_tokens_flat_2 <= float(gpu.shared_bytes // 2)"
+                        " else 1.0) / 1.0 + estimate.part50_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part42_tokens_flat_2"
+                        " if stride1.beta == 1 else 1.0) * float(bytes_of(U)))) * 1.0 / 1.0 +"
+                        " (estimate.part50_tokens_flat_2 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part42_tokens_flat_2"
+                        " if stride1.dbeta == 1 else 1.0) * float(bytes_of(U)))) if want_dbeta else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part39_tokens_flat_2 - estimate.part40_tokens_flat_2) *"
+                        " float(config.warps_2 * gpu.warp_size) *"
+                        " float(max(cdiv(D, tile.d_2), cdiv(E, tile.e_2), estimate.part68_tokens_flat_2, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part72_tokens_flat_2",
+                    "float(estimate.part52_tokens_flat_2) * estimate.part71_tokens_flat_2 / rate.clock",
+                ),
+                ("estimate.part73_tokens_flat_2", "cdiv(tile.d_2 * tile.t_h_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part74_tokens_flat_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part12_tokens_flat_2) *"
+                        " estimate.part9_tokens_flat_2, estimate.part11_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part11_tokens_flat_2, estimate.part73_tokens_flat_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13_tokens_flat_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part75_tokens_flat_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part12_tokens_flat_2) *"
+                        " estimate.part9_tokens_flat_2, estimate.part16_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part16_tokens_flat_2, estimate.part73_tokens_flat_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13_tokens_flat_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part76_tokens_flat_2",
+                    "cdiv(tile.e_2, estimate.part20_tokens_flat_2) * estimate.part9_tokens_flat_2 * 7",
+                ),
+                ("estimate.part77_tokens_flat_2", "cdiv(tile.e_2 * tile.t_h_2, config.warps_2 * gpu.warp_size)"),
+                (
+                    "estimate.part78_tokens_flat_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.e_2, estimate.part20_tokens_flat_2) *"
+                        " estimate.part9_tokens_flat_2, estimate.part19_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part19_tokens_flat_2, estimate.part77_tokens_flat_2) =="
+                        " estimate.part8_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part21_tokens_flat_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part79_tokens_flat_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.e_2, estimate.part20_tokens_flat_2) *"
+                        " estimate.part9_tokens_flat_2, estimate.part24_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part24_tokens_flat_2, estimate.part77_tokens_flat_2) =="
+                        " estimate.part8_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part21_tokens_flat_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part80_tokens_flat_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.e_2, estimate.part20_tokens_flat_2) *"
+                        " estimate.part9_tokens_flat_2, estimate.part27_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part27_tokens_flat_2, estimate.part77_tokens_flat_2) =="
+                        " estimate.part8_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part21_tokens_flat_2)) / 1.0"
+                    ),
+                ),
+                ("estimate.part81_tokens_flat_2", "(6 if want_dk and E > 0 else 0) + 4"),
+                (
+                    "estimate.part82_tokens_flat_2",
+                    (
+                        "0.0 + fitted.nest_access * float(cdiv(estimate.part29_tokens_flat_2,"
+                        " estimate.part7_tokens_flat_2)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(tile.e_2, estimate.part20_tokens_flat_2) *"
+                        " estimate.part9_tokens_flat_2, estimate.part31_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part31_tokens_flat_2, estimate.part77_tokens_flat_2) =="
+                        " estimate.part8_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part21_tokens_flat_2)) / 1.0 + estimate.part79_tokens_flat_2 +"
+                        " estimate.part80_tokens_flat_2 + estimate.part78_tokens_flat_2 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part29_tokens_flat_2,"
+                        " estimate.part33_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part33_tokens_flat_2,"
+                        " cdiv(tile.e_2 * tile.d_2 * tile.t_h_2, config.warps_2 * gpu.warp_size)) =="
+                        " estimate.part8_tokens_flat_2 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part29_tokens_flat_2))) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part83_tokens_flat_2",
+                    "fitted.nest_step / 1.0 + (fitted.nest_staged * 6.0 if estimate.part44_tokens_flat_2 > 1 else 0.0)",
+                ),
+                ("estimate.part84_tokens_flat_2", "3 if want_dk and normalise else 0"),
+                ("estimate.part85_tokens_flat_2", "1 if want_dk and E > 0 else 0"),
+                (
+                    "estimate.part86_tokens_flat_2",
+                    (
+                        "(fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part12_tokens_flat_2) *"
+                        " estimate.part9_tokens_flat_2, estimate.part37_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part37_tokens_flat_2, estimate.part73_tokens_flat_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13_tokens_flat_2)) / 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part87_tokens_flat_2",
+                    (
+                        "fitted.nest_shuffle * log2(float(min(gpu.warp_size,"
+                        " cdiv(tile.e_2, estimate.part8_tokens_flat_2)))) +"
+                        " (fitted.nest_across_warps if estimate.part20_tokens_flat_2 >"
+                        " min(gpu.warp_size, cdiv(tile.e_2, estimate.part8_tokens_flat_2)) else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part88_tokens_flat_2",
+                    "0.0 + estimate.part13_tokens_flat_2 * estimate.part87_tokens_flat_2 * 1.0",
+                ),
+                ("estimate.part89_tokens_flat_2", "gcd(16, stride1.dk if want_dk else 0, N * H)"),
+                ("estimate.part90_tokens_flat_2", "gcd(16, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part91_tokens_flat_2",
+                    (
+                        "max(min(min(1 if estimate.part89_tokens_flat_2 < 16"
+                        " else estimate.part89_tokens_flat_2, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.t_h_2), min(min(1 if estimate.part90_tokens_flat_2 < 16"
+                        " else estimate.part90_tokens_flat_2, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.d_2))"
+                    ),
+                ),
+                ("estimate.part92_tokens_flat_2", "gcd(16, stride1.dg if want_dg else 0, N * H)"),
+                ("estimate.part93_tokens_flat_2", "gcd(16, stride2.dg if want_dg else 0, D)"),
+                (
+                    "estimate.part94_tokens_flat_2",
+                    (
+                        "max(min(min(1 if estimate.part92_tokens_flat_2 < 16"
+                        " else estimate.part92_tokens_flat_2, 16, 4) if stride2.dg == 1 else 1, tile.t_h_2),"
+                        " min(min(1 if estimate.part93_tokens_flat_2 < 16 else estimate.part93_tokens_flat_2, 16, 4)"
+                        " if stride1.dg == 1 else 1, tile.d_2))"
+                    ),
+                ),
+                (
+                    "estimate.part95_tokens_flat_2",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part9_tokens_flat_2)",
+                ),
+                (
+                    "estimate.part96_tokens_flat_2",
+                    "min(estimate.part2_tokens_flat_2 if stride1.dbeta == 1 else 1, tile.t_h_2)",
+                ),
+                (
+                    "estimate.part97_tokens_flat_2",
+                    "min(tile.d_2, cdiv(gpu.warp_size * estimate.part8_tokens_flat_2, tile.e_2))",
+                ),
+                (
+                    "estimate.part98_tokens_flat_2",
+                    (
+                        "float(estimate.part9_tokens_flat_2) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part97_tokens_flat_2)) +"
+                        " (fitted.nest_across_warps if estimate.part12_tokens_flat_2 > estimate.part97_tokens_flat_2"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part99_tokens_flat_2",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(D, tile.d_2)) *"
+                        " (fitted.nest_issue * float(cdiv(tile.d_2, estimate.part12_tokens_flat_2) *"
+                        " estimate.part9_tokens_flat_2 * 8) +"
+                        " (0.0 + estimate.part74_tokens_flat_2 + estimate.part75_tokens_flat_2) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + float(cdiv(E, tile.e_2)) *"
+                        " (fitted.nest_issue * float(estimate.part76_tokens_flat_2) +"
+                        " (0.0 + estimate.part78_tokens_flat_2 + estimate.part79_tokens_flat_2 +"
+                        " estimate.part80_tokens_flat_2) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 3.0"
+                        " if estimate.part44_tokens_flat_2 > 1 else 0.0))) + float(estimate.part68_tokens_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part29_tokens_flat_2 * estimate.part81_tokens_flat_2 +"
+                        " cdiv(tile.e_2, estimate.part20_tokens_flat_2) * estimate.part9_tokens_flat_2 * 6) +"
+                        " estimate.part82_tokens_flat_2 + 0.0 + estimate.part83_tokens_flat_2) +"
+                        " float(cdiv(D, tile.d_2)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.d_2, estimate.part12_tokens_flat_2) * estimate.part9_tokens_flat_2 *"
+                        " (estimate.part84_tokens_flat_2 + (1 if want_dk else 0) + estimate.part85_tokens_flat_2 + 12"
+                        " + (1 if normalise else 0))) + (0.0 + estimate.part75_tokens_flat_2 +"
+                        " estimate.part74_tokens_flat_2 + estimate.part86_tokens_flat_2) +"
+                        " estimate.part88_tokens_flat_2 + (fitted.nest_step / 1.0 + 0.0)) +"
+                        " float(estimate.part68_tokens_flat_2) *"
+                        " (fitted.nest_issue * float(estimate.part29_tokens_flat_2 *"
+                        " (estimate.part81_tokens_flat_2 + (5 if want_dg else 0)) + estimate.part76_tokens_flat_2) +"
+                        " estimate.part82_tokens_flat_2 + 0.0 + estimate.part83_tokens_flat_2) +"
+                        " float(cdiv(D, tile.d_2)) * (fitted.nest_issue *"
+                        " float(cdiv(tile.d_2, estimate.part12_tokens_flat_2) * estimate.part9_tokens_flat_2 *"
+                        " ((5 if want_dk else 0) + estimate.part84_tokens_flat_2 + 13 + estimate.part85_tokens_flat_2"
+                        " + (3 if want_dg else 0) + (1 if normalise else 0) + (1 if want_dg and normalise else 0))) +"
+                        " (0.0 + estimate.part75_tokens_flat_2 + estimate.part86_tokens_flat_2 +"
+                        " estimate.part74_tokens_flat_2 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(tile.d_2, estimate.part12_tokens_flat_2) *"
+                        " estimate.part9_tokens_flat_2, estimate.part91_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part91_tokens_flat_2, estimate.part73_tokens_flat_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13_tokens_flat_2)) / 1.0"
+                        " if want_dk else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.d_2, estimate.part12_tokens_flat_2) * estimate.part9_tokens_flat_2,"
+                        " estimate.part94_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part94_tokens_flat_2, estimate.part73_tokens_flat_2) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part13_tokens_flat_2)) / 1.0"
+                        " if want_dg else 0.0)) + (estimate.part88_tokens_flat_2 + estimate.part13_tokens_flat_2 *"
+                        " estimate.part87_tokens_flat_2 * 1.0) + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part9_tokens_flat_2 *"
+                        " (24 + (1 if want_dbeta else 0) + (16 if normalise else 0) +"
+                        " (4 if want_dk and normalise else 0)) + 1) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part9_tokens_flat_2,"
+                        " estimate.part3_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part3_tokens_flat_2, cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part95_tokens_flat_2)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part9_tokens_flat_2,"
+                        " estimate.part96_tokens_flat_2)) +"
+                        " (0.0 if min(estimate.part96_tokens_flat_2, cdiv(tile.t_h_2, config.warps_2 * gpu.warp_size))"
+                        " == 0 else estimate.part95_tokens_flat_2)) / 1.0 if want_dbeta else 0.0)) +"
+                        " (0.0 + estimate.part98_tokens_flat_2 + estimate.part98_tokens_flat_2 +"
+                        " float(estimate.part9_tokens_flat_2) * estimate.part87_tokens_flat_2 * 1.0 +"
+                        " estimate.part98_tokens_flat_2) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part100_tokens_flat_2",
+                    (
+                        "float(estimate.part52_tokens_flat_2 * config.warps_2 * gpu.warp_size) *"
+                        " estimate.part99_tokens_flat_2 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part101_tokens_flat_2",
+                    "max(float(estimate.part52_tokens_flat_2) / estimate.part51_tokens_flat_2, 1.0)",
+                ),
+                ("estimate.part102_tokens_flat_2", "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0))"),
+                ("estimate.part103_tokens_flat_2", "float(cdiv(D, tile.d_2)) * estimate.part102_tokens_flat_2"),
+                (
+                    "estimate.part104_tokens_flat_2",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part44_tokens_flat_2 - 1)))",
+                ),
+                (
+                    "estimate.part105_tokens_flat_2",
+                    (
+                        "0.0 + estimate.part103_tokens_flat_2 + float(cdiv(E, tile.e_2)) *"
+                        " estimate.part104_tokens_flat_2 + float(estimate.part68_tokens_flat_2) *"
+                        " estimate.part104_tokens_flat_2 + estimate.part103_tokens_flat_2 +"
+                        " float(estimate.part68_tokens_flat_2) * estimate.part104_tokens_flat_2 +"
+                        " estimate.part103_tokens_flat_2 + 1.0 * estimate.part102_tokens_flat_2"
+                    ),
+                ),
+                ("estimate.part106_tokens_flat_2", "0.0 + log2(float(estimate.part20_tokens_flat_2)) * 1.0"),
+                (
+                    "estimate.part107_tokens_flat_2",
+                    "float(tiles(N * H, tile.t_h_2)) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
                 ("launch.elements_tokens_row_2", "tile.t_2 * tile.h_2 * next_power_of_2(D) * next_power_of_2(E)"),
                 ("estimate.part0_tokens_row_2", "float(min(1, B + 1) * 4)"),
-                ("estimate.part1_tokens_row_2", "float(min(H * D * N * E, (N + B + 1) * H * D * E) * 4)"),
+                ("estimate.part1_tokens_row_2", "float(min(H * D * N * E, N * H * D * E) * 4)"),
                 (
                     "estimate.part2_tokens_row_2",
                     (
@@ -4134,15 +12237,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part18_tokens_row_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.v, stride2.v, stride3.readout_3, stride2.readout_3, stride3.dchange,"
-                        " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                        " stride3.v, stride2.v, stride3.readout_5, stride2.readout_5, stride3.dchange_2,"
+                        " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                     ),
                 ),
                 (
                     "estimate.part19_tokens_row_2",
                     (
                         "max(0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                        " and stride1.readout_3 == 1 and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0"
+                        " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1 and E > 0"
                         " and E % 2 == 1 else estimate.part18_tokens_row_2 if estimate.part18_tokens_row_2 < 16"
                         " else 1, 1)"
                     ),
@@ -4154,10 +12257,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part23_tokens_row_2",
                     (
                         "max(min(min(estimate.part19_tokens_row_2 if estimate.part17_tokens_row_2 < 16"
-                        " else estimate.part17_tokens_row_2, gcd(16, 1), 4) if stride4.ds_steps == 1"
-                        " else 1, tile.t_2), min(min(estimate.part19_tokens_row_2"
-                        " if estimate.part20_tokens_row_2 < 16 else estimate.part20_tokens_row_2, 16, 4)"
-                        " if stride3.ds_steps == 1 else 1, tile.h_2),"
+                        " else estimate.part17_tokens_row_2, 16, 4) if stride4.ds_steps == 1 else 1, tile.t_2),"
+                        " min(min(estimate.part19_tokens_row_2 if estimate.part20_tokens_row_2 < 16"
+                        " else estimate.part20_tokens_row_2, 16, 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
                         " min(min(estimate.part19_tokens_row_2 if estimate.part21_tokens_row_2 < 16"
                         " else estimate.part21_tokens_row_2, 16, 4) if stride2.ds_steps == 1"
                         " else 1, next_power_of_2(D)), min(min(estimate.part19_tokens_row_2"
@@ -4273,14 +12375,14 @@ DESCRIPTION = runtime.Description(
                     "estimate.part37_tokens_row_2",
                     (
                         "max(min(min(estimate.part19_tokens_row_2"
-                        " if gcd(16, stride2.readout_3, stride1.readout_3, N) < 16"
-                        " else gcd(16, stride2.readout_3, stride1.readout_3, N), 16, 4) if stride3.readout_3 == 1"
+                        " if gcd(16, stride2.readout_5, stride1.readout_5, N) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5, N), 16, 4) if stride3.readout_5 == 1"
                         " else 1, tile.t_2), min(min(estimate.part19_tokens_row_2"
-                        " if gcd(16, stride3.readout_3, stride1.readout_3, H) < 16"
-                        " else gcd(16, stride3.readout_3, stride1.readout_3, H), 16, 4) if stride2.readout_3 == 1"
+                        " if gcd(16, stride3.readout_5, stride1.readout_5, H) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, H), 16, 4) if stride2.readout_5 == 1"
                         " else 1, tile.h_2), min(min(estimate.part19_tokens_row_2"
-                        " if gcd(16, stride3.readout_3, stride2.readout_3, E) < 16"
-                        " else gcd(16, stride3.readout_3, stride2.readout_3, E), 16, 4) if stride1.readout_3 == 1"
+                        " if gcd(16, stride3.readout_5, stride2.readout_5, E) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, E), 16, 4) if stride1.readout_5 == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
@@ -4288,14 +12390,14 @@ DESCRIPTION = runtime.Description(
                     "estimate.part38_tokens_row_2",
                     (
                         "max(min(min(estimate.part19_tokens_row_2"
-                        " if gcd(16, stride2.dchange, stride1.dchange, N) < 16"
-                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
+                        " if gcd(16, stride2.dchange_2, stride1.dchange_2, N) < 16"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2, N), 16, 4) if stride3.dchange_2 == 1"
                         " else 1, tile.t_2), min(min(estimate.part19_tokens_row_2"
-                        " if gcd(16, stride3.dchange, stride1.dchange, H) < 16"
-                        " else gcd(16, stride3.dchange, stride1.dchange, H), 16, 4) if stride2.dchange == 1"
+                        " if gcd(16, stride3.dchange_2, stride1.dchange_2, H) < 16"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, H), 16, 4) if stride2.dchange_2 == 1"
                         " else 1, tile.h_2), min(min(estimate.part19_tokens_row_2"
-                        " if gcd(16, stride3.dchange, stride2.dchange, E) < 16"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        " if gcd(16, stride3.dchange_2, stride2.dchange_2, E) < 16"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
@@ -4318,7 +12420,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part44_tokens_row_2",
                     (
                         "max(min(min(estimate.part19_tokens_row_2 if estimate.part40_tokens_row_2 < 16"
-                        " else estimate.part40_tokens_row_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " else estimate.part40_tokens_row_2, 16, 4) if stride4.s_steps == 1 else 1, tile.t_2),"
                         " min(min(estimate.part19_tokens_row_2 if estimate.part41_tokens_row_2 < 16"
                         " else estimate.part41_tokens_row_2, 16, 4) if stride3.s_steps == 1 else 1, tile.h_2),"
                         " min(min(estimate.part19_tokens_row_2 if estimate.part42_tokens_row_2 < 16"
@@ -4421,23 +12523,24 @@ DESCRIPTION = runtime.Description(
                         " if float(max(E, 1)) >= float(stride2.v) else 1.0) if stride1.v == 1 else 1.0) *"
                         " float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part15_tokens_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11_tokens_row_2"
-                        " if stride3.readout_3 == 1 else 1.0), estimate.part10_tokens_row_2 *"
-                        " (estimate.part11_tokens_row_2 if estimate.part10_tokens_row_2 >= float(stride3.readout_3)"
-                        " else 1.0) if stride2.readout_3 == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part10_tokens_row_2 if float(max(E, 1)) >= float(stride2.readout_3) else 1.0)"
-                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part15_tokens_row_2 *"
+                        " if stride3.readout_5 == 1 else 1.0), estimate.part10_tokens_row_2 *"
+                        " (estimate.part11_tokens_row_2 if estimate.part10_tokens_row_2 >= float(stride3.readout_5)"
+                        " else 1.0) if stride2.readout_5 == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part10_tokens_row_2 if float(max(E, 1)) >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part15_tokens_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11_tokens_row_2"
-                        " if stride3.dchange == 1 else 1.0), estimate.part10_tokens_row_2 *"
-                        " (estimate.part11_tokens_row_2 if estimate.part10_tokens_row_2 >= float(stride3.dchange)"
-                        " else 1.0) if stride2.dchange == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part10_tokens_row_2 if float(max(E, 1)) >= float(stride2.dchange) else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part14_tokens_row_2 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part11_tokens_row_2"
-                        " if stride3.g == 1 else 1.0), estimate.part10_tokens_row_2 *"
-                        " (estimate.part11_tokens_row_2 if estimate.part10_tokens_row_2 >= float(stride3.g) else 1.0)"
-                        " if stride2.g == 1 else 1.0), float(max(D, 1)) *"
-                        " (estimate.part10_tokens_row_2 if float(max(D, 1)) >= float(stride2.g) else 1.0)"
-                        " if stride1.g == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part12_tokens_row_2 *"
+                        " if stride3.dchange_2 == 1 else 1.0), estimate.part10_tokens_row_2 *"
+                        " (estimate.part11_tokens_row_2 if estimate.part10_tokens_row_2 >= float(stride3.dchange_2)"
+                        " else 1.0) if stride2.dchange_2 == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part10_tokens_row_2 if float(max(E, 1)) >= float(stride2.dchange_2) else 1.0)"
+                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part14_tokens_row_2 * 4.0"
+                        " * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part11_tokens_row_2 if stride3.g == 1 else 1.0),"
+                        " estimate.part10_tokens_row_2 * (estimate.part11_tokens_row_2"
+                        " if estimate.part10_tokens_row_2 >= float(stride3.g) else 1.0) if stride2.g == 1 else 1.0),"
+                        " float(max(D, 1)) * (estimate.part10_tokens_row_2"
+                        " if float(max(D, 1)) >= float(stride2.g) else 1.0) if stride1.g == 1 else 1.0) * 4.0)) * 1.0"
+                        " / 1.0 + estimate.part12_tokens_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, estimate.part11_tokens_row_2"
                         " if stride4.s_steps == 1 else 1.0), estimate.part10_tokens_row_2 *"
                         " (estimate.part11_tokens_row_2 if estimate.part10_tokens_row_2 >= float(stride4.s_steps)"
@@ -4596,9 +12699,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part72_tokens_row_2",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part30_tokens_row_2 * 34 + 1 +"
-                        " estimate.part35_tokens_row_2 * ((5 if want_dk else 0) + (6 if want_dk and normalise else 0)"
-                        " + (1 if want_dk and E > 0 else 0) + 19 + (1 if normalise else 0) + (3 if want_dg else 0) +"
+                        " (fitted.nest_issue * float(estimate.part30_tokens_row_2 + 1 + estimate.part35_tokens_row_2 *"
+                        " ((5 if want_dk else 0) + (6 if want_dk and normalise else 0) +"
+                        " (1 if want_dk and E > 0 else 0) + 19 + (1 if normalise else 0) + (3 if want_dg else 0) +"
                         " (1 if want_dg and normalise else 0)) + estimate.part29_tokens_row_2 *"
                         " estimate.part30_tokens_row_2 * ((4 if want_dk and normalise else 0) +"
                         " (16 if normalise else 0) + 4) + estimate.part31_tokens_row_2 *"
@@ -4686,36 +12789,11 @@ DESCRIPTION = runtime.Description(
                         " estimate.part14_tokens_row_2 * float(bytes_of(T))), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part75_tokens_row_2", "0.0 + 1.0 * (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part75_tokens_row_2", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 (
                     "estimate.part76_tokens_row_2",
                     "float(estimate.part8_tokens_row_2) * fitted.nest_dispatch / rate.clock",
                 ),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_dram", "1.08"),
-                ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.nest_shuffle_latency", "9.58"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_queueing", "126.0"),
-                ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_l2_bypassed", "1.85"),
-                ("fitted.nest_scalar_registers", "1.6"),
-                ("fitted.nest_registers", "1.03"),
-                ("fitted.nest_load_run", "52.6"),
-                ("fitted.nest_l1_hit", "0.235"),
-                ("fitted.nest_store_run", "143.0"),
-                ("fitted.nest_spill_bytes", "5.32"),
-                ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_conversion", "8.58"),
-                ("fitted.nest_converted", "1.04"),
-                ("fitted.nest_shuffle", "0.876"),
-                ("fitted.nest_across_warps", "25.9"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
-                ("fitted.nest_pipelined", "0.837"),
-                ("fitted.nest_dispatch", "1.96"),
                 ("launch.elements_tokens_2", "tile.t_2 * tile.h_2 * tile.d_2 * tile.e_2"),
                 ("estimate.part0_tokens_2", "min(H * D * N, N * H * D)"),
                 (
@@ -4739,15 +12817,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part4_tokens_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.v, stride2.v, stride3.readout_3, stride2.readout_3, stride3.dchange,"
-                        " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                        " stride3.v, stride2.v, stride3.readout_5, stride2.readout_5, stride3.dchange_2,"
+                        " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                     ),
                 ),
                 (
                     "estimate.part5_tokens_2",
                     (
                         "max(0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                        " and stride1.readout_3 == 1 and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0"
+                        " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1 and E > 0"
                         " and E % 2 == 1 else estimate.part4_tokens_2 if estimate.part4_tokens_2 < 16 else 1, 1)"
                     ),
                 ),
@@ -4758,7 +12836,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part9_tokens_2",
                     (
                         "max(min(min(estimate.part5_tokens_2 if estimate.part3_tokens_2 < 16"
-                        " else estimate.part3_tokens_2, gcd(16, 1), 4) if stride4.ds_steps == 1 else 1, tile.t_2),"
+                        " else estimate.part3_tokens_2, 16, 4) if stride4.ds_steps == 1 else 1, tile.t_2),"
                         " min(min(estimate.part5_tokens_2 if estimate.part6_tokens_2 < 16"
                         " else estimate.part6_tokens_2, 16, 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
                         " min(min(estimate.part5_tokens_2 if estimate.part7_tokens_2 < 16"
@@ -4837,14 +12915,15 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part19_tokens_2",
                     (
-                        "max(min(min(estimate.part5_tokens_2 if gcd(16, stride2.dchange, stride1.dchange, N) < 16"
-                        " else gcd(16, stride2.dchange, stride1.dchange, N), 16, 4) if stride3.dchange == 1"
+                        "max(min(min(estimate.part5_tokens_2"
+                        " if gcd(16, stride2.dchange_2, stride1.dchange_2, N) < 16"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2, N), 16, 4) if stride3.dchange_2 == 1"
                         " else 1, tile.t_2), min(min(estimate.part5_tokens_2"
-                        " if gcd(16, stride3.dchange, stride1.dchange, H) < 16"
-                        " else gcd(16, stride3.dchange, stride1.dchange, H), 16, 4) if stride2.dchange == 1"
+                        " if gcd(16, stride3.dchange_2, stride1.dchange_2, H) < 16"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, H), 16, 4) if stride2.dchange_2 == 1"
                         " else 1, tile.h_2), min(min(estimate.part5_tokens_2"
-                        " if gcd(16, stride3.dchange, stride2.dchange, E) < 16"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        " if gcd(16, stride3.dchange_2, stride2.dchange_2, E) < 16"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
@@ -4888,14 +12967,14 @@ DESCRIPTION = runtime.Description(
                     "estimate.part25_tokens_2",
                     (
                         "max(min(min(estimate.part5_tokens_2"
-                        " if gcd(16, stride2.readout_3, stride1.readout_3, N) < 16"
-                        " else gcd(16, stride2.readout_3, stride1.readout_3, N), 16, 4) if stride3.readout_3 == 1"
+                        " if gcd(16, stride2.readout_5, stride1.readout_5, N) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5, N), 16, 4) if stride3.readout_5 == 1"
                         " else 1, tile.t_2), min(min(estimate.part5_tokens_2"
-                        " if gcd(16, stride3.readout_3, stride1.readout_3, H) < 16"
-                        " else gcd(16, stride3.readout_3, stride1.readout_3, H), 16, 4) if stride2.readout_3 == 1"
+                        " if gcd(16, stride3.readout_5, stride1.readout_5, H) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, H), 16, 4) if stride2.readout_5 == 1"
                         " else 1, tile.h_2), min(min(estimate.part5_tokens_2"
-                        " if gcd(16, stride3.readout_3, stride2.readout_3, E) < 16"
-                        " else gcd(16, stride3.readout_3, stride2.readout_3, E), 16, 4) if stride1.readout_3 == 1"
+                        " if gcd(16, stride3.readout_5, stride2.readout_5, E) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, E), 16, 4) if stride1.readout_5 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
@@ -4935,7 +13014,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part33_tokens_2",
                     (
                         "max(min(min(estimate.part5_tokens_2 if estimate.part29_tokens_2 < 16"
-                        " else estimate.part29_tokens_2, gcd(16, 1), 4) if stride4.s_steps == 1 else 1, tile.t_2),"
+                        " else estimate.part29_tokens_2, 16, 4) if stride4.s_steps == 1 else 1, tile.t_2),"
                         " min(min(estimate.part5_tokens_2 if estimate.part30_tokens_2 < 16"
                         " else estimate.part30_tokens_2, 16, 4) if stride3.s_steps == 1 else 1, tile.h_2),"
                         " min(min(estimate.part5_tokens_2 if estimate.part31_tokens_2 < 16"
@@ -5078,7 +13157,7 @@ DESCRIPTION = runtime.Description(
                         " max(float(estimate.part55_tokens_2 * bytes_of(T)) * estimate.part53_tokens_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part58_tokens_2", "float(min(H * D * N * E, (N + B + 1) * H * D * E) * 4)"),
+                ("estimate.part58_tokens_2", "float(min(H * D * N * E, N * H * D * E) * 4)"),
                 (
                     "estimate.part59_tokens_2",
                     (
@@ -5119,11 +13198,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "estimate.part48_tokens_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42_tokens_2"
-                        " if stride3.dchange == 1 else 1.0), estimate.part41_tokens_2 *"
-                        " (estimate.part42_tokens_2 if estimate.part41_tokens_2 >= float(stride3.dchange) else 1.0)"
-                        " if stride2.dchange == 1 else 1.0), estimate.part47_tokens_2 *"
-                        " (estimate.part41_tokens_2 if estimate.part47_tokens_2 >= float(stride2.dchange) else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        " if stride3.dchange_2 == 1 else 1.0), estimate.part41_tokens_2 *"
+                        " (estimate.part42_tokens_2 if estimate.part41_tokens_2 >= float(stride3.dchange_2) else 1.0)"
+                        " if stride2.dchange_2 == 1 else 1.0), estimate.part47_tokens_2 *"
+                        " (estimate.part41_tokens_2 if estimate.part47_tokens_2 >= float(stride2.dchange_2) else 1.0)"
+                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -5143,11 +13222,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "estimate.part48_tokens_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part42_tokens_2"
-                        " if stride3.readout_3 == 1 else 1.0), estimate.part41_tokens_2 *"
-                        " (estimate.part42_tokens_2 if estimate.part41_tokens_2 >= float(stride3.readout_3) else 1.0)"
-                        " if stride2.readout_3 == 1 else 1.0), estimate.part47_tokens_2 *"
-                        " (estimate.part41_tokens_2 if estimate.part47_tokens_2 >= float(stride2.readout_3) else 1.0)"
-                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        " if stride3.readout_5 == 1 else 1.0), estimate.part41_tokens_2 *"
+                        " (estimate.part42_tokens_2 if estimate.part41_tokens_2 >= float(stride3.readout_5) else 1.0)"
+                        " if stride2.readout_5 == 1 else 1.0), estimate.part47_tokens_2 *"
+                        " (estimate.part41_tokens_2 if estimate.part47_tokens_2 >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 ("estimate.part67_tokens_2", "cdiv(D, tile.d_2) * cdiv(E, tile.e_2)"),
@@ -5424,7 +13503,7 @@ DESCRIPTION = runtime.Description(
                         " else estimate.part73_tokens_2)) / 1.0 if want_dg else 0.0)) +"
                         " (0.0 + estimate.part88_tokens_2 + estimate.part88_tokens_2) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part12_tokens_2 * 34 + 1 + estimate.part11_tokens_2 *"
+                        " (fitted.nest_issue * float(estimate.part12_tokens_2 + 1 + estimate.part11_tokens_2 *"
                         " estimate.part12_tokens_2 * (4 + (16 if normalise else 0) +"
                         " (4 if want_dk and normalise else 0))) +"
                         " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
@@ -5456,23 +13535,21 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part108_tokens_2", "float(cdiv(D, tile.d_2)) * estimate.part107_tokens_2"),
                 (
                     "estimate.part109_tokens_2",
-                    "1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part46_tokens_2 - 1))",
+                    "1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part46_tokens_2 - 1)))",
                 ),
-                ("estimate.part110_tokens_2", "float(estimate.part67_tokens_2) * (2.0 / estimate.part109_tokens_2)"),
                 (
-                    "estimate.part111_tokens_2",
+                    "estimate.part110_tokens_2",
                     (
-                        "0.0 + estimate.part108_tokens_2 + float(cdiv(E, tile.e_2)) *"
-                        " (1.0 / estimate.part109_tokens_2) + estimate.part110_tokens_2 + estimate.part108_tokens_2 +"
-                        " estimate.part110_tokens_2 + estimate.part108_tokens_2 + 1.0 * estimate.part107_tokens_2"
+                        "0.0 + estimate.part108_tokens_2 + float(cdiv(E, tile.e_2)) * estimate.part109_tokens_2 +"
+                        " float(estimate.part67_tokens_2) * estimate.part109_tokens_2 + estimate.part108_tokens_2 +"
+                        " float(estimate.part67_tokens_2) * estimate.part109_tokens_2 + estimate.part108_tokens_2 +"
+                        " 1.0 * estimate.part107_tokens_2"
                     ),
                 ),
-                ("estimate.part112_tokens_2", "0.0 + log2(float(estimate.part20_tokens_2)) * 1.0"),
-                ("estimate.part113_tokens_2", "float(estimate.part52_tokens_2) * fitted.nest_dispatch / rate.clock"),
-                ("fitted.nest_step", "24.6"),
-                ("fitted.nest_staged", "21.1"),
+                ("estimate.part111_tokens_2", "0.0 + log2(float(estimate.part20_tokens_2)) * 1.0"),
+                ("estimate.part112_tokens_2", "float(estimate.part52_tokens_2) * fitted.nest_dispatch / rate.clock"),
                 ("launch.elements_row_2", "tile.t_2 * tile.h_2 * next_power_of_2(D) * next_power_of_2(E)"),
-                ("estimate.part0_row_2", "float(min(H * D * (B + 1) * N * E, (N + B + 1) * H * D * E) * 4)"),
+                ("estimate.part0_row_2", "float(min(H * D * N * E, N * H * D * E) * 4)"),
                 (
                     "estimate.part1_row_2",
                     (
@@ -5494,7 +13571,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part6_row_2", "float(min(H * N, N * H) * bytes_of(U))"),
-                ("estimate.part7_row_2", "tiles(B + 1, 1) * tiles(H, tile.h_2) * tiles(split.t_2, 1)"),
+                ("estimate.part7_row_2", "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
                 ("estimate.part8_row_2", "cdiv(cdiv(cdiv(N, max(B, 1)), tile.t_2), split.t_2)"),
                 ("estimate.part9_row_2", "1.0 * float(max(E, 1))"),
                 ("estimate.part10_row_2", "float(max(H, 1)) / float(cdiv(max(H, 1), tile.h_2))"),
@@ -5518,15 +13595,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part18_row_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.v, stride2.v, stride3.readout_3, stride2.readout_3, stride3.dchange,"
-                        " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                        " stride3.v, stride2.v, stride3.readout_5, stride2.readout_5, stride3.dchange_2,"
+                        " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                     ),
                 ),
                 (
                     "estimate.part19_row_2",
                     (
                         "max(0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                        " and stride1.readout_3 == 1 and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0"
+                        " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1 and E > 0"
                         " and E % 2 == 1 else estimate.part18_row_2 if estimate.part18_row_2 < 16 else 1, 1)"
                     ),
                 ),
@@ -5538,7 +13615,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(estimate.part19_row_2"
                         " if gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps) < 16"
-                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), gcd(16, 1), 4)"
+                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), 16, 4)"
                         " if stride4.ds_steps == 1 else 1, tile.t_2),"
                         " min(min(estimate.part19_row_2 if estimate.part20_row_2 < 16"
                         " else estimate.part20_row_2, 16, 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
@@ -5649,28 +13726,28 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part37_row_2",
                     (
-                        "max(min(min(estimate.part19_row_2 if gcd(16, stride2.readout_3, stride1.readout_3) < 16"
-                        " else gcd(16, stride2.readout_3, stride1.readout_3), 16, 4) if stride3.readout_3 == 1"
+                        "max(min(min(estimate.part19_row_2 if gcd(16, stride2.readout_5, stride1.readout_5) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5), 16, 4) if stride3.readout_5 == 1"
                         " else 1, tile.t_2), min(min(estimate.part19_row_2"
-                        " if gcd(16, stride3.readout_3, stride1.readout_3, H) < 16"
-                        " else gcd(16, stride3.readout_3, stride1.readout_3, H), 16, 4) if stride2.readout_3 == 1"
+                        " if gcd(16, stride3.readout_5, stride1.readout_5, H) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, H), 16, 4) if stride2.readout_5 == 1"
                         " else 1, tile.h_2), min(min(estimate.part19_row_2"
-                        " if gcd(16, stride3.readout_3, stride2.readout_3, E) < 16"
-                        " else gcd(16, stride3.readout_3, stride2.readout_3, E), 16, 4) if stride1.readout_3 == 1"
+                        " if gcd(16, stride3.readout_5, stride2.readout_5, E) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, E), 16, 4) if stride1.readout_5 == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
                 (
                     "estimate.part38_row_2",
                     (
-                        "max(min(min(estimate.part19_row_2 if gcd(16, stride2.dchange, stride1.dchange) < 16"
-                        " else gcd(16, stride2.dchange, stride1.dchange), 16, 4) if stride3.dchange == 1"
+                        "max(min(min(estimate.part19_row_2 if gcd(16, stride2.dchange_2, stride1.dchange_2) < 16"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2), 16, 4) if stride3.dchange_2 == 1"
                         " else 1, tile.t_2), min(min(estimate.part19_row_2"
-                        " if gcd(16, stride3.dchange, stride1.dchange, H) < 16"
-                        " else gcd(16, stride3.dchange, stride1.dchange, H), 16, 4) if stride2.dchange == 1"
+                        " if gcd(16, stride3.dchange_2, stride1.dchange_2, H) < 16"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, H), 16, 4) if stride2.dchange_2 == 1"
                         " else 1, tile.h_2), min(min(estimate.part19_row_2"
-                        " if gcd(16, stride3.dchange, stride2.dchange, E) < 16"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        " if gcd(16, stride3.dchange_2, stride2.dchange_2, E) < 16"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
                         " else 1, next_power_of_2(E)))"
                     ),
                 ),
@@ -5693,7 +13770,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(estimate.part19_row_2"
                         " if gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps) < 16"
-                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), gcd(16, 1), 4)"
+                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), 16, 4)"
                         " if stride4.s_steps == 1 else 1, tile.t_2),"
                         " min(min(estimate.part19_row_2 if estimate.part40_row_2 < 16"
                         " else estimate.part40_row_2, 16, 4) if stride3.s_steps == 1 else 1, tile.h_2),"
@@ -5783,17 +13860,17 @@ DESCRIPTION = runtime.Description(
                         " (estimate.part10_row_2 if float(max(E, 1)) >= float(stride2.v) else 1.0)"
                         " if stride1.v == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part16_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part12_row_2"
-                        " if stride3.readout_3 == 1 else 1.0), estimate.part10_row_2 *"
-                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.readout_3) else 1.0)"
-                        " if stride2.readout_3 == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part10_row_2 if float(max(E, 1)) >= float(stride2.readout_3) else 1.0)"
-                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16_row_2 *"
+                        " if stride3.readout_5 == 1 else 1.0), estimate.part10_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.readout_5) else 1.0)"
+                        " if stride2.readout_5 == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part10_row_2 if float(max(E, 1)) >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part12_row_2"
-                        " if stride3.dchange == 1 else 1.0), estimate.part10_row_2 *"
-                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.dchange) else 1.0)"
-                        " if stride2.dchange == 1 else 1.0), float(max(E, 1)) *"
-                        " (estimate.part10_row_2 if float(max(E, 1)) >= float(stride2.dchange) else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part15_row_2 * 4.0 *"
+                        " if stride3.dchange_2 == 1 else 1.0), estimate.part10_row_2 *"
+                        " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.dchange_2) else 1.0)"
+                        " if stride2.dchange_2 == 1 else 1.0), float(max(E, 1)) *"
+                        " (estimate.part10_row_2 if float(max(E, 1)) >= float(stride2.dchange_2) else 1.0)"
+                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part15_row_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part12_row_2 if stride3.g == 1"
                         " else 1.0), estimate.part10_row_2 *"
                         " (estimate.part12_row_2 if estimate.part10_row_2 >= float(stride3.g) else 1.0)"
@@ -5929,7 +14006,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part72_row_2",
                     (
                         "fitted.nest_prologue + (0.0 + float(estimate.part8_row_2) *"
-                        " (fitted.nest_issue * float(estimate.part30_row_2 * 3 + estimate.part35_row_2 *"
+                        " (fitted.nest_issue * float(estimate.part35_row_2 *"
                         " ((5 if want_dk else 0) + (6 if want_dk and normalise else 0) +"
                         " (1 if want_dk and E > 0 else 0) + 19 + (1 if normalise else 0) + (3 if want_dg else 0) +"
                         " (1 if want_dg and normalise else 0)) + estimate.part29_row_2 * estimate.part30_row_2 *"
@@ -6038,15 +14115,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part3_looped_2",
                     (
                         "gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                        " stride3.v, stride2.v, stride3.readout_3, stride2.readout_3, stride3.dchange,"
-                        " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                        " stride3.v, stride2.v, stride3.readout_5, stride2.readout_5, stride3.dchange_2,"
+                        " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                     ),
                 ),
                 (
                     "estimate.part4_looped_2",
                     (
                         "max(0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                        " and stride1.readout_3 == 1 and stride1.dchange == 1 and stride1.s_steps == 1 and E > 0"
+                        " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1 and E > 0"
                         " and E % 2 == 1 else estimate.part3_looped_2 if estimate.part3_looped_2 < 16 else 1, 1)"
                     ),
                 ),
@@ -6058,7 +14135,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(estimate.part4_looped_2"
                         " if gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps) < 16"
-                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), gcd(16, 1), 4)"
+                        " else gcd(16, stride3.ds_steps, stride2.ds_steps, stride1.ds_steps), 16, 4)"
                         " if stride4.ds_steps == 1 else 1, tile.t_2),"
                         " min(min(estimate.part4_looped_2 if estimate.part5_looped_2 < 16"
                         " else estimate.part5_looped_2, 16, 4) if stride3.ds_steps == 1 else 1, tile.h_2),"
@@ -6177,14 +14254,14 @@ DESCRIPTION = runtime.Description(
                     "estimate.part23_looped_2",
                     (
                         "max(min(min(estimate.part4_looped_2"
-                        " if gcd(16, stride2.readout_3, stride1.readout_3) < 16"
-                        " else gcd(16, stride2.readout_3, stride1.readout_3), 16, 4) if stride3.readout_3 == 1"
+                        " if gcd(16, stride2.readout_5, stride1.readout_5) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5), 16, 4) if stride3.readout_5 == 1"
                         " else 1, tile.t_2), min(min(estimate.part4_looped_2"
-                        " if gcd(16, stride3.readout_3, stride1.readout_3, H) < 16"
-                        " else gcd(16, stride3.readout_3, stride1.readout_3, H), 16, 4) if stride2.readout_3 == 1"
+                        " if gcd(16, stride3.readout_5, stride1.readout_5, H) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, H), 16, 4) if stride2.readout_5 == 1"
                         " else 1, tile.h_2), min(min(estimate.part4_looped_2"
-                        " if gcd(16, stride3.readout_3, stride2.readout_3, E) < 16"
-                        " else gcd(16, stride3.readout_3, stride2.readout_3, E), 16, 4) if stride1.readout_3 == 1"
+                        " if gcd(16, stride3.readout_5, stride2.readout_5, E) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, E), 16, 4) if stride1.readout_5 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
@@ -6198,14 +14275,15 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part25_looped_2",
                     (
-                        "max(min(min(estimate.part4_looped_2 if gcd(16, stride2.dchange, stride1.dchange) < 16"
-                        " else gcd(16, stride2.dchange, stride1.dchange), 16, 4) if stride3.dchange == 1"
+                        "max(min(min(estimate.part4_looped_2"
+                        " if gcd(16, stride2.dchange_2, stride1.dchange_2) < 16"
+                        " else gcd(16, stride2.dchange_2, stride1.dchange_2), 16, 4) if stride3.dchange_2 == 1"
                         " else 1, tile.t_2), min(min(estimate.part4_looped_2"
-                        " if gcd(16, stride3.dchange, stride1.dchange, H) < 16"
-                        " else gcd(16, stride3.dchange, stride1.dchange, H), 16, 4) if stride2.dchange == 1"
+                        " if gcd(16, stride3.dchange_2, stride1.dchange_2, H) < 16"
+                        " else gcd(16, stride3.dchange_2, stride1.dchange_2, H), 16, 4) if stride2.dchange_2 == 1"
                         " else 1, tile.h_2), min(min(estimate.part4_looped_2"
-                        " if gcd(16, stride3.dchange, stride2.dchange, E) < 16"
-                        " else gcd(16, stride3.dchange, stride2.dchange, E), 16, 4) if stride1.dchange == 1"
+                        " if gcd(16, stride3.dchange_2, stride2.dchange_2, E) < 16"
+                        " else gcd(16, stride3.dchange_2, stride2.dchange_2, E), 16, 4) if stride1.dchange_2 == 1"
                         " else 1, tile.e_2))"
                     ),
                 ),
@@ -6224,7 +14302,7 @@ DESCRIPTION = runtime.Description(
                     (
                         "max(min(min(estimate.part4_looped_2"
                         " if gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps) < 16"
-                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), gcd(16, 1), 4)"
+                        " else gcd(16, stride3.s_steps, stride2.s_steps, stride1.s_steps), 16, 4)"
                         " if stride4.s_steps == 1 else 1, tile.t_2),"
                         " min(min(estimate.part4_looped_2 if estimate.part27_looped_2 < 16"
                         " else estimate.part27_looped_2, 16, 4) if stride3.s_steps == 1 else 1, tile.h_2),"
@@ -6351,7 +14429,7 @@ DESCRIPTION = runtime.Description(
                         " estimate.part48_looped_2 * 4.0)), 1.0)), 32.0), 1.0)"
                     ),
                 ),
-                ("estimate.part51_looped_2", "tiles(B + 1, 1) * tiles(H, tile.h_2) * tiles(split.t_2, 1)"),
+                ("estimate.part51_looped_2", "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"),
                 (
                     "estimate.part52_looped_2",
                     "min(estimate.part50_looped_2 / float(cdiv(estimate.part51_looped_2, gpu.sms)), 1.0)",
@@ -6365,7 +14443,7 @@ DESCRIPTION = runtime.Description(
                         " max(float(estimate.part0_looped_2 * bytes_of(T)) * estimate.part52_looped_2, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part54_looped_2", "float(min(H * D * (B + 1) * N * E, (N + B + 1) * H * D * E) * 4)"),
+                ("estimate.part54_looped_2", "float(min(H * D * N * E, N * H * D * E) * 4)"),
                 (
                     "estimate.part55_looped_2",
                     (
@@ -6438,11 +14516,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "estimate.part48_looped_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_looped_2"
-                        " if stride3.readout_3 == 1 else 1.0), estimate.part39_looped_2 *"
-                        " (estimate.part41_looped_2 if estimate.part39_looped_2 >= float(stride3.readout_3) else 1.0)"
-                        " if stride2.readout_3 == 1 else 1.0), estimate.part46_looped_2 *"
-                        " (estimate.part39_looped_2 if estimate.part46_looped_2 >= float(stride2.readout_3) else 1.0)"
-                        " if stride1.readout_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        " if stride3.readout_5 == 1 else 1.0), estimate.part39_looped_2 *"
+                        " (estimate.part41_looped_2 if estimate.part39_looped_2 >= float(stride3.readout_5) else 1.0)"
+                        " if stride2.readout_5 == 1 else 1.0), estimate.part46_looped_2 *"
+                        " (estimate.part39_looped_2 if estimate.part46_looped_2 >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -6450,11 +14528,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "estimate.part48_looped_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part41_looped_2"
-                        " if stride3.dchange == 1 else 1.0), estimate.part39_looped_2 *"
-                        " (estimate.part41_looped_2 if estimate.part39_looped_2 >= float(stride3.dchange) else 1.0)"
-                        " if stride2.dchange == 1 else 1.0), estimate.part46_looped_2 *"
-                        " (estimate.part39_looped_2 if estimate.part46_looped_2 >= float(stride2.dchange) else 1.0)"
-                        " if stride1.dchange == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
+                        " if stride3.dchange_2 == 1 else 1.0), estimate.part39_looped_2 *"
+                        " (estimate.part41_looped_2 if estimate.part39_looped_2 >= float(stride3.dchange_2) else 1.0)"
+                        " if stride2.dchange_2 == 1 else 1.0), estimate.part46_looped_2 *"
+                        " (estimate.part39_looped_2 if estimate.part46_looped_2 >= float(stride2.dchange_2) else 1.0)"
+                        " if stride1.dchange_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0"
                     ),
                 ),
                 (
@@ -6714,7 +14792,7 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_issue * float(estimate.part18_looped_2 *"
                         " (estimate.part79_looped_2 + (5 if want_dg else 0)) + estimate.part20_looped_2 * 7) +"
                         " estimate.part85_looped_2 + 0.0 + estimate.part86_looped_2) + estimate.part71_looped_2 *"
-                        " (fitted.nest_issue * float(estimate.part12_looped_2 * 3 + estimate.part13_looped_2 *"
+                        " (fitted.nest_issue * float(estimate.part13_looped_2 *"
                         " ((5 if want_dk else 0) + estimate.part87_looped_2 + 13 + estimate.part88_looped_2 +"
                         " (3 if want_dg else 0) + (1 if normalise else 0) + (1 if want_dg and normalise else 0)) +"
                         " estimate.part11_looped_2 * estimate.part12_looped_2 *"
@@ -6780,11 +14858,36 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part114_looped_2", "0.0 + log2(float(estimate.part17_looped_2)) * 1.0"),
                 ("estimate.part115_looped_2", "float(estimate.part51_looped_2) * fitted.nest_dispatch / rate.clock"),
+                ("scan.plan", "2"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "H"),
             ),
             legal=(
+                (
+                    "config.variant_2 != 'tokens_row_flat' or (stride3.do == stride2.do * H or N == 1)"
+                    " and (stride3.q == stride2.q * H or N == 1) and (stride3.v == stride2.v * H or N == 1)"
+                    " and (stride3.g == stride2.g * H or N == 1) and (stride2.beta == stride1.beta * H or N == 1)"
+                    " and (stride3.k == stride2.k * H or N == 1)"
+                    " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                    " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                    " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                ),
+                "config.variant_2 != 'tokens_row_flat' or max(launch.elements_tokens_row_flat_2, 1) <= 65536",
+                "config.variant_2 != 'tokens_row_flat' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens_row_flat' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'tokens_flat' or (stride3.do == stride2.do * H or N == 1)"
+                    " and (stride3.q == stride2.q * H or N == 1) and (stride3.v == stride2.v * H or N == 1)"
+                    " and (stride3.g == stride2.g * H or N == 1) and (stride2.beta == stride1.beta * H or N == 1)"
+                    " and (stride3.k == stride2.k * H or N == 1)"
+                    " and (not want_dk or stride3.dk == stride2.dk * H or N == 1)"
+                    " and (not want_dg or stride3.dg == stride2.dg * H or N == 1)"
+                    " and (not want_dbeta or stride2.dbeta == stride1.dbeta * H or N == 1)"
+                ),
+                "config.variant_2 != 'tokens_flat' or max(launch.elements_tokens_flat_2, 1) <= 65536",
+                "config.variant_2 != 'tokens_flat' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'tokens_flat' or gpu.pdl or config.overlap_2 == 'none'",
                 "config.variant_2 != 'tokens_row' or max(launch.elements_tokens_row_2, 1) <= 65536",
                 "config.variant_2 != 'tokens_row' or config.warps_2 * gpu.warp_size <= 1024",
                 "config.variant_2 != 'tokens_row' or gpu.pdl or config.overlap_2 == 'none'",
@@ -6803,6 +14906,44 @@ DESCRIPTION = runtime.Description(
                 "gpu.pdl or config.overlap_1 == 'none'",
             ),
             sensible=(
+                "config.variant_2 != 'tokens_row_flat' or tile.t_h_2 <= next_power_of_2(N * H)",
+                (
+                    "config.variant_2 != 'tokens_row_flat'"
+                    " or min(64, next_power_of_2(N * H)) <= launch.elements_tokens_row_flat_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_row_flat' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_row_flat_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_row_flat'"
+                    " or launch.elements_tokens_row_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
+                ),
+                "config.variant_2 != 'tokens_row_flat' or tile.e_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.d_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.h_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or tile.t_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or config.stages_2 == 1",
+                "config.variant_2 != 'tokens_row_flat' or split.t_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.e_2 <= next_power_of_2(E)",
+                "config.variant_2 != 'tokens_flat' or tile.d_2 <= next_power_of_2(D)",
+                "config.variant_2 != 'tokens_flat' or tile.t_h_2 <= next_power_of_2(N * H)",
+                (
+                    "config.variant_2 != 'tokens_flat'"
+                    " or min(64, next_power_of_2(E) * next_power_of_2(D) * next_power_of_2(N * H)) <="
+                    " launch.elements_tokens_flat_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_flat' or config.warps_2 == 1"
+                    " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_flat_2"
+                ),
+                (
+                    "config.variant_2 != 'tokens_flat'"
+                    " or launch.elements_tokens_flat_2 <= 128 * config.warps_2 * gpu.warp_size"
+                ),
+                "config.variant_2 != 'tokens_flat' or tile.h_2 == 1",
+                "config.variant_2 != 'tokens_flat' or tile.t_2 == 1",
+                "config.variant_2 != 'tokens_flat' or split.t_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.h_2 <= next_power_of_2(H)",
                 "config.variant_2 != 'tokens_row' or tile.t_2 <= next_power_of_2(N)",
                 (
@@ -6818,8 +14959,9 @@ DESCRIPTION = runtime.Description(
                     " gpu.warp_size"
                 ),
                 "config.variant_2 != 'tokens_row' or tile.e_2 == 1",
-                "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens_row' or tile.d_2 == 1",
+                "config.variant_2 != 'tokens_row' or tile.t_h_2 == 1",
+                "config.variant_2 != 'tokens_row' or config.stages_2 == 1",
                 "config.variant_2 != 'tokens_row' or split.t_2 == 1",
                 "config.variant_2 != 'tokens' or tile.e_2 <= next_power_of_2(E)",
                 "config.variant_2 != 'tokens' or tile.d_2 <= next_power_of_2(D)",
@@ -6834,6 +14976,7 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_tokens_2"
                 ),
                 "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'tokens' or tile.t_h_2 == 1",
                 "config.variant_2 != 'tokens' or split.t_2 == 1",
                 "config.variant_2 != 'row' or tile.h_2 <= next_power_of_2(H)",
                 "config.variant_2 != 'row' or tile.t_2 <= next_power_of_2(N)",
@@ -6849,6 +14992,7 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'row' or launch.elements_row_2 <= 128 * config.warps_2 * gpu.warp_size",
                 "config.variant_2 != 'row' or tile.e_2 == 1",
                 "config.variant_2 != 'row' or tile.d_2 == 1",
+                "config.variant_2 != 'row' or tile.t_h_2 == 1",
                 "config.variant_2 != 'looped' or tile.e_2 <= next_power_of_2(E)",
                 "config.variant_2 != 'looped' or tile.d_2 <= next_power_of_2(D)",
                 "config.variant_2 != 'looped' or tile.h_2 <= next_power_of_2(H)",
@@ -6863,12 +15007,13 @@ DESCRIPTION = runtime.Description(
                     " or 2 * config.warps_2 * gpu.warp_size <= launch.elements_looped_2"
                 ),
                 "config.variant_2 != 'looped' or launch.elements_looped_2 <= 128 * config.warps_2 * gpu.warp_size",
+                "config.variant_2 != 'looped' or tile.t_h_2 == 1",
             ),
             scratch=(
-                runtime.Tensor("s_steps", "f32", ("N + B + 1", "H", "D", "E"), role="scratch"),
-                runtime.Tensor("readout_3", "f32", ("N", "H", "E"), role="scratch"),
-                runtime.Tensor("ds_steps", "f32", ("N + B + 1", "H", "D", "E"), role="scratch"),
-                runtime.Tensor("dchange", "f32", ("N", "H", "E"), role="scratch"),
+                runtime.Tensor("readout_5", "f32", ("N", "H", "E"), role="scratch"),
+                runtime.Tensor("s_steps", "f32", ("N", "H", "D", "E"), role="scratch"),
+                runtime.Tensor("ds_steps", "f32", ("N", "H", "D", "E"), role="scratch"),
+                runtime.Tensor("dchange_2", "f32", ("N", "H", "E"), role="scratch"),
                 runtime.Tensor("s_copies_1", "f32", ("2", "B", "H", "D", "E"), role="scratch"),
                 runtime.Tensor("ds_copies", "f32", ("2", "B", "H", "D", "E"), role="scratch"),
             ),
@@ -6879,7 +15024,7 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_1",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "first", "dq", "s_copies_1", "s_steps", "readout_3",
+                        "do", "q", "k", "v", "g", "beta", "cu", "first", "dq", "s_copies_1", "readout_5", "s_steps",
                     ),
                     scalars=("scale",),
                     values=(
@@ -6895,7 +15040,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "do", "dlast", "q", "k", "g", "beta", "cu", "dv", "dfirst", "ds_copies", "ds_steps", "dchange",
+                        "do", "dlast", "q", "k", "g", "beta", "cu", "dv", "dfirst", "ds_copies", "ds_steps",
+                        "dchange_2",
                     ),
                     scalars=("scale",),
                     values=(
@@ -6909,6 +15055,116 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
+                    "kimi_delta_attention_backward_dk_tokens_row_flat",
+                    programs=(
+                        "tiles(N * H, tile.t_h_2) if config.variant_2 == 'tokens_row_flat'"
+                        " and (want_dk or want_dg or want_dbeta) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "do", "q", "k", "v", "g", "beta", "cu", "dk", "dg", "dbeta", "ds_steps", "readout_5",
+                        "dchange_2", "s_steps",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "D",
+                        "E",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_h_2",
+                        "H",
+                        "next_power_of_2(D)",
+                        "divides(next_power_of_2(D), D)",
+                        "next_power_of_2(E)",
+                        (
+                            "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
+                            " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
+                            " and E > 0 and E % 2 == 1 else"
+                            " gcd(16, E, stride3.ds_steps, stride2.ds_steps, stride2.do, stride2.v, stride2.readout_5,"
+                            " stride2.dchange_2, stride3.s_steps, stride2.s_steps)"
+                            " if gcd(16, E, stride3.ds_steps, stride2.ds_steps, stride2.do, stride2.v,"
+                            " stride2.readout_5, stride2.dchange_2, stride3.s_steps, stride2.s_steps) < 16 else 1"
+                        ),
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E)) -"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
+                            " and divides(64, E) else 4) if next_power_of_2(E) >= 128 else next_power_of_2(E)) *"
+                            " (cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024 and divides(64, E) else 4)"
+                            " if next_power_of_2(E) >= 128 else next_power_of_2(E))"
+                        ),
+                        "config.overlap_2",
+                        "cdiv(next_power_of_2(E), 16)",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "normalise",
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dg",
+                        "want_dbeta",
+                        "dtype(U)",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_backward_dk_tokens_flat",
+                    programs=(
+                        "tiles(N * H, tile.t_h_2) if config.variant_2 == 'tokens_flat'"
+                        " and (want_dk or want_dg or want_dbeta) else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "do", "q", "k", "v", "g", "beta", "cu", "dk", "dg", "dbeta", "dchange_2", "readout_5",
+                        "ds_steps", "s_steps",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "D",
+                        "E",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_h_2",
+                        "H",
+                        "config.overlap_2",
+                        "tile.d_2",
+                        "config.stages_2",
+                        "tile.e_2",
+                        (
+                            "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
+                            " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
+                            " and E > 0 and E % 2 == 1 else"
+                            " gcd(16, E, stride3.ds_steps, stride2.ds_steps, stride2.do, stride2.v, stride2.readout_5,"
+                            " stride2.dchange_2, stride3.s_steps, stride2.s_steps)"
+                            " if gcd(16, E, stride3.ds_steps, stride2.ds_steps, stride2.do, stride2.v,"
+                            " stride2.readout_5, stride2.dchange_2, stride3.s_steps, stride2.s_steps) < 16 else 1"
+                        ),
+                        "divides(tile.e_2, E)",
+                        "normalise",
+                        "'' if config.cache_2 == 'default' else 'evict_first'",
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_2 == 'bypass' else ''",
+                        "want_dg",
+                        "want_dbeta",
+                        "dtype(U)",
+                    ),
+                ),
+                runtime.Launch(
                     "kimi_delta_attention_backward_dk_tokens_row",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(H, tile.h_2) if config.variant_2 == 'tokens_row'"
@@ -6917,8 +15173,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dk", "dg", "dbeta", "readout_3", "dchange", "ds_steps",
-                        "s_steps",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dk", "dg", "dbeta", "ds_steps", "readout_5",
+                        "dchange_2", "s_steps",
                     ),
                     scalars=("scale",),
                     values=(
@@ -6936,14 +15192,15 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(E)",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_3 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
+                            " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
                             " and E > 0 and E % 2 == 1 else"
                             " gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                            " stride3.v, stride2.v, stride3.readout_3, stride2.readout_3, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " stride3.v, stride2.v, stride3.readout_5, stride2.readout_5, stride3.dchange_2,"
+                            " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                             " if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
-                            " stride2.do, stride3.v, stride2.v, stride3.readout_3, stride2.readout_3, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_5, stride2.readout_5,"
+                            " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
@@ -6986,8 +15243,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dk", "dg", "dbeta", "dchange", "readout_3", "ds_steps",
-                        "s_steps",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dk", "dg", "dbeta", "dchange_2", "readout_5",
+                        "ds_steps", "s_steps",
                     ),
                     scalars=("scale",),
                     values=(
@@ -7006,14 +15263,15 @@ DESCRIPTION = runtime.Description(
                         "tile.e_2",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_3 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
+                            " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
                             " and E > 0 and E % 2 == 1 else"
                             " gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                            " stride3.v, stride2.v, stride3.readout_3, stride2.readout_3, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " stride3.v, stride2.v, stride3.readout_5, stride2.readout_5, stride3.dchange_2,"
+                            " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                             " if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
-                            " stride2.do, stride3.v, stride2.v, stride3.readout_3, stride2.readout_3, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_5, stride2.readout_5,"
+                            " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " < 16 else 1"
                         ),
                         "divides(tile.e_2, E)",
                         "'' if config.cache_2 == 'default' else 'evict_first'",
@@ -7029,19 +15287,19 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "kimi_delta_attention_backward_dk_row",
                     programs=(
-                        "tiles(B + 1, 1) * tiles(H, tile.h_2) * tiles(split.t_2, 1) if config.variant_2 == 'row'"
+                        "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1) if config.variant_2 == 'row'"
                         " and (want_dk or want_dg or want_dbeta) else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dk", "dg", "dbeta", "ds_steps", "readout_3", "dchange",
-                        "s_steps",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dk", "dg", "dbeta", "ds_steps", "readout_5",
+                        "dchange_2", "s_steps",
                     ),
                     scalars=("scale",),
                     values=(
                         "tiles(split.t_2, 1)",
-                        "tiles(H, tile.h_2)",
+                        "tiles(B + 1, 1)",
                         "H",
                         "D",
                         "E",
@@ -7055,14 +15313,15 @@ DESCRIPTION = runtime.Description(
                         "next_power_of_2(E)",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_3 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
+                            " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
                             " and E > 0 and E % 2 == 1 else"
                             " gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                            " stride3.v, stride2.v, stride3.readout_3, stride2.readout_3, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " stride3.v, stride2.v, stride3.readout_5, stride2.readout_5, stride3.dchange_2,"
+                            " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                             " if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
-                            " stride2.do, stride3.v, stride2.v, stride3.readout_3, stride2.readout_3, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_5, stride2.readout_5,"
+                            " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " < 16 else 1"
                         ),
                         (
                             "divides(cdiv(max(E, 1), cdiv(next_power_of_2(E), 8 if next_power_of_2(E) >= 1024"
@@ -7100,19 +15359,19 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "kimi_delta_attention_backward_dk_looped",
                     programs=(
-                        "tiles(B + 1, 1) * tiles(H, tile.h_2) * tiles(split.t_2, 1)"
+                        "tiles(H, tile.h_2) * tiles(B + 1, 1) * tiles(split.t_2, 1)"
                         " if config.variant_2 == 'looped' and (want_dk or want_dg or want_dbeta) else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
                     tensors=(
-                        "do", "q", "k", "v", "g", "beta", "cu", "dk", "dg", "dbeta", "ds_steps", "readout_3", "dchange",
-                        "s_steps",
+                        "do", "q", "k", "v", "g", "beta", "cu", "dk", "dg", "dbeta", "ds_steps", "readout_5",
+                        "dchange_2", "s_steps",
                     ),
                     scalars=("scale",),
                     values=(
                         "tiles(split.t_2, 1)",
-                        "tiles(H, tile.h_2)",
+                        "tiles(B + 1, 1)",
                         "H",
                         "D",
                         "E",
@@ -7134,14 +15393,15 @@ DESCRIPTION = runtime.Description(
                         "tile.e_2",
                         (
                             "0 if stride1.ds_steps == 1 and stride1.do == 1 and stride1.v == 1"
-                            " and stride1.readout_3 == 1 and stride1.dchange == 1 and stride1.s_steps == 1"
+                            " and stride1.readout_5 == 1 and stride1.dchange_2 == 1 and stride1.s_steps == 1"
                             " and E > 0 and E % 2 == 1 else"
                             " gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do, stride2.do,"
-                            " stride3.v, stride2.v, stride3.readout_3, stride2.readout_3, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " stride3.v, stride2.v, stride3.readout_5, stride2.readout_5, stride3.dchange_2,"
+                            " stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
                             " if gcd(16, E, stride4.ds_steps, stride3.ds_steps, stride2.ds_steps, stride3.do,"
-                            " stride2.do, stride3.v, stride2.v, stride3.readout_3, stride2.readout_3, stride3.dchange,"
-                            " stride2.dchange, stride4.s_steps, stride3.s_steps, stride2.s_steps) < 16 else 1"
+                            " stride2.do, stride3.v, stride2.v, stride3.readout_5, stride2.readout_5,"
+                            " stride3.dchange_2, stride2.dchange_2, stride4.s_steps, stride3.s_steps, stride2.s_steps)"
+                            " < 16 else 1"
                         ),
                         "divides(tile.e_2, E)",
                         "normalise",

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="kimi_delta_attention",
-    digest="b0a9229bd1d9",
+    digest="dceb8d71360b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -59,7 +59,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="chunked",
-            digest="cd246e7b6a59",
+            digest="3bea48c1b10f",
             applies="max(next_power_of_2(D), 16) <= 256",
             preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
             knobs=(
@@ -67,9 +67,6 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (16, 32, 64, 128, 256),
                     "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                    alternatives=(
-                        "max(fit(E, min(32, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                    ),
                 ),
                 runtime.Knob(
                     "tile.t",
@@ -81,14 +78,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Knob("warps", (2, 4, 8, 16), "8 if max(next_power_of_2(D), 16) * tile.e > 8192 else 4"),
-                runtime.Knob("stages", (1, 2, 3), "1"),
+                runtime.Knob("stages", (1, 2, 3, 4), "1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part1 if given.first else 0) + estimate.part0 + 4 *"
-                " estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + estimate.part5 + bytes_of(T) *"
-                " estimate.part3 + estimate.part5 + estimate.part1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
+                " estimate.part0 + 4 * estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + estimate.part5"
+                " + bytes_of(T) * estimate.part3 + estimate.part5 + estimate.part1) / rate.memory,"
                 " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 +"
                 " estimate.part6 + float(4 * estimate.part3 * tiles(E, tile.e)) *"
                 " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part8 +"
@@ -101,8 +98,9 @@ DESCRIPTION = runtime.Description(
                 " (min(estimate.part14, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
                 " (float(cdiv(estimate.part2, tile.t)) *"
-                " (600.0 / float(config.stages) + 750.0 + (200.0 + 150.0 * (2.0 + estimate.part13 + 7.0)) +"
-                " estimate.part17 + estimate.part15 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+                " ((600.0 / float(config.stages) + 750.0) * fitted.scan_chunks_latency +"
+                " (200.0 + 150.0 * (2.0 + estimate.part13 + 7.0)) * fitted.scan_inline_latency + estimate.part17 +"
+                " estimate.part15 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
             ),
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
@@ -139,10 +137,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part15",
                     (
                         "(float(tile.t * tile.e * 30 + estimate.part12 * tile.e + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16) * 3) +"
+                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue +"
                         " (float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part13) +"
-                        " float(tile.t * max(next_power_of_2(D), 16) * 90)) + 4.0 * max(estimate.part14 - 255.0, 0.0)"
-                        " * float(config.warps * gpu.warp_size)) / rate.lanes"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 90)) * fitted.scan_inline_issue + 4.0 *"
+                        " max(estimate.part14 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part16", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
@@ -156,6 +154,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_chunks_latency", "2.0"),
+                ("fitted.scan_inline_latency", "3.0"),
+                ("fitted.scan_chunks_issue", "1.2"),
+                ("fitted.scan_inline_issue", "2.0"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "H + E"),
@@ -198,6 +201,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "config.overlap",
                         "2 * config.warps * gpu.warp_size",
+                        "gpu.capability == 90 and tile.e >= 64",
                         "tile.e",
                         "divides(tile.e, E)",
                         "max(next_power_of_2(D), 16)",
@@ -245,7 +249,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="chunked_staged",
-            digest="40721f1c210d",
+            digest="f5cf645ccc0f",
             applies="max(next_power_of_2(D), 16) <= 256",
             preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
             knobs=(
@@ -253,9 +257,6 @@ DESCRIPTION = runtime.Description(
                     "tile.e",
                     (16, 32, 64, 128, 256),
                     "max(fit(E, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                    alternatives=(
-                        "max(fit(E, min(32, gpu.shared_bytes // (4 * max(next_power_of_2(D), 16) * bytes_of(T)))), 16)",
-                    ),
                 ),
                 runtime.Knob(
                     "tile.t",
@@ -269,7 +270,7 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("warps", (2, 4, 8, 16), "8 if max(next_power_of_2(D), 16) * tile.e > 8192 else 4"),
                 runtime.Knob(
                     "stages",
-                    (1, 2, 3),
+                    (1, 2, 3, 4),
                     (
                         "2 if 3 * tile.t * (max(next_power_of_2(D), 16) * 2 + tile.e + 128) * bytes_of(T) <="
                         " gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T) else 1"
@@ -279,31 +280,32 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + estimate.part0 + 4 * estimate.part2 + bytes_of(T) * estimate.part2"
-                " + estimate.part3 + bytes_of(T) * estimate.part2 + estimate.part8) / rate.memory,"
-                " (0.0 + estimate.part9 + estimate.part9 +"
-                " (estimate.part11 if abs(estimate.part11) >= 4.611686018427388e+18 else float(4 * estimate.part2)) *"
-                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part12 + float(estimate.part3) *"
-                " estimate.part13 + estimate.part12 + float(estimate.part8)) / rate.l2, estimate.part14 *"
-                " (estimate.part17 + estimate.part19) / rate.clock,"
-                " max(estimate.part14 / max(min(min(rate.registers /"
-                " (min(estimate.part16, 255.0) * float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)),"
-                " 32.0), 1.0), 1.0) * (1.0 * (200.0 + 150.0 * (2.0 + estimate.part15 + 7.0) + 600.0 + estimate.part19"
-                " + estimate.part17 * 1.0) + 600.0) / rate.clock) if B + 1 - 1 > 0 else 0.0) +"
-                " (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part20 if given.first else 0) + estimate.part0 +"
-                " estimate.part3 + estimate.part21 + estimate.part21 + estimate.part20 + estimate.part8) /"
-                " rate.memory, (0.0 + estimate.part22 + float(estimate.part20 if given.first else 0) * estimate.part23"
-                " + estimate.part22 + float(estimate.part3 * tiles(E, tile.e)) * estimate.part13 + estimate.part24 +"
-                " estimate.part24 + (estimate.part25 if abs(estimate.part25) >= 4.611686018427388e+18"
-                " else float(estimate.part20)) * estimate.part23 + float(estimate.part8 * tiles(E, tile.e))) /"
-                " rate.l2, float(estimate.part26 * cdiv(estimate.part1, tile.t)) * (estimate.part29 + estimate.part30)"
-                " / rate.clock, max(float(estimate.part26) /"
-                " max(min(min(rate.registers / (min(estimate.part28, 255.0) * float(config.warps * gpu.warp_size)),"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part0 + 4 * estimate.part2 +"
+                " bytes_of(T) * estimate.part2 + estimate.part3 + bytes_of(T) * estimate.part2 + estimate.part7) /"
+                " rate.memory, (0.0 + estimate.part8 + estimate.part8 +"
+                " (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(4 * estimate.part2)) *"
+                " max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) + estimate.part11 + float(estimate.part3) *"
+                " estimate.part12 + estimate.part11 + float(estimate.part7)) / rate.l2, estimate.part13 *"
+                " (estimate.part16 + estimate.part18) / rate.clock,"
+                " max(estimate.part13 / max(min(min(rate.registers /"
+                " (min(estimate.part15, 255.0) * float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0) * (1.0 * ((200.0 + 150.0 * (2.0 + estimate.part14 + 7.0) + 600.0) *"
+                " fitted.scan_factors_latency + estimate.part18 + estimate.part16 * 1.0) + 600.0) / rate.clock)"
+                " if B + 1 > 1 else 0.0) + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part19 if given.first else 0) +"
+                " estimate.part0 + estimate.part3 + estimate.part20 + estimate.part20 + estimate.part19 +"
+                " estimate.part7) / rate.memory, (0.0 + estimate.part21 + float(estimate.part19 if given.first else 0)"
+                " * estimate.part22 + estimate.part21 + float(estimate.part3 * tiles(E, tile.e)) * estimate.part12 +"
+                " estimate.part23 + estimate.part23 +"
+                " (estimate.part24 if abs(estimate.part24) >= 4.611686018427388e+18 else float(estimate.part19)) *"
+                " estimate.part22 + float(estimate.part7 * tiles(E, tile.e))) / rate.l2,"
+                " float(estimate.part25 * cdiv(estimate.part1, tile.t)) * (estimate.part28 + estimate.part29) /"
+                " rate.clock, max(float(estimate.part25) /"
+                " max(min(min(rate.registers / (min(estimate.part27, 255.0) * float(config.warps * gpu.warp_size)),"
                 " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
                 " * (float(cdiv(estimate.part1, tile.t)) *"
-                " (600.0 / float(config.stages) + 750.0 + estimate.part30 + estimate.part29 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+                " ((600.0 / float(config.stages) + 750.0) * fitted.scan_chunks_latency + estimate.part29 +"
+                " estimate.part28 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
             ),
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
@@ -311,78 +313,83 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part2", "min(B * H * D * estimate.part1, N * H * D)"),
                 ("estimate.part3", "bytes_of(U) * min(B * H * estimate.part1, N * H)"),
                 ("estimate.part4", "N // tile.t + (B + 1 - 1)"),
-                ("estimate.part5", "4 * estimate.part4 * H * tile.t"),
-                ("estimate.part6", "bytes_of(T) * estimate.part4 * H * tile.t * max(next_power_of_2(D), 16)"),
-                ("estimate.part7", "bytes_of(T) * estimate.part4 * H * tile.t * tile.t"),
+                ("estimate.part5", "bytes_of(T) * estimate.part4 * H * tile.t * max(next_power_of_2(D), 16)"),
+                ("estimate.part6", "bytes_of(T) * estimate.part4 * H * tile.t * tile.t"),
                 (
-                    "estimate.part8",
+                    "estimate.part7",
                     (
-                        "estimate.part5 + estimate.part5 + 4 * estimate.part4 * H * max(next_power_of_2(D), 16) +"
-                        " estimate.part6 + estimate.part6 + estimate.part6 + estimate.part7 + estimate.part7"
+                        "4 * estimate.part4 * H * max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 *"
+                        " tile.t), 64) + estimate.part5 + estimate.part5 + estimate.part5 + estimate.part6 +"
+                        " estimate.part6"
                     ),
                 ),
-                ("estimate.part9", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
-                ("estimate.part10", "float(B * H) * float(D)"),
-                ("estimate.part11", "4.0 * min(estimate.part10 * float(estimate.part1), float(N * H) * float(D))"),
+                ("estimate.part8", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
+                ("estimate.part9", "float(B * H) * float(D)"),
+                ("estimate.part10", "4.0 * min(estimate.part9 * float(estimate.part1), float(N * H) * float(D))"),
                 (
-                    "estimate.part12",
+                    "estimate.part11",
                     (
                         "float(bytes_of(T) * estimate.part2) *"
                         " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
                     ),
                 ),
-                ("estimate.part13", "max(32.0 / float(bytes_of(U)), 1.0)"),
-                ("estimate.part14", "float(cdiv(tiles(estimate.part4, 1) * tiles(H, 1), gpu.sms))"),
-                ("estimate.part15", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                ("estimate.part12", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                ("estimate.part13", "float(cdiv(tiles(estimate.part4, 1) * tiles(H, 1), gpu.sms))"),
+                ("estimate.part14", "2.0 * (log2(float(tile.t)) - 1.0)"),
                 (
-                    "estimate.part16",
+                    "estimate.part15",
                     (
                         "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0) /"
                         " float(4 * gpu.warp_size)"
                     ),
                 ),
                 (
-                    "estimate.part17",
+                    "estimate.part16",
                     (
-                        "(float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part15) +"
-                        " float(tile.t * max(next_power_of_2(D), 16) * 90) + 4.0 * max(estimate.part16 - 255.0, 0.0) *"
-                        " float(4 * gpu.warp_size)) / rate.lanes"
+                        "((float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part14) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 90)) * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part15 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part18", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                ("estimate.part17", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
                 (
-                    "estimate.part19",
+                    "estimate.part18",
                     (
-                        "(float(estimate.part18 * tile.t) *"
-                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part15 * float(tile.t)) +"
+                        "(float(estimate.part17 * tile.t) *"
+                        " (float(2 * max(next_power_of_2(D), 16)) + estimate.part14 * float(tile.t)) +"
                         " float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))) / rate.mma"
                     ),
                 ),
-                ("estimate.part20", "4 * min(B * H * E * D, B * H * D * E)"),
-                ("estimate.part21", "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)"),
-                ("estimate.part22", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
-                ("estimate.part23", "max(32.0 / float(4 * tile.e), 1.0)"),
-                ("estimate.part24", "float(estimate.part21) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
-                ("estimate.part25", "4.0 * min(float(B * H) * float(E) * float(D), estimate.part10 * float(E))"),
-                ("estimate.part26", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"),
-                ("estimate.part27", "3 * max(next_power_of_2(D), 16)"),
+                ("estimate.part19", "4 * min(B * H * E * D, B * H * D * E)"),
+                ("estimate.part20", "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)"),
+                ("estimate.part21", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
+                ("estimate.part22", "max(32.0 / float(4 * tile.e), 1.0)"),
+                ("estimate.part23", "float(estimate.part20) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
+                ("estimate.part24", "4.0 * min(float(B * H) * float(E) * float(D), estimate.part9 * float(E))"),
+                ("estimate.part25", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"),
+                ("estimate.part26", "3 * max(next_power_of_2(D), 16)"),
                 (
-                    "estimate.part28",
+                    "estimate.part27",
                     (
                         "32.0 + float(max(next_power_of_2(D), 16) * tile.e + 2 * tile.t * tile.e) /"
                         " float(config.warps * gpu.warp_size)"
                     ),
                 ),
                 (
-                    "estimate.part29",
+                    "estimate.part28",
                     (
-                        "(float(tile.t * tile.e * 30 + estimate.part27 * tile.e + 2 * tile.t *"
-                        " max(next_power_of_2(D), 16) * 3) + 4.0 * max(estimate.part28 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        "(float(tile.t * tile.e * 30 + estimate.part26 * tile.e + 2 * tile.t *"
+                        " max(next_power_of_2(D), 16) * 3) * fitted.scan_chunks_issue + 4.0 *"
+                        " max(estimate.part27 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part30", "float(estimate.part18 * tile.e * (estimate.part27 + 2 * tile.t)) / rate.mma"),
+                ("estimate.part29", "float(estimate.part17 * tile.e * (estimate.part26 + 2 * tile.t)) / rate.mma"),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_factors_latency", "2.0"),
+                ("fitted.scan_chunks_latency", "2.0"),
+                ("fitted.scan_factors_issue", "2.0"),
+                ("fitted.scan_chunks_issue", "1.2"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "H + E"),
@@ -405,12 +412,15 @@ DESCRIPTION = runtime.Description(
                 ),
             ),
             scratch=(
-                runtime.Tensor("chunk_sum", "f32", ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "1"), role="scratch"),
-                runtime.Tensor("chunk_sum_2", "f32", ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "1"), role="scratch"),
                 runtime.Tensor(
-                    "chunk_decay",
+                    "chunk_vectors",
                     "f32",
-                    ("N // tile.t + (B + 1 - 1)", "H", "max(next_power_of_2(D), 16)", "1"),
+                    (
+                        "N // tile.t + (B + 1 - 1)",
+                        "H",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64)",
+                        "1",
+                    ),
                     role="scratch",
                 ),
                 runtime.Tensor(
@@ -447,12 +457,12 @@ DESCRIPTION = runtime.Description(
             launches=(
                 runtime.Launch(
                     "kimi_delta_attention_chunked_staged_factors",
-                    programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 - 1 > 0 else 0",
+                    programs="tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 else 0",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "k", "g", "beta", "cu", "chunk_decay", "chunk_query", "chunk_query_2", "chunk_key",
-                        "chunk_sum", "chunk_sum_2", "chunk_scores", "chunk_inverse",
+                        "q", "k", "g", "beta", "cu", "chunk_vectors", "chunk_query", "chunk_query_2", "chunk_key",
+                        "chunk_scores", "chunk_inverse",
                     ),
                     scalars=(),
                     values=(
@@ -493,9 +503,13 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "tile.t",
                         "min(max(next_power_of_2(D), 16), 32)",
+                        "0",
                         "dtype(T)",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
                         "normalise",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
                     ),
                 ),
                 runtime.Launch(
@@ -505,8 +519,8 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
-                        "q", "k", "v", "g", "beta", "cu", "first", "o", "last", "chunk_inverse", "chunk_sum",
-                        "chunk_query", "chunk_scores", "chunk_query_2", "chunk_sum_2", "chunk_decay", "chunk_key",
+                        "q", "k", "v", "g", "beta", "cu", "first", "o", "last", "chunk_inverse", "chunk_vectors",
+                        "chunk_query", "chunk_scores", "chunk_query_2", "chunk_key",
                     ),
                     scalars=("scale",),
                     values=(
@@ -522,6 +536,7 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "config.overlap",
                         "2 * config.warps * gpu.warp_size",
+                        "gpu.capability == 90 and tile.e >= 64",
                         "tile.e",
                         "divides(tile.e, E)",
                         "max(next_power_of_2(D), 16)",
@@ -556,9 +571,13 @@ DESCRIPTION = runtime.Description(
                         "dtype(T)",
                         "given.first",
                         "config.stages",
-                        "normalise",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                        "0",
                         "gpu.reuses_registers",
+                        "normalise",
                     ),
                     options=(
                         ("debug", "True"),
@@ -568,8 +587,614 @@ DESCRIPTION = runtime.Description(
             ),
         ),
         runtime.Variant(
+            name="chunked_hopper",
+            digest="6e0d87401e07",
+            applies=(
+                "max(next_power_of_2(D), 16) <= 256 and gpu.capability == 90 and bytes_of(T) == 2 and D > 0"
+                " and E > 0 and max(cdiv(N, max(B, 1)), 0) > 0 and aligned.v and stride1.v == 1"
+                " and describable(256, stride3.v, bytes.v) and stride2.v * bytes.v % 16 == 0"
+                " and (span.v + 256 * stride3.v) * bytes.v < 17179869184"
+                " and (span.v * bytes.v >= 262144 or gpu.capability <= 90) and aligned.o and stride1.o == 1"
+                " and describable(256, stride3.o, bytes.o) and stride2.o * bytes.o % 16 == 0"
+                " and (span.o + 256 * stride3.o) * bytes.o < 17179869184"
+                " and (span.o * bytes.o >= 262144 or gpu.capability <= 90)"
+            ),
+            preferred="max(cdiv(N, max(B, 1)), 0) >= 8",
+            knobs=(
+                runtime.Knob(
+                    "tile.e",
+                    (64, 128),
+                    "64",
+                    alternatives=(
+                        "128 if E > 64 else 64",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.t",
+                    (16, 32, 64, 128),
+                    (
+                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64),"
+                        " (gpu.shared_bytes - max(next_power_of_2(D), 16) * tile.e * bytes_of(T)) //"
+                        " ((max(next_power_of_2(D), 16) * 2 + tile.e + 128) * bytes_of(T))), 16)"
+                    ),
+                ),
+                runtime.Knob(
+                    "stages",
+                    (1, 2, 3, 4),
+                    (
+                        "max(min((gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 * bytes_of(T)) //"
+                        " (tile.t * tile.e * bytes_of(T) + 4 *"
+                        " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4) * 4 +"
+                        " tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) *"
+                        " bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.t *"
+                        " bytes_of(T) + tile.t * tile.t * bytes_of(T)), 3), 1)"
+                    ),
+                ),
+                runtime.Knob("warps", (4, 8), "4"),
+                runtime.Knob("loads", ("pointers", "tma"), "'pointers'"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8, estimate.part14, estimate.part15 * (estimate.part20 + estimate.part23) /"
+                " rate.clock, max(estimate.part15 /"
+                " max(min(min(rate.registers / (min(estimate.part19, 255.0) * float(4 * gpu.warp_size)),"
+                " estimate.part24), 32.0), 1.0), 1.0) *"
+                " (1.0 * (estimate.part25 * fitted.scan_factors_latency + estimate.part23 + estimate.part20 * 1.0) +"
+                " 600.0) / rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part8, estimate.part14, estimate.part15 * (estimate.part27 + estimate.part23) /"
+                " rate.clock, max(estimate.part15 /"
+                " max(min(min(rate.registers / (min(estimate.part26, 255.0) * float(config.warps * gpu.warp_size)),"
+                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * (estimate.part25 * fitted.scan_fetched_factors_latency + estimate.part23 + estimate.part27 *"
+                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads == 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part28 if given.first else 0) +"
+                " estimate.part0 + estimate.part3 + estimate.part29 + estimate.part29 + estimate.part28 +"
+                " estimate.part7) / rate.memory, (0.0 + estimate.part30 + float(estimate.part28 if given.first else 0)"
+                " * estimate.part31 + estimate.part30 + float(estimate.part3 * tiles(E, tile.e)) * estimate.part13 +"
+                " estimate.part32 + estimate.part32 +"
+                " (estimate.part33 if abs(estimate.part33) >= 4.611686018427388e+18 else float(estimate.part28)) *"
+                " estimate.part31 + float(estimate.part7 * tiles(E, tile.e))) / rate.l2,"
+                " float(estimate.part34 * cdiv(estimate.part1, tile.t)) * (estimate.part36 + estimate.part37) /"
+                " rate.clock, max(float(estimate.part34) /"
+                " max(min(min(rate.registers / (min(estimate.part35, 255.0) * float(4 * gpu.warp_size)),"
+                " estimate.part24), 1.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part1, tile.t)) *"
+                " (750.0 * fitted.scan_hopper_latency + estimate.part37 + estimate.part36 * 1.0) + 600.0) /"
+                " rate.clock)) + (fitted.nest_launch + 600.0) / rate.clock"
+            ),
+            terms=(
+                ("estimate.part0", "4 * min(B, B + 1)"),
+                ("estimate.part1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2", "min(B * H * D * estimate.part1, N * H * D)"),
+                ("estimate.part3", "bytes_of(U) * min(B * H * estimate.part1, N * H)"),
+                ("estimate.part4", "N // tile.t + (B + 1 - 1)"),
+                ("estimate.part5", "bytes_of(T) * estimate.part4 * H * tile.t * max(next_power_of_2(D), 16)"),
+                ("estimate.part6", "bytes_of(T) * estimate.part4 * H * tile.t * tile.t"),
+                (
+                    "estimate.part7",
+                    (
+                        "4 * estimate.part4 * H * max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 *"
+                        " tile.t), 64) + estimate.part5 + estimate.part5 + estimate.part5 + estimate.part6 +"
+                        " estimate.part6"
+                    ),
+                ),
+                (
+                    "estimate.part8",
+                    (
+                        "fitted.scan_dram * float(estimate.part0 + estimate.part0 + 4 * estimate.part2 + bytes_of(T) *"
+                        " estimate.part2 + estimate.part3 + bytes_of(T) * estimate.part2 + estimate.part7) /"
+                        " rate.memory"
+                    ),
+                ),
+                ("estimate.part9", "float(estimate.part0 * tiles(H, 1)) * 8.0"),
+                ("estimate.part10", "float(B * H) * float(D)"),
+                ("estimate.part11", "4.0 * min(estimate.part10 * float(estimate.part1), float(N * H) * float(D))"),
+                (
+                    "estimate.part12",
+                    (
+                        "float(bytes_of(T) * estimate.part2) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)"
+                    ),
+                ),
+                ("estimate.part13", "max(32.0 / float(bytes_of(U)), 1.0)"),
+                (
+                    "estimate.part14",
+                    (
+                        "(0.0 + estimate.part9 + estimate.part9 +"
+                        " (estimate.part11 if abs(estimate.part11) >= 4.611686018427388e+18"
+                        " else float(4 * estimate.part2)) * max(32.0 / float(4 * max(next_power_of_2(D), 16)), 1.0) +"
+                        " estimate.part12 + float(estimate.part3) * estimate.part13 + estimate.part12 +"
+                        " float(estimate.part7)) / rate.l2"
+                    ),
+                ),
+                ("estimate.part15", "float(cdiv(tiles(estimate.part4, 1) * tiles(H, 1), gpu.sms))"),
+                ("estimate.part16", "2.0 * (log2(float(tile.t)) - 1.0)"),
+                (
+                    "estimate.part17",
+                    (
+                        "float(tile.t * tile.t) * (32.0 + 4.0 * estimate.part16) +"
+                        " float(tile.t * max(next_power_of_2(D), 16) * 90)"
+                    ),
+                ),
+                ("estimate.part18", "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(D), 16) * 0)"),
+                ("estimate.part19", "32.0 + estimate.part18 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part20",
+                    (
+                        "(estimate.part17 * fitted.scan_factors_issue + 4.0 * max(estimate.part19 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part21", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                ("estimate.part22", "2 * max(next_power_of_2(D), 16)"),
+                (
+                    "estimate.part23",
+                    (
+                        "(float(estimate.part21 * tile.t) * (float(estimate.part22) + estimate.part16 * float(tile.t))"
+                        " + float(28 * tile.t * tile.t * max(next_power_of_2(D), 16))) / rate.mma"
+                    ),
+                ),
+                ("estimate.part24", "rate.threads / float(4 * gpu.warp_size)"),
+                ("estimate.part25", "200.0 + 150.0 * (2.0 + estimate.part16 + 7.0) + 600.0"),
+                ("estimate.part26", "32.0 + estimate.part18 / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part27",
+                    (
+                        "(estimate.part17 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part26 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part28", "4 * min(B * H * E * D, B * H * D * E)"),
+                ("estimate.part29", "bytes_of(T) * min(B * H * E * estimate.part1, N * H * E)"),
+                ("estimate.part30", "float(estimate.part0 * tiles(H, 1) * tiles(E, tile.e)) * 8.0"),
+                ("estimate.part31", "max(32.0 / float(4 * tile.e), 1.0)"),
+                ("estimate.part32", "float(estimate.part29) * max(32.0 / float(bytes_of(T) * tile.e), 1.0)"),
+                ("estimate.part33", "4.0 * min(float(B * H) * float(E) * float(D), estimate.part10 * float(E))"),
+                ("estimate.part34", "cdiv(tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e), gpu.sms)"),
+                ("estimate.part35", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part36",
+                    (
+                        "(float(tile.t * tile.e * 8 + estimate.part22 * tile.e) * fitted.scan_hopper_issue + 4.0 *"
+                        " max(estimate.part35 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part37",
+                    "float(estimate.part21 * tile.e * (3 * max(next_power_of_2(D), 16) + 2 * tile.t)) / rate.mma",
+                ),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_factors_latency", "2.0"),
+                ("fitted.scan_fetched_factors_latency", "1.5"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_hopper_latency", "1.1"),
+                ("fitted.scan_factors_issue", "2.0"),
+                ("fitted.scan_fetched_factors_issue", "1.5"),
+                ("fitted.scan_hopper_issue", "0.8"),
+                ("invariance.batch", "N + B"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "H + E"),
+            ),
+            legal=(
+                (
+                    "config.stages * (tile.t * tile.e * bytes_of(T) + 4 *"
+                    " (max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4) * 4 + tile.t *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * max(next_power_of_2(D), 16) * bytes_of(T) +"
+                    " tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t * tile.t * bytes_of(T) + tile.t *"
+                    " tile.t * bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.e // 64 * tile.t * 64 * bytes_of(T)"
+                ),
+                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+                (
+                    "config.loads != 'tma' or gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                    " and max(next_power_of_2(D), 16) >= 64 and N > 0 and H > 0 and D > 0 and aligned.k"
+                    " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                    " and stride2.k * bytes.k % 16 == 0 and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.g and stride1.g == 1"
+                    " and describable(256, stride3.g, bytes.g) and stride2.g * bytes.g % 16 == 0"
+                    " and (span.g + 256 * stride3.g) * bytes.g < 17179869184"
+                    " and (span.g * bytes.g >= 262144 or gpu.capability <= 90)"
+                    " and 12288 * config.warps // max(tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 *"
+                    " config.warps * bytes_of(T) + tile.t * 8 * config.warps * 4, 1) >= 1"
+                ),
+            ),
+            sensible=(
+                "tile.e <= (128 if E > 64 else 64)",
+                "tile.t == 64 or tile.t <= 32",
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "chunk_vectors",
+                    "f32",
+                    (
+                        "N // tile.t + (B + 1 - 1)",
+                        "H",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64)",
+                        "1",
+                    ),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "chunk_query",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "chunk_query_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "chunk_key",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "max(next_power_of_2(D), 16)"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "chunk_scores",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                ),
+                runtime.Tensor(
+                    "chunk_inverse",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "H", "tile.t", "tile.t"),
+                    role="scratch",
+                ),
+                runtime.Tensor("is_redone", "i32", ("B", "H", "cdiv(E, 64)"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "kimi_delta_attention_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads != 'tma'"
+                        " else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "q", "k", "g", "beta", "cu", "chunk_vectors", "chunk_query", "chunk_query_2", "chunk_key",
+                        "chunk_scores", "chunk_inverse",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap",
+                        "tile.t",
+                        "min(max(next_power_of_2(D), 16), 32)",
+                        "0",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "normalise",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(H, 1) if B + 1 > 1 and config.loads == 'tma'"
+                        " else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "q", "k", "g", "beta", "cu", "chunk_vectors", "chunk_query", "chunk_query_2", "chunk_key",
+                        "chunk_scores", "chunk_inverse",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(H, 1)",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "min(8 * config.warps, 64) * 4 // config.warps",
+                        "config.warps",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(12288 * config.warps // max(tile.t * 8 * config.warps * bytes_of(T) + tile.t * 8 *"
+                            " config.warps * bytes_of(T) + tile.t * 8 * config.warps * 4, 1),"
+                            " max(next_power_of_2(D), 16) // (8 * config.warps))"
+                        ),
+                        "tile.t",
+                        "8 * config.warps",
+                        "8 * config.warps",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "8 * config.warps",
+                        "0",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "normalise",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "8 * config.warps"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "8 * config.warps"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "g",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.g", "16 // bytes.g", "stride3.g", "stride1.g"),
+                            block=("1", "1", "tile.t", "8 * config.warps"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_chunked_hopper_chunks",
+                    programs="tiles(B, 1) * tiles(H, 1) * tiles(E, tile.e)",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "v", "cu", "first", "o", "last", "is_redone", "chunk_vectors", "chunk_query", "chunk_query_2",
+                        "chunk_key", "chunk_scores", "chunk_inverse",
+                    ),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, tile.e)",
+                        "tiles(H, 1)",
+                        "tile.t",
+                        "H",
+                        "E",
+                        "D",
+                        "N",
+                        "dtype(T)",
+                        "config.stages",
+                        "tile.t",
+                        "tile.e",
+                        "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64)",
+                        "max(next_power_of_2(D), 16)",
+                        "tile.t",
+                        "tile.e // 64",
+                        "64",
+                        "config.overlap",
+                        "dtype(call.int)",
+                        "tile.t",
+                        "tile.e",
+                        "4",
+                        "max(next_power_of_2(D), 16)",
+                        "given.first",
+                        "max(next_power_of_2(D), 16, tile.t)",
+                        "0",
+                        "max(next_power_of_2(D), 16, tile.t) + tile.t",
+                        "max(next_power_of_2(D), 16, tile.t) + 2 * tile.t",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "v",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.v", "16 // bytes.v", "stride3.v", "stride1.v"),
+                            block=("1", "1", "tile.t", "tile.e"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_vectors",
+                            when="True",
+                            shape=(
+                                "(N // tile.t + (B + 1 - 1)) * H * 4",
+                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4",
+                            ),
+                            strides=(
+                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4",
+                                "1",
+                            ),
+                            block=(
+                                "4",
+                                "max(next_power_of_2(max(next_power_of_2(D), 16, tile.t) + 3 * tile.t), 64) // 4",
+                            ),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_query",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_query_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_key",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "max(next_power_of_2(D), 16)"),
+                            strides=("max(next_power_of_2(D), 16)", "1"),
+                            block=("tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_scores",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_inverse",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * H * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "o",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride3.o", "stride1.o"),
+                            block=("1", "1", "tile.t", "64"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "kimi_delta_attention_chunked_hopper_redo",
+                    programs="(tiles(B, 1) + 1) * tiles(H, 1) * tiles(E, 64)",
+                    checkers="tiles(B + 1, 8 * gpu.warp_size)",
+                    is_rare=True,
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "k", "v", "g", "beta", "cu", "first", "o", "last", "is_redone"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(E, 64)",
+                        "tiles(H, 1)",
+                        "E",
+                        "D",
+                        "tiles(B + 1, 8 * gpu.warp_size)",
+                        "B + 1",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        "8 * gpu.warp_size",
+                        "64",
+                        "divides(64, E)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "tile.t",
+                        "dtype(T)",
+                        "given.first",
+                        "normalise",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="loop",
-            digest="4417294ba26b",
+            digest="935df5f7dcb2",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -593,15 +1218,22 @@ DESCRIPTION = runtime.Description(
                         "fit(H, max(max(64 // next_power_of_2(D), 1) // tile.e, 1))",
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "fit(16, max(launch.elements // 1024, 1))"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    (
+                        "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
+                        " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
+                    ),
+                ),
                 runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part1 if given.first else 0) + estimate.part0 + 4 *"
-                " estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + estimate.part5 + bytes_of(T) *"
-                " estimate.part3 + estimate.part5 + estimate.part1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
+                " estimate.part0 + 4 * estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + estimate.part5"
+                " + bytes_of(T) * estimate.part3 + estimate.part5 + estimate.part1) / rate.memory,"
                 " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 +"
                 " estimate.part6 + float(4 * estimate.part3 * tiles(E, tile.e)) *"
                 " max(32.0 / float(4 * next_power_of_2(D)), 1.0) + estimate.part8 +"
@@ -613,8 +1245,8 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part11) / max(min(min(rate.registers /"
                 " (min(estimate.part12, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * (600.0 / float(config.stages) + 320.0 + 0.0 / rate.mma + estimate.part13 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+                " (float(estimate.part2) * ((600.0 / float(config.stages) + 320.0) * fitted.scan_loop_latency + 0.0 /"
+                " rate.mma + estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
             ),
             terms=(
                 ("launch.elements", "tile.h * next_power_of_2(D) * tile.e"),
@@ -649,11 +1281,14 @@ DESCRIPTION = runtime.Description(
                         "(float(21 * max(next_power_of_2(D) * tile.h, config.warps * gpu.warp_size) + 4 *"
                         " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 19 *"
                         " max(tile.h, config.warps * gpu.warp_size) + 4 *"
-                        " max(tile.h * tile.e, config.warps * gpu.warp_size)) + 4.0 *"
+                        " max(tile.h * tile.e, config.warps * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
                         " max(estimate.part12 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "H + E"),
@@ -737,9 +1372,9 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part1 if given.first else 0) + estimate.part0 + 4 *"
-                " estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + estimate.part5 + bytes_of(T) *"
-                " estimate.part3 + estimate.part5 + estimate.part1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
+                " estimate.part0 + 4 * estimate.part3 + bytes_of(T) * estimate.part3 + estimate.part4 + estimate.part5"
+                " + bytes_of(T) * estimate.part3 + estimate.part5 + estimate.part1) / rate.memory,"
                 " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * 8.0 + estimate.part6 +"
                 " float(4 * estimate.part3 * tiles(E, 1)) * 8.0 + estimate.part8 + float(estimate.part4 * tiles(E, 1))"
                 " * max(32.0 / float(bytes_of(U)), 1.0) + float(estimate.part5) * estimate.part7 + estimate.part8 +"
@@ -749,8 +1384,8 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part10) / max(min(min(rate.registers /"
                 " (min(estimate.part12, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * (600.0 * (2.0 + float(estimate.part11) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+                " (float(estimate.part2) * (600.0 * (2.0 + float(estimate.part11) / 4096.0) * fitted.scan_loop_latency"
+                " + 0.0 / rate.mma + estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
             ),
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
@@ -772,11 +1407,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part13",
                     (
-                        "(float(2 * estimate.part11) + 4.0 * max(estimate.part12 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part11) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part12 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "H + E"),

@@ -495,4 +495,4 @@ def latent_decode_backward_dq_looped(
     tl.store(dq_ptrs, dq_out, h_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode_backward_dq, DESCRIPTION, digest="427fc4ec109b")
+KERNEL = runtime.Kernel(latent_decode_backward_dq, DESCRIPTION, digest="1a4ae868c96e")

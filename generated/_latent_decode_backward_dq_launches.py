@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode_backward_dq",
-    digest="427fc4ec109b",
+    digest="1a4ae868c96e",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -40,21 +40,21 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="6e8c2f4de1d1",
-            applies="max(D, E) <= 1024 and D <= 512",
+            digest="36b595962efc",
+            applies="max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 else 'aligned'",
+                    "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'",
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                             " and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride3.do * bytes.do % 16 == 0) else 'given' if max(D, E) <= 1024 and D <= 512"
-                            " else 'aligned'"
+                            " and stride3.do * bytes.do % 16 == 0) else 'given' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                         ),
                     ),
                 ),
@@ -100,7 +100,19 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.h * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.h * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.h == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
+                            " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
+                            " else 8 if tile.h * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -130,29 +142,86 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.h == 16"
                         " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.h == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.h * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.h == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
+                            " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) > 8"
+                        " and float(min(tiles(B, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -175,21 +244,22 @@ DESCRIPTION = runtime.Description(
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part8 * estimate.part21 /"
                 " rate.clock, max((estimate.part24 - 1.0) * estimate.part3 + estimate.part24 * estimate.part7 *"
                 " estimate.part26, float(cdiv(estimate.part6, split.j)) * estimate.part26) / rate.clock,"
-                " estimate.part8 * estimate.part25 / rate.clock,"
-                " float(tiles(B, 1) * (stream.rows *"
-                " (estimate.part11 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part11)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part28)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part29 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part29, 1.0), 0.0) +"
-                " (0.0 + float(B * H * D * 2))) / rate.memory, estimate.part48, estimate.part52,"
-                " (estimate.part53 * (estimate.part54 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part27, estimate.part42))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part51 *"
-                " max(float(estimate.part28) / 4.0, fitted.nest_instruction_latency) + estimate.part47) +"
-                " max(estimate.part53 * estimate.part54 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part55) + fitted.nest_not_overlapped *"
-                " (estimate.part48 + estimate.part52 + estimate.part55) if split.j > 1 else 0.0)"
+                " estimate.part8 * estimate.part25 / rate.clock, estimate.part27"
+                " if stream.mean_seen + 64 < stream.most_seen or estimate.part24 <= 1.0"
+                " else max(estimate.part27, estimate.part27 *"
+                " ((estimate.part24 - 1.0) * estimate.part23 * float(gpu.sms) / float(estimate.part4)) +"
+                " estimate.part7 * estimate.part26 * fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part30)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part31 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part31, 1.0), 0.0) +"
+                " (0.0 + float(B * H * D * 2))) / rate.memory, estimate.part50, estimate.part54,"
+                " (estimate.part55 * (estimate.part56 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part28, estimate.part44))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part53 *"
+                " max(float(estimate.part30) / 4.0, fitted.nest_instruction_latency) + estimate.part49) +"
+                " max(estimate.part55 * estimate.part56 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part57) + fitted.nest_not_overlapped *"
+                " (estimate.part50 + estimate.part54 + estimate.part57) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_sum", "B * H * D if split.j > 1 else 0"),
@@ -311,6 +381,7 @@ DESCRIPTION = runtime.Description(
                         " and D == min(E, main_tile(E, 16)) else 0)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 (
                     "stream.first_row_sees",
                     (
@@ -450,9 +521,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.h * ((stream.width + tile.j + tile.j // 2) *"
                         " (estimate.part18 if estimate.part9 else 1) +"
-                        " (0 if estimate.part9 else stream.query_bytes * estimate.part18 // 4)) + tile.j *"
-                        " (2 * estimate.part16 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " (66 if estimate.part9 else 36))"
+                        " (0 if estimate.part9 else min(stream.query_bytes * estimate.part18 // 4, 96 * config.warps *"
+                        " gpu.warp_size // tile.h))) + tile.j * (2 * estimate.part16 + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part9 else 48))"
                     ),
                 ),
                 (
@@ -462,8 +533,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part21",
                     (
-                        "max(estimate.part19 - estimate.part20, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part19 - (estimate.part20 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 ("estimate.part22", "max((config.stages - 1) // 2, 1)"),
@@ -471,17 +542,18 @@ DESCRIPTION = runtime.Description(
                     "estimate.part23",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.h * stream.query_bytes + (estimate.part22 + (1 if estimate.part9 else 0)) * tile.j *"
-                        " stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part19, estimate.part20))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.h * stream.query_bytes + tile.j * (estimate.part22 + (1 if estimate.part9 else 0)) *"
+                        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part19, estimate.part20)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "max(float(estimate.part4) / estimate.part23, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else cdiv(float(estimate.part4), estimate.part23)"
+                        "max(float(estimate.part4) / (estimate.part23 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen"
+                        " else cdiv(float(estimate.part4), estimate.part23 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -497,137 +569,143 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part16 > 0 else estimate.part22) + estimate.part25) + 0.0"
                     ),
                 ),
-                ("estimate.part27", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part28", "fit(8, estimate.part27 * fit(D, config.merge) // 1024)"),
-                ("estimate.part29", "float(min(B * H * D * split.j, split.j * B * H * D) * 4)"),
-                ("estimate.part30", "tiles(B, 1) * tiles(H, 1) * tiles(D, fit(D, config.merge))"),
-                ("estimate.part31", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge)))"),
-                ("estimate.part32", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part33", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part34", "1.0 * estimate.part31 * estimate.part32 * estimate.part33"),
-                ("estimate.part35", "estimate.part34 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part36", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part37", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
-                ("estimate.part38", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, H)"),
-                ("estimate.part39", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
                 (
-                    "estimate.part40",
+                    "estimate.part27",
                     (
-                        "max(min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part27),"
-                        " min(min(1 if estimate.part37 < 16 else estimate.part37, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "float(tiles(B, 1) * (stream.rows *"
+                        " (estimate.part11 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part11)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part28", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part29", "fit(D, min(config.merge, 16384 // estimate.part28))"),
+                ("estimate.part30", "fit(8, estimate.part28 * estimate.part29 // 1024)"),
+                ("estimate.part31", "float(min(B * H * D * split.j, split.j * B * H * D) * 4)"),
+                ("estimate.part32", "tiles(B, 1) * tiles(H, 1) * tiles(D, estimate.part29)"),
+                ("estimate.part33", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part29))"),
+                ("estimate.part34", "float(max(H, 1)) / float(max(H, 1))"),
+                ("estimate.part35", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part36", "1.0 * estimate.part33 * estimate.part34 * estimate.part35"),
+                ("estimate.part37", "estimate.part36 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part38", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part39", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part40", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, H)"),
+                ("estimate.part41", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
+                (
+                    "estimate.part42",
+                    (
+                        "max(min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part28),"
                         " min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part29))"
                     ),
                 ),
-                (
-                    "estimate.part41",
-                    (
-                        "max(min(estimate.part40, estimate.part27 * fit(D, config.merge) //"
-                        " (estimate.part28 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part42", "cdiv(estimate.part28 * gpu.warp_size * estimate.part41, fit(D, config.merge))"),
                 (
                     "estimate.part43",
                     (
-                        "cdiv(fit(D, config.merge), min(estimate.part28 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge), estimate.part41))) * cdiv(1, min(1, estimate.part42)) *"
-                        " cdiv(1, min(1, estimate.part42))"
+                        "max(min(estimate.part42, estimate.part28 * estimate.part29 //"
+                        " (estimate.part30 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part44", "estimate.part43 * cdiv(estimate.part27, min(estimate.part27, estimate.part42))"),
+                ("estimate.part44", "cdiv(estimate.part30 * gpu.warp_size * estimate.part43, estimate.part29)"),
                 (
                     "estimate.part45",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part40 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part44) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part44, estimate.part43))) + 1.0"
+                        "cdiv(estimate.part29, min(estimate.part30 * gpu.warp_size,"
+                        " cdiv(estimate.part29, estimate.part43))) * cdiv(1, min(1, estimate.part44)) *"
+                        " cdiv(1, min(1, estimate.part44))"
                     ),
                 ),
-                (
-                    "estimate.part46",
-                    "min(min(estimate.part45, 255.0), rate.registers / float(estimate.part28 * gpu.warp_size))",
-                ),
+                ("estimate.part46", "estimate.part45 * cdiv(estimate.part28, min(estimate.part28, estimate.part44))"),
                 (
                     "estimate.part47",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part35 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part46) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part46, estimate.part45))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    "min(min(estimate.part47, 255.0), rate.registers / float(estimate.part30 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part37 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part33 *"
-                        " (float(max(split.j, 1)) if estimate.part33 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part32 *"
-                        " (estimate.part33 if estimate.part32 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part31 *"
-                        " (estimate.part32 if estimate.part31 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part34 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part33 if stride3.dq == 1"
-                        " else 1.0), estimate.part32 * (estimate.part33 if estimate.part32 >= float(stride3.dq)"
-                        " else 1.0) if stride2.dq == 1 else 1.0), estimate.part31 *"
-                        " (estimate.part32 if estimate.part31 >= float(stride2.dq) else 1.0) if stride1.dq == 1"
+                        " if stride4.partial_sum == 1 else 1.0), estimate.part35 *"
+                        " (float(max(split.j, 1)) if estimate.part35 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part34 *"
+                        " (estimate.part35 if estimate.part34 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part33 *"
+                        " (estimate.part34 if estimate.part33 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35 if stride3.dq == 1"
+                        " else 1.0), estimate.part34 * (estimate.part35 if estimate.part34 >= float(stride3.dq)"
+                        " else 1.0) if stride2.dq == 1 else 1.0), estimate.part33 *"
+                        " (estimate.part34 if estimate.part33 >= float(stride2.dq) else 1.0) if stride1.dq == 1"
                         " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part45 - estimate.part46) * float(estimate.part28 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part47 - estimate.part48) * float(estimate.part30 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part48", "float(cdiv(estimate.part30, gpu.sms)) * estimate.part47 / rate.clock"),
+                ("estimate.part50", "float(cdiv(estimate.part32, gpu.sms)) * estimate.part49 / rate.clock"),
                 (
-                    "estimate.part49",
+                    "estimate.part51",
                     (
                         "max(min(min(1 if gcd(16, stride2.dq, stride1.dq, B) < 16"
                         " else gcd(16, stride2.dq, stride1.dq, B), 16, 8) if stride3.dq == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.dq, stride1.dq, H) < 16"
                         " else gcd(16, stride3.dq, stride1.dq, H), 16, 8) if stride2.dq == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.dq, stride2.dq, D) < 16"
-                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 8) if stride1.dq == 1"
-                        " else 1, fit(D, config.merge)))"
+                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 8) if stride1.dq == 1 else 1, estimate.part29))"
                     ),
                 ),
+                ("estimate.part52", "min(estimate.part28, cdiv(gpu.warp_size * estimate.part43, estimate.part29))"),
                 (
-                    "estimate.part50",
-                    "min(estimate.part27, cdiv(gpu.warp_size * estimate.part41, fit(D, config.merge)))",
-                ),
-                (
-                    "estimate.part51",
+                    "estimate.part53",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part43 * 2 + estimate.part44 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part44, estimate.part40)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part49)) +"
-                        " (0.0 if min(estimate.part49, cdiv(fit(D, config.merge), estimate.part28 * gpu.warp_size)) =="
-                        " estimate.part41 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part43))) / 1.0) +"
-                        " (0.0 + float(estimate.part43) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part50)) +"
-                        " (fitted.nest_across_warps if min(estimate.part27, estimate.part42) > estimate.part50"
+                        " (fitted.nest_issue * float(estimate.part45 * 2 + estimate.part46 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part46, estimate.part42)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, cdiv(estimate.part29, estimate.part30 * gpu.warp_size)) =="
+                        " estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part45))) / 1.0) +"
+                        " (0.0 + float(estimate.part45) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+                        " (fitted.nest_across_warps if min(estimate.part28, estimate.part44) > estimate.part52"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part54",
                     (
-                        "float(cdiv(estimate.part30, gpu.sms) * estimate.part28 * gpu.warp_size) * estimate.part51 /"
+                        "float(cdiv(estimate.part32, gpu.sms) * estimate.part30 * gpu.warp_size) * estimate.part53 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     (
-                        "max(float(cdiv(estimate.part30, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part46, rate.threads) /"
-                        " float(estimate.part28 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part35), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part32, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part48, rate.threads) /"
+                        " float(estimate.part30 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part54", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part55", "float(estimate.part30) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part56", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part57", "float(estimate.part32) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -637,24 +715,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -683,7 +761,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "max(D, E) <= 1024 and D <= 512",
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)",
             ),
             sensible=(
                 "tile.h <= max(16, next_power_of_2(stream.rows))",
@@ -858,7 +936,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(B, 1)",
                         "config.group",
                         "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.h < 64"
+                            " and max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "2 * config.warps * gpu.warp_size",
                         "S",
                         "gpu.capability == 90 and tile.h >= 64",
@@ -889,19 +972,40 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "latent_decode_backward_dq_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(D, fit(D, config.merge)) if split.j > 1 and 0 < B"
-                        " and 0 < H and 0 < D else 0"
+                        "tiles(B, 1) * tiles(H, 1) * tiles(D,"
+                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and 0 < B and 0 < H and 0 < D else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(D, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dq", "partial_sum"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge))", "tiles(H, 1)", "H", "D", "B", "split.j", "dtype(call.int)",
-                        "1", "1", "fit(D, config.merge)", "divides(fit(D, config.merge), D)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "E", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(H, 1)",
+                        "H",
+                        "D",
+                        "B",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(D, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), D)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "E",
+                        "dtype(T)",
                     ),
                 ),
             ),
@@ -909,7 +1013,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="2aac5afc0725",
-            applies="not (max(D, E) <= 1024 and D <= 512)",
+            applies="not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512))",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -289,10 +289,10 @@ def latent_decode_forward_stream_merge(
         + e * partial_acc_stride_3
     )
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & b_mask & h_mask & e_mask)
-    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    row_max = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max, float("-inf")), 0, kl.max)
     partial_max_exp = tl.exp(partial_max - kl.finite_or_zero(row_max))
-    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
+    partial_max_times_partial_sum = partial_max_exp * partial_sum
+    total = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max_times_partial_sum, 0.0), 0, tl.sum)
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
@@ -358,14 +358,16 @@ def latent_decode_forward_hopper(
     lens_stride_0, table_stride_0, table_stride_1,
     o_stride_0, o_stride_1, o_stride_2,
     saved_lse_stride_0, saved_lse_stride_1, tile_counter_stride_0,
-    D, row_tiles, batch_count, group, H, W, P, dynamic, checkers, checks_end, points, points_2, b_count,
+    q_position_stride, D, o_position_stride, row_tiles, batch_count, group, H, W, P, dynamic, checkers, checks_end,
+    points, points_2, b_count,
     HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr, CONSUMERS: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, BLOCK_H: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr, BLOCK_J: tl.constexpr,
-    E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H_2: tl.constexpr, E: tl.constexpr,
-    EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
-    EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr, E_PIECES: tl.constexpr,
-    UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    HAS_SAVED_LSE: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, BLOCK_H: tl.constexpr, D_MAIN: tl.constexpr, TMA_QUERIES: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_J: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, TMA_RESULT: tl.constexpr,
+    BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_H_2: tl.constexpr, E: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
+    EVEN_D_REST: tl.constexpr, S: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
+    BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr, E_PIECES: tl.constexpr, SPECULATES: tl.constexpr,
+    UNDER: tl.constexpr, D_PIECES: tl.constexpr, EVEN_E: tl.constexpr, HAS_SAVED_LSE: tl.constexpr,
+    q_desc, q_rest_desc, o_desc,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o,
     saved_lse."""
@@ -380,7 +382,7 @@ def latent_decode_forward_hopper(
             hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_H, D_REST)
         )
         if D_REST else (hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_H, D_MAIN),),
-        False, 1
+        TMA_QUERIES, 1
     )
     k_ring = hopper.make_ring(
         (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN), hopper.allocate(T, STAGES, BLOCK_J, D_REST)) if D_REST
@@ -392,6 +394,7 @@ def latent_decode_forward_hopper(
         else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
         False, CONSUMERS
     )
+    staging = hopper.allocate(T, CONSUMERS, BLOCK_H, BLOCK_E) if TMA_RESULT else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
@@ -400,39 +403,42 @@ def latent_decode_forward_hopper(
                 (
                     work_queue, q_ring, k_ring, v_ring, q_ptr, cache_ptr, lens_ptr, table_ptr, tile_counter_ptr,
                     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0,
-                    table_stride_0, table_stride_1, D, row_tiles, batch_count, group, H, W, P, dynamic, INT, BLOCK_H_2,
-                    E, BLOCK_J, CONSUMERS, BLOCK_H, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, S, E_MAIN,
-                    EVEN_E_MAIN, E_REST, EVEN_E_REST
+                    table_stride_0, table_stride_1, q_position_stride, D, row_tiles, batch_count, group, H, W, P,
+                    dynamic, INT, BLOCK_H_2, E, BLOCK_J, CONSUMERS, TMA_QUERIES, D_REST, BLOCK_H, D_MAIN, HEAD_MULTIPLE,
+                    EVEN_D_MAIN, EVEN_D_REST, S, E_MAIN, EVEN_E_MAIN, E_REST, EVEN_E_REST, q_desc, q_rest_desc
                 )
             ),
             (
                 latent_decode_forward_hopper_consumer,
                 (
-                    0, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, scale,
+                    0, work_queue, q_ring, k_ring, v_ring, staging, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, scale,
                     lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-                    saved_lse_stride_0, saved_lse_stride_1, checkers, checks_end, points, W, points_2, b_count, P, INT,
-                    BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, E, BLOCK_H, E_REST, T, E_PIECES, UNDER,
-                    D_PIECES, BLOCK_E, EVEN_E, HAS_SAVED_LSE
+                    saved_lse_stride_0, saved_lse_stride_1, o_position_stride, checkers, checks_end, points, W,
+                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, TMA_QUERIES, E,
+                    BLOCK_H, E_REST, T, E_PIECES, SPECULATES, UNDER, D_PIECES, TMA_RESULT, BLOCK_E, EVEN_E,
+                    HAS_SAVED_LSE, o_desc
                 )
             ),
             (
                 latent_decode_forward_hopper_consumer,
                 (
-                    1, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, scale,
+                    1, work_queue, q_ring, k_ring, v_ring, staging, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, scale,
                     lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-                    saved_lse_stride_0, saved_lse_stride_1, checkers, checks_end, points, W, points_2, b_count, P, INT,
-                    BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, E, BLOCK_H, E_REST, T, E_PIECES, UNDER,
-                    D_PIECES, BLOCK_E, EVEN_E, HAS_SAVED_LSE
+                    saved_lse_stride_0, saved_lse_stride_1, o_position_stride, checkers, checks_end, points, W,
+                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, TMA_QUERIES, E,
+                    BLOCK_H, E_REST, T, E_PIECES, SPECULATES, UNDER, D_PIECES, TMA_RESULT, BLOCK_E, EVEN_E,
+                    HAS_SAVED_LSE, o_desc
                 )
             ),
             (
                 latent_decode_forward_hopper_consumer,
                 (
-                    2, work_queue, q_ring, k_ring, v_ring, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, scale,
+                    2, work_queue, q_ring, k_ring, v_ring, staging, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, scale,
                     lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-                    saved_lse_stride_0, saved_lse_stride_1, checkers, checks_end, points, W, points_2, b_count, P, INT,
-                    BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, E, BLOCK_H, E_REST, T, E_PIECES, UNDER,
-                    D_PIECES, BLOCK_E, EVEN_E, HAS_SAVED_LSE
+                    saved_lse_stride_0, saved_lse_stride_1, o_position_stride, checkers, checks_end, points, W,
+                    points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, TMA_QUERIES, E,
+                    BLOCK_H, E_REST, T, E_PIECES, SPECULATES, UNDER, D_PIECES, TMA_RESULT, BLOCK_E, EVEN_E,
+                    HAS_SAVED_LSE, o_desc
                 )
             ),
         ][: 1 + CONSUMERS],
@@ -447,11 +453,12 @@ def latent_decode_forward_hopper_producer(
     q_ptr, cache_ptr, lens_ptr, table_ptr, tile_counter_ptr,
     q_stride_0, q_stride_1, q_stride_2, cache_stride_0, cache_stride_1, cache_stride_2, lens_stride_0, table_stride_0,
     table_stride_1,
-    D, row_tiles, batch_count, group, H, W, P, dynamic,
+    q_position_stride, D, row_tiles, batch_count, group, H, W, P, dynamic,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, E: tl.constexpr, BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr,
-    BLOCK_H_2: tl.constexpr, D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
-    D_REST: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr, E_MAIN: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
-    E_REST: tl.constexpr, EVEN_E_REST: tl.constexpr,
+    TMA_QUERIES: tl.constexpr, D_REST: tl.constexpr, BLOCK_H_2: tl.constexpr, D_MAIN: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, S: tl.constexpr,
+    E_MAIN: tl.constexpr, EVEN_E_MAIN: tl.constexpr, E_REST: tl.constexpr, EVEN_E_REST: tl.constexpr,
+    q_desc, q_rest_desc,
 ):
     """Finds each tile's keys, and keeps the rings full."""
     tiles_done = 0
@@ -474,23 +481,41 @@ def latent_decode_forward_hopper_producer(
         steps = tl.maximum(steps, 1)
         hopper.post(work_queue, tiles_done, (steps, j_lo, j_hi, row_start, row_count, b, lens))
         for CONSUMER in tl.static_range(CONSUMERS):
-            query = CONSUMERS * tiles_done + CONSUMER
-            hopper.wait_free(q_ring, query)
-            row_start_plus_consumer = row_start + CONSUMER * BLOCK_H_2
-            h = row_start_plus_consumer + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_MAIN), INT)
-            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
-            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-            h_mask = h < row_count
-            d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
-            hopper.gather(hopper.slot(q_ring, query), q_ptrs, h_mask & d_mask)
-            if D_REST:
-                h = row_start_plus_consumer + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_REST), INT)
-                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
-                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
+            if TMA_QUERIES:
+                query = CONSUMERS * tiles_done + CONSUMER
+                row_start_plus_consumer = row_start + CONSUMER * BLOCK_H_2
+                q_offset = b * q_stride_0 + row_start_plus_consumer * q_stride_1
+                q_at = hopper.clipped_positions(
+                    q_desc, q_offset, q_position_stride, row_start_plus_consumer, row_count, 0
+                )
+                hopper.tma_load(
+                    q_ring, query, (q_desc, q_rest_desc) if D_REST else (q_desc,),
+                    (
+                        q_at,
+                        hopper.clipped_positions(
+                            q_rest_desc, q_offset, q_position_stride, row_start_plus_consumer, row_count, D_MAIN
+                        )
+                    )
+                    if D_REST else (q_at,)
+                )
+            else:
+                query = CONSUMERS * tiles_done + CONSUMER
+                hopper.wait_free(q_ring, query)
+                row_start_plus_consumer = row_start + CONSUMER * BLOCK_H_2
+                h = row_start_plus_consumer + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_MAIN), INT)
+                d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                 h_mask = h < row_count
-                d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
-                hopper.gather(hopper.slot(q_ring, query, 1), q_ptrs, h_mask & d_mask_2)
-            hopper.commit(q_ring, query, False)
+                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+                hopper.gather(hopper.slot(q_ring, query), q_ptrs, h_mask & d_mask)
+                if D_REST:
+                    h = row_start_plus_consumer + hopper.lanes(BLOCK_H_2, 0, hopper.copy_layout(D_REST), INT)
+                    d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
+                    h_mask = h < row_count
+                    d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                    hopper.gather(hopper.slot(q_ring, query, 1), q_ptrs, h_mask & d_mask_2)
+                hopper.commit(q_ring, query, False)
         for step in range(steps):
             start = tl.maximum(j_lo + step * BLOCK_J, 0)
             hopper.wait_free(k_ring, steps_done)
@@ -556,16 +581,18 @@ def latent_decode_forward_hopper_producer(
 
 @gluon.jit
 def latent_decode_forward_hopper_consumer(
-    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, v_ring,
+    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, v_ring, staging,
     lens_ptr, table_ptr, o_ptr, saved_lse_ptr,
     scale,
     lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, saved_lse_stride_0,
     saved_lse_stride_1,
-    checkers, checks_end, points, W, points_2, b_count, P,
+    o_position_stride, checkers, checks_end, points, W, points_2, b_count, P,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr,
-    PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr, E: tl.constexpr, BLOCK_H: tl.constexpr, E_REST: tl.constexpr,
-    T: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, BLOCK_E: tl.constexpr,
-    EVEN_E: tl.constexpr, HAS_SAVED_LSE: tl.constexpr,
+    PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr, TMA_QUERIES: tl.constexpr, E: tl.constexpr, BLOCK_H: tl.constexpr,
+    E_REST: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr, SPECULATES: tl.constexpr, UNDER: tl.constexpr,
+    D_PIECES: tl.constexpr, TMA_RESULT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_SAVED_LSE: tl.constexpr,
+    o_desc,
 ):
     """Takes its share of each tile's rows through their keys."""
     if CONSUMER == 0:
@@ -610,7 +637,7 @@ def latent_decode_forward_hopper_consumer(
         hopper.give_turn(0)
     posted = hopper.read(work_queue, tiles_done, 7)
     query_2 = CONSUMERS * tiles_done + CONSUMER
-    hopper.wait_full(q_ring, query_2, False, posted[0] > 0)
+    hopper.wait_full(q_ring, query_2, TMA_QUERIES, posted[0] > 0)
     hopper.wait_full(k_ring, steps_done, False, posted[0] > 0)
     q_2 = hopper.tiles(q_ring, query_2)
     k_2 = hopper.tiles(k_ring, steps_done)
@@ -637,26 +664,27 @@ def latent_decode_forward_hopper_consumer(
             lens_minimum = tl.minimum(tl.maximum(tl.minimum(lens, -2147483647) if 0 >= E else lens, 0), j_hi)
             mask = j < lens_minimum
             score_2 = tl.where(mask, score_2, float("-inf"))
-        row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
-        row_sum = row_sum * rescale + tl.sum(p_2, 1)
-        p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
+        top = hopper.partial_max(score_2)
+        row_max = hopper.row_maximum(top, SCORE_LAYOUT)
+        p_3 = kl.softmax_weights(score_2, row_max, rate)
+        row_sum = hopper.partial_sum(p_3)
+        p_operand = hopper.as_operand(p_3, T, ACC_LAYOUT)
         query = CONSUMERS * tiles_done + CONSUMER
         q = hopper.tiles(q_ring, query)
         lens_minimum = tl.minimum(tl.maximum(tl.minimum(lens, -2147483647) if 0 >= E else lens, 0), j_hi)
         for step in range(1, steps):
+            hopper.wait_full(k_ring, steps_done + 1, False)
             if PINGPONG:
                 hopper.take_turn(CONSUMER)
-            hopper.wait_full(k_ring, steps_done + 1, False)
             k = hopper.tiles(k_ring, steps_done + 1)
             next_qk = hopper.queries_by_keys(q, k)
             hopper.wait_full(v_ring, steps_done, False)
-            acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
-            if E_REST:
-                acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
             pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
             if E_REST:
-                pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
+                pv_rest = hopper.wgmma(
+                    hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16)), hopper.slot(v_ring, steps_done, 1),
+                    acc_rest
+                )
             else:
                 pv_rest = None
             if PINGPONG:
@@ -674,59 +702,128 @@ def latent_decode_forward_hopper_consumer(
                 j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                 mask = j < lens_minimum
                 score = tl.where(mask, score, float("-inf"))
-            row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
-            row_sum = row_sum * rescale + tl.sum(p, 1)
-            if UNDER:
-                hopper.scheduling_barrier(steps_done)
-            acc = hopper.wait(0, pv, p_operand)
-            if E_REST:
-                acc_rest = hopper.wait(0, pv_rest)
-            hopper.release(v_ring, steps_done)
-            p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
+            if SPECULATES:
+                if not UNDER:
+                    acc = hopper.wait(0, pv, p_operand)
+                    if E_REST:
+                        acc_rest = hopper.wait(0, pv_rest)
+                    hopper.release(v_ring, steps_done)
+                p_left = hopper.half_of_weights(score, row_max, rate, 0)
+                if UNDER:
+                    hopper.compute_here(p_left, tl.program_id(0))
+                    acc = hopper.wait(0, pv, p_operand)
+                    if E_REST:
+                        acc_rest = hopper.wait(0, pv_rest)
+                    hopper.release(v_ring, steps_done)
+                p_left_side_by_side = hopper.side_by_side(p_left, hopper.half_of_weights(score, row_max, rate, 1))
+                p_2 = gl.convert_layout(p_left_side_by_side, SCORE_LAYOUT)
+                step_sum = hopper.partial_sum(p_2)
+                p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
+                excess = hopper.excess_of_weights(step_sum, row_max)
+                has_excess = hopper.any_excess(excess)
+                if has_excess:
+                    score_partial_max = hopper.partial_max(score)
+                    raised = hopper.raised_shift(row_max, score_partial_max, excess)
+                    factors = kl.softmax_rescale(row_max, raised, rate)
+                    row_sum = hopper.scaled_rows(row_sum, factors)
+                    row_max = raised
+                    acc = hopper.scaled_rows(acc, factors)
+                    if E_REST:
+                        acc_rest = hopper.scaled_rows(acc_rest, factors)
+                    p = kl.softmax_weights(score, row_max, rate)
+                    step_sum = hopper.partial_sum(p)
+                    p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
+                row_sum += step_sum
+            else:
+                score_partial_max = hopper.partial_max(score)
+                top = kl.maximum(top, score_partial_max)
+                excess = hopper.excess_of_scores(top, row_max, rate)
+                has_excess = hopper.any_excess(excess)
+                rescale = gl.full((BLOCK_H,), 1.0, tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+                if has_excess:
+                    raised = hopper.raised_shift(row_max, top, excess)
+                    factors = kl.softmax_rescale(row_max, raised, rate)
+                    row_sum = hopper.scaled_rows(row_sum, factors)
+                    row_max = raised
+                    rescale = factors
+                p = kl.softmax_weights(score, row_max, rate)
+                row_sum += hopper.partial_sum(p)
+                if UNDER:
+                    hopper.scheduling_barrier(steps_done)
+                acc = hopper.wait(0, pv, p_operand)
+                if E_REST:
+                    acc_rest = hopper.wait(0, pv_rest)
+                hopper.release(v_ring, steps_done)
+                p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
+                if has_excess:
+                    acc = hopper.scaled_rows(acc, rescale)
+                    if E_REST:
+                        acc_rest = hopper.scaled_rows(acc_rest, rescale)
             steps_done += 1
         hopper.release(q_ring, query)
-        hopper.wait_full(v_ring, steps_done, False)
-        acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
-        if E_REST:
-            acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
-        pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-        p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
-        pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest) if E_REST else None
         tiles_done += 1
         posted = hopper.read(work_queue, tiles_done, 7)
+        if PINGPONG:
+            hopper.take_turn(CONSUMER)
+        hopper.wait_full(v_ring, steps_done, False)
+        pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+        if E_REST:
+            pv_rest = hopper.wgmma(
+                hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16)), hopper.slot(v_ring, steps_done, 1),
+                acc_rest
+            )
+        else:
+            pv_rest = None
         query = CONSUMERS * tiles_done + CONSUMER
-        hopper.wait_full(q_ring, query, False, posted[0] > 0)
+        hopper.wait_full(q_ring, query, TMA_QUERIES, posted[0] > 0)
         hopper.wait_full(k_ring, steps_done + 1, False, posted[0] > 0)
         q = hopper.tiles(q_ring, query)
         k = hopper.tiles(k_ring, steps_done + 1)
         next_qk = hopper.queries_by_keys(q, k)
+        if PINGPONG:
+            hopper.give_turn((CONSUMER + 1) % CONSUMERS)
         acc = hopper.wait(D_PIECES, pv, p_operand)
         if E_REST:
             acc_rest = hopper.wait(D_PIECES, pv_rest)
         hopper.release(v_ring, steps_done)
         steps_done += 1
         acc = (hopper.side_by_side(acc, acc_rest) if E_REST else acc)
-        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
-
-        # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
-        row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
-        o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column)).to(T)
-        STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
-        o = gl.convert_layout(o, STORE_LAYOUT)
-        first_row = row_start + CONSUMER * BLOCK_H
-        h = first_row + hopper.lanes(BLOCK_H, 0, STORE_LAYOUT, INT)
-        e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
-        h_mask = h < row_count
-        e_mask = (e < E) | EVEN_E
-        tl.store(o_ptr + (b * o_stride_0 + h * o_stride_1 + e * o_stride_2), o, h_mask & e_mask)
+        row_sum = tl.sum(row_sum, 1)
+        if TMA_RESULT:
+            # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
+            first_row = row_start + CONSUMER * BLOCK_H
+            o_offset = b * o_stride_0 + first_row * o_stride_1
+            o_at = hopper.clipped_positions(o_desc, o_offset, o_position_stride, first_row, row_count, 0)
+            o = hopper.normalised(acc, row_sum).to(T)
+            hopper.tma_store(o_desc, o_at, o, staging.index(CONSUMER))
+        else:
+            # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
+            o = hopper.normalised(acc, row_sum).to(T)
+            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+            o = gl.convert_layout(o, STORE_LAYOUT)
+            first_row = row_start + CONSUMER * BLOCK_H
+            h = first_row + hopper.lanes(BLOCK_H, 0, STORE_LAYOUT, INT)
+            e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
+            h_mask = h < row_count
+            e_mask = (e < E) | EVEN_E
+            tl.store(o_ptr + (b * o_stride_0 + h * o_stride_1 + e * o_stride_2), o, h_mask & e_mask)
         if HAS_SAVED_LSE:
+            RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+
             # saved_lse[b, h] = logsumexp(j < lens[b]: s)
-            max_score = hopper.as_rows(row_max, RESULT_LAYOUT)[:, None] * kl.size_of_scale(scale)
-            saved_lse = kl.finite_or_zero(max_score) + tl.log(row_sum_column)
+            row_max_as_rows = hopper.as_rows(row_max, RESULT_LAYOUT)
+            row_max = row_max_as_rows if SPECULATES else hopper.row_maximum(top, RESULT_LAYOUT)
+            max_score = row_max[:, None] * kl.size_of_scale(scale)
+            row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
+            to_max = 1.0 if SPECULATES else kl.softmax_rescale(row_max_as_rows, row_max, rate)[:, None]
+            saved_lse = kl.finite_or_zero(max_score) + tl.log(row_sum_column * to_max)
+            first_row = row_start + CONSUMER * BLOCK_H
             h = first_row + hopper.lanes(BLOCK_H, 0, RESULT_LAYOUT, INT)
             h_mask = h < row_count
             tl.store(saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1), saved_lse, h_mask)
         qk = hopper.wait(0, next_qk)
+    if TMA_RESULT:
+        hopper.finish_stores()
 
 
 @gluon.jit(
@@ -748,10 +845,10 @@ def latent_decode_forward_latent(
     partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
     partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     D, row_tiles, split_j, batch_count, group, H, W, P, checkers, checks_end, points, points_2, b_count,
-    HEAD_MULTIPLE: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr, BLOCK_H: tl.constexpr, D_MAIN: tl.constexpr,
-    D_REST_2: tl.constexpr, STAGES: tl.constexpr, BLOCK_J: tl.constexpr, TMA: tl.constexpr, OVERLAP: tl.constexpr,
-    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr,
-    D_MAIN_2: tl.constexpr, EVEN_D_REST_2: tl.constexpr, E: tl.constexpr, SPLIT: tl.constexpr, S: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr, BLOCK_H: tl.constexpr, D_REST_2: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_J: tl.constexpr, D_MAIN: tl.constexpr, TMA: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, EVEN_D_REST: tl.constexpr, D_MAIN_2: tl.constexpr,
+    EVEN_D_REST_2: tl.constexpr, E: tl.constexpr, SPLIT: tl.constexpr, S: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
     PINGPONG: tl.constexpr, HAS_SAVED_LSE: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr,
     WGMMA_WIDTH: tl.constexpr, EVEN_E: tl.constexpr,
     cache_desc, cache_rest_desc,
@@ -763,22 +860,17 @@ def latent_decode_forward_latent(
             HEAD_MULTIPLE, (q_stride_0, q_stride_1, cache_stride_0, cache_stride_1, o_stride_0, o_stride_1,)
         )
     q_ring = hopper.make_ring(
-        (
-            hopper.allocate(T, 1, BLOCK_H, D_MAIN), hopper.allocate(T, 1, BLOCK_H, D_REST_2),
-            hopper.allocate(T, 1, BLOCK_H, D_REST)
-        )
-        if D_REST else (hopper.allocate(T, 1, BLOCK_H, D_MAIN), hopper.allocate(T, 1, BLOCK_H, D_REST_2)),
+        (hopper.allocate(T, 1, BLOCK_H, D_REST_2), hopper.allocate(T, 1, BLOCK_H, D_REST)) if D_REST
+        else (hopper.allocate(T, 1, BLOCK_H, D_REST_2),),
         False, 1
     )
-    k_ring = hopper.make_ring(
-        (
-            hopper.allocate(T, STAGES, BLOCK_J, D_MAIN), hopper.allocate(T, STAGES, BLOCK_J, D_REST_2),
-            hopper.allocate(T, STAGES, BLOCK_J, D_REST)
-        )
-        if D_REST else (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN), hopper.allocate(T, STAGES, BLOCK_J, D_REST_2)),
-        TMA, 2
+    front_ring = hopper.make_ring((hopper.allocate(T, STAGES + 1, BLOCK_J, D_MAIN),), TMA, 1)
+    back_ring = hopper.make_ring(
+        (hopper.allocate(T, STAGES, BLOCK_J, D_REST_2), hopper.allocate(T, STAGES, BLOCK_J, D_REST)) if D_REST
+        else (hopper.allocate(T, STAGES, BLOCK_J, D_REST_2),),
+        TMA, 1
     )
-    p_ring = hopper.make_ring((hopper.allocate(T, 2, BLOCK_H, BLOCK_J), hopper.allocate_rows(2, BLOCK_H)), True, 2)
+    p_ring = hopper.make_ring((hopper.allocate(T, 1, BLOCK_H, BLOCK_J), hopper.allocate_rows(1, BLOCK_H)), True, 2)
     totals = hopper.make_ring((hopper.allocate_rows(1, BLOCK_H), hopper.allocate_rows(1, BLOCK_H)), True, 2)
     turns = hopper.make_barriers(2, 1)
     kl.pdl_wait(OVERLAP)
@@ -790,26 +882,20 @@ def latent_decode_forward_latent(
     row_count = tl.cast(H, INT)
     row_end = tl.minimum(row_start + BLOCK_TILE_ROW, row_count)
     hopper.wait_free(q_ring, 0)
-    h = row_start + hopper.lanes(BLOCK_H, 0, hopper.copy_layout(D_MAIN), INT)
-    d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
-    q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-    h_mask = h < row_end
-    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
-    hopper.gather(hopper.slot(q_ring, 0), q_ptrs, h_mask & d_mask)
     if D_REST_2:
         h = row_start + hopper.lanes(BLOCK_H, 0, hopper.copy_layout(D_REST_2), INT)
         d = D_MAIN + hopper.lanes(D_REST_2, 1, hopper.copy_layout(D_REST_2), INT)
-        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1) + d * q_stride_2
         h_mask = h < row_end
         d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
-        hopper.gather(hopper.slot(q_ring, 0, 1), q_ptrs, h_mask & d_mask)
+        hopper.gather(hopper.slot(q_ring, 0), q_ptrs, h_mask & d_mask)
     if D_REST:
         h = row_start + hopper.lanes(BLOCK_H, 0, hopper.copy_layout(D_REST), INT)
         d = D_MAIN_2 + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
-        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + d * q_stride_2)
+        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1) + d * q_stride_2
         h_mask = h < row_end
         d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST_2
-        hopper.gather(hopper.slot(q_ring, 0, 2), q_ptrs, h_mask & d_mask)
+        hopper.gather(hopper.slot(q_ring, 0, 1), q_ptrs, h_mask & d_mask)
     hopper.commit(q_ring, 0, False)
     j_lo = tl.cast(0, INT)
 
@@ -825,179 +911,189 @@ def latent_decode_forward_latent(
             (
                 latent_decode_forward_latent_producer,
                 (
-                    own_steps, j_lo, first_step, k_ring, b, j_hi, cache_ptr, table_ptr, cache_stride_0, cache_stride_1,
-                    cache_stride_2, table_stride_0, table_stride_1, D, W, P, BLOCK_J, TMA, D_REST, S, INT, D_MAIN,
-                    D_MAIN_2, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST_2, EVEN_D_REST, EVEN_D_REST_2, cache_desc,
-                    cache_rest_desc
+                    own_steps, j_lo, first_step, front_ring, b, j_hi, back_ring, cache_ptr, table_ptr, cache_stride_0,
+                    cache_stride_1, cache_stride_2, table_stride_0, table_stride_1, D, W, P, BLOCK_J, TMA, S, INT,
+                    D_REST, D_MAIN, D_MAIN_2, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST_2, EVEN_D_REST, EVEN_D_REST_2,
+                    cache_desc, cache_rest_desc
                 )
             ),
             (
                 latent_decode_forward_latent_consumer,
                 (
-                    0, b, q_ring, own_steps, k_ring, turns, j_lo, first_step, j_hi, p_ring, totals, row_start, row_end,
-                    j_part, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr,
-                    partial_acc_ptr, scale, lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1,
-                    o_stride_2, saved_lse_stride_0, saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1,
-                    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-                    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, checkers,
-                    checks_end, points, W, points_2, b_count, P, E, INT, BLOCK_H, BLOCK_J, TMA, PINGPONG, T, SPLIT,
+                    0, b, row_start, row_end, q_ring, own_steps, front_ring, back_ring, turns, j_lo, first_step, j_hi,
+                    p_ring, totals, j_part, q_ptr, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, partial_max_ptr,
+                    partial_sum_ptr, partial_acc_ptr, scale, q_stride_0, q_stride_1, q_stride_2, lens_stride_0,
+                    table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, saved_lse_stride_0,
+                    saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+                    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0,
+                    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, checkers, checks_end, points, W,
+                    points_2, b_count, P, E, INT, BLOCK_H, BLOCK_J, D_MAIN, TMA, D_REST, PINGPONG, T, SPLIT,
                     HAS_SAVED_LSE, BLOCK_CHECK, S, BLOCK_E, WGMMA_WIDTH, EVEN_E
                 )
             ),
             (
                 latent_decode_forward_latent_consumer,
                 (
-                    1, b, q_ring, own_steps, k_ring, turns, j_lo, first_step, j_hi, p_ring, totals, row_start, row_end,
-                    j_part, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr,
-                    partial_acc_ptr, scale, lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1,
-                    o_stride_2, saved_lse_stride_0, saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1,
-                    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-                    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, checkers,
-                    checks_end, points, W, points_2, b_count, P, E, INT, BLOCK_H, BLOCK_J, TMA, PINGPONG, T, SPLIT,
+                    1, b, row_start, row_end, q_ring, own_steps, front_ring, back_ring, turns, j_lo, first_step, j_hi,
+                    p_ring, totals, j_part, q_ptr, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, partial_max_ptr,
+                    partial_sum_ptr, partial_acc_ptr, scale, q_stride_0, q_stride_1, q_stride_2, lens_stride_0,
+                    table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, saved_lse_stride_0,
+                    saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+                    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0,
+                    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, checkers, checks_end, points, W,
+                    points_2, b_count, P, E, INT, BLOCK_H, BLOCK_J, D_MAIN, TMA, D_REST, PINGPONG, T, SPLIT,
                     HAS_SAVED_LSE, BLOCK_CHECK, S, BLOCK_E, WGMMA_WIDTH, EVEN_E
                 )
             ),
             (
                 latent_decode_forward_latent_consumer,
                 (
-                    2, b, q_ring, own_steps, k_ring, turns, j_lo, first_step, j_hi, p_ring, totals, row_start, row_end,
-                    j_part, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr,
-                    partial_acc_ptr, scale, lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1,
-                    o_stride_2, saved_lse_stride_0, saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1,
-                    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-                    partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, checkers,
-                    checks_end, points, W, points_2, b_count, P, E, INT, BLOCK_H, BLOCK_J, TMA, PINGPONG, T, SPLIT,
+                    2, b, row_start, row_end, q_ring, own_steps, front_ring, back_ring, turns, j_lo, first_step, j_hi,
+                    p_ring, totals, j_part, q_ptr, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, partial_max_ptr,
+                    partial_sum_ptr, partial_acc_ptr, scale, q_stride_0, q_stride_1, q_stride_2, lens_stride_0,
+                    table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, saved_lse_stride_0,
+                    saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2,
+                    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0,
+                    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, checkers, checks_end, points, W,
+                    points_2, b_count, P, E, INT, BLOCK_H, BLOCK_J, D_MAIN, TMA, D_REST, PINGPONG, T, SPLIT,
                     HAS_SAVED_LSE, BLOCK_CHECK, S, BLOCK_E, WGMMA_WIDTH, EVEN_E
                 )
             ),
         ],
         [4, 4, 4],
-        (152, 160, 160),
+        (160, 160, 160) if TMA else (152, 160, 160),
     )
 
 
 @gluon.jit
 def latent_decode_forward_latent_producer(
-    own_steps, j_lo, first_step, k_ring, b, j_hi,
+    own_steps, j_lo, first_step, front_ring, b, j_hi, back_ring,
     cache_ptr, table_ptr,
     cache_stride_0, cache_stride_1, cache_stride_2, table_stride_0, table_stride_1,
     D, W, P,
-    BLOCK_J: tl.constexpr, TMA: tl.constexpr, D_REST: tl.constexpr, S: tl.constexpr, INT: tl.constexpr,
+    BLOCK_J: tl.constexpr, TMA: tl.constexpr, S: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr,
     D_MAIN: tl.constexpr, D_MAIN_2: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
     D_REST_2: tl.constexpr, EVEN_D_REST: tl.constexpr, EVEN_D_REST_2: tl.constexpr,
     cache_desc, cache_rest_desc,
 ):
-    """Keeps the ring of keys full."""
+    """Keeps the rings of keys full."""
     for step in range(own_steps):
         start = tl.maximum(j_lo + (first_step + step) * BLOCK_J, 0)
         if TMA:
             table_index = kl.floor_div(start, S)
-            table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+            table_ptrs = table_ptr + b * table_stride_0 + table_index * table_stride_1
             table = tl.load(table_ptrs, (table_index >= 0) & (table_index < W), other=0).to(INT)
             cache_at_from_j_hi = tl.minimum(-(table_index * S) + tl.where((table >= 0) & (table < P), j_hi, start), S)
             cache_at = kl.clipped_rows(
                 cache_desc, table * cache_stride_0, cache_stride_1, -(table_index * S) + start, cache_at_from_j_hi, 0
             )
-            cache_at_2 = kl.clipped_rows(
+            hopper.tma_load(front_ring, step, (cache_desc,), (cache_at,))
+            cache_at = kl.clipped_rows(
                 cache_desc, table * cache_stride_0, cache_stride_1, -(table_index * S) + start, cache_at_from_j_hi,
                 D_MAIN
             )
             hopper.tma_load(
-                k_ring, step, (cache_desc, cache_desc, cache_rest_desc) if D_REST else (cache_desc, cache_desc),
+                back_ring, step, (cache_desc, cache_rest_desc) if D_REST else (cache_desc,),
                 (
-                    cache_at, cache_at_2,
+                    cache_at,
                     kl.clipped_rows(
                         cache_rest_desc, table * cache_stride_0, cache_stride_1, -(table_index * S) + start,
                         cache_at_from_j_hi, D_MAIN_2
                     )
                 )
-                if D_REST else (cache_at, cache_at_2)
+                if D_REST else (cache_at,)
             )
         else:
             j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
             table_index = j_key // S
-            table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+            table_ptrs = table_ptr + b * table_stride_0 + table_index * table_stride_1
             j_key_mask = j_key < j_hi
 
             # let s = scale * sum(d: q[b, h, d] * cache[table[b, j // S], j % S, d])
             table = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
-            hopper.wait_free(k_ring, step)
+            hopper.wait_free(front_ring, step)
             d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
-            cache_ptrs = cache_ptr + (table * cache_stride_0 + j_key % S * cache_stride_1 + d * cache_stride_2)
+            cache_ptrs = cache_ptr + (table * cache_stride_0 + j_key % S * cache_stride_1) + d * cache_stride_2
             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
             cache_mask = j_key_mask & d_mask & (table >= 0) & (table < P) & (S != 0)
-            hopper.gather(hopper.slot(k_ring, step), cache_ptrs, cache_mask)
+            hopper.gather(hopper.slot(front_ring, step), cache_ptrs, cache_mask)
+            hopper.commit(front_ring, step, False)
+            hopper.wait_free(back_ring, step)
             if D_REST_2:
                 j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST_2), INT)
                 table_index = j_key // S
-                table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                table_ptrs = table_ptr + b * table_stride_0 + table_index * table_stride_1
                 j_key_mask = j_key < j_hi
 
                 # let s = scale * sum(d: q[b, h, d] * cache[table[b, j // S], j % S, d])
                 table = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
                 d = D_MAIN + hopper.lanes(D_REST_2, 1, hopper.copy_layout(D_REST_2), INT)
-                cache_ptrs = cache_ptr + (table * cache_stride_0 + j_key % S * cache_stride_1 + d * cache_stride_2)
+                cache_ptrs = cache_ptr + (table * cache_stride_0 + j_key % S * cache_stride_1) + d * cache_stride_2
                 d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
                 cache_mask = j_key_mask & d_mask & (table >= 0) & (table < P) & (S != 0)
-                hopper.gather(hopper.slot(k_ring, step, 1), cache_ptrs, cache_mask)
+                hopper.gather(hopper.slot(back_ring, step), cache_ptrs, cache_mask)
             if D_REST:
                 j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
                 table_index = j_key // S
-                table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
+                table_ptrs = table_ptr + b * table_stride_0 + table_index * table_stride_1
                 j_key_mask = j_key < j_hi
 
                 # let s = scale * sum(d: q[b, h, d] * cache[table[b, j // S], j % S, d])
                 table = tl.load(table_ptrs, j_key_mask & (table_index < W) & (S != 0), other=0).to(INT)
                 d = D_MAIN_2 + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
-                cache_ptrs = cache_ptr + (table * cache_stride_0 + j_key % S * cache_stride_1 + d * cache_stride_2)
+                cache_ptrs = cache_ptr + (table * cache_stride_0 + j_key % S * cache_stride_1) + d * cache_stride_2
                 d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST_2
                 cache_mask = j_key_mask & d_mask & (table >= 0) & (table < P) & (S != 0)
-                hopper.gather(hopper.slot(k_ring, step, 2), cache_ptrs, cache_mask)
-            hopper.commit(k_ring, step, False)
+                hopper.gather(hopper.slot(back_ring, step, 1), cache_ptrs, cache_mask)
+            hopper.commit(back_ring, step, False)
 
 
 @gluon.jit
 def latent_decode_forward_latent_consumer(
-    CONSUMER: tl.constexpr, b, q_ring, own_steps, k_ring, turns, j_lo, first_step, j_hi, p_ring, totals, row_start,
-    row_end, j_part,
-    lens_ptr, table_ptr, o_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
+    CONSUMER: tl.constexpr, b, row_start, row_end, q_ring, own_steps, front_ring, back_ring, turns, j_lo, first_step,
+    j_hi, p_ring, totals, j_part,
+    q_ptr, lens_ptr, table_ptr, o_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr, partial_acc_ptr,
     scale,
-    lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, saved_lse_stride_0,
-    saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0,
-    partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2,
-    partial_acc_stride_3,
+    q_stride_0, q_stride_1, q_stride_2, lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1,
+    o_stride_2, saved_lse_stride_0, saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1,
+    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_acc_stride_0,
+    partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
     checkers, checks_end, points, W, points_2, b_count, P,
-    E: tl.constexpr, INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr, TMA: tl.constexpr,
-    PINGPONG: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, HAS_SAVED_LSE: tl.constexpr,
-    BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr, WGMMA_WIDTH: tl.constexpr, EVEN_E: tl.constexpr,
+    E: tl.constexpr, INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr, D_MAIN: tl.constexpr,
+    TMA: tl.constexpr, D_REST: tl.constexpr, PINGPONG: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr,
+    HAS_SAVED_LSE: tl.constexpr, BLOCK_CHECK: tl.constexpr, S: tl.constexpr, BLOCK_E: tl.constexpr,
+    WGMMA_WIDTH: tl.constexpr, EVEN_E: tl.constexpr,
 ):
     """The first works out the weights, and the others apply them."""
     if CONSUMER == 0:
         latent_decode_forward_latent_consumer_scores(
-            b, q_ring, own_steps, k_ring, turns, j_lo, first_step, j_hi, p_ring, totals, row_start, row_end, j_part,
-            lens_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr, scale, lens_stride_0, saved_lse_stride_0,
-            saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0,
-            partial_sum_stride_1, partial_sum_stride_2, E, INT, BLOCK_H, BLOCK_J, TMA, PINGPONG, T, SPLIT, HAS_SAVED_LSE
+            b, row_start, row_end, q_ring, own_steps, front_ring, back_ring, turns, j_lo, first_step, j_hi, p_ring,
+            totals, j_part, q_ptr, lens_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr, scale, q_stride_0,
+            q_stride_1, q_stride_2, lens_stride_0, saved_lse_stride_0, saved_lse_stride_1, partial_max_stride_0,
+            partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1,
+            partial_sum_stride_2, E, INT, BLOCK_H, BLOCK_J, D_MAIN, TMA, D_REST, PINGPONG, T, SPLIT, HAS_SAVED_LSE
         )
     else:
         latent_decode_forward_latent_consumer_values(
-            CONSUMER, own_steps, p_ring, turns, k_ring, totals, row_start, row_end, j_part, b, lens_ptr, table_ptr,
-            o_ptr, partial_acc_ptr, lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2,
-            partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3, checkers,
-            checks_end, points, W, points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_H, BLOCK_E, WGMMA_WIDTH, PINGPONG,
-            SPLIT, E, EVEN_E, T
+            CONSUMER, front_ring, back_ring, own_steps, p_ring, turns, totals, row_start, row_end, j_part, b, lens_ptr,
+            table_ptr, o_ptr, partial_acc_ptr, lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1,
+            o_stride_2, partial_acc_stride_0, partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
+            checkers, checks_end, points, W, points_2, b_count, P, INT, BLOCK_CHECK, S, BLOCK_H, BLOCK_E, WGMMA_WIDTH,
+            PINGPONG, SPLIT, E, EVEN_E, T
         )
 
 
 @gluon.jit
 def latent_decode_forward_latent_consumer_scores(
-    b, q_ring, own_steps, k_ring, turns, j_lo, first_step, j_hi, p_ring, totals, row_start, row_end, j_part,
-    lens_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr,
+    b, row_start, row_end, q_ring, own_steps, front_ring, back_ring, turns, j_lo, first_step, j_hi, p_ring, totals,
+    j_part,
+    q_ptr, lens_ptr, saved_lse_ptr, partial_max_ptr, partial_sum_ptr,
     scale,
-    lens_stride_0, saved_lse_stride_0, saved_lse_stride_1, partial_max_stride_0, partial_max_stride_1,
-    partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
-    E: tl.constexpr, INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr, TMA: tl.constexpr,
-    PINGPONG: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, HAS_SAVED_LSE: tl.constexpr,
+    q_stride_0, q_stride_1, q_stride_2, lens_stride_0, saved_lse_stride_0, saved_lse_stride_1, partial_max_stride_0,
+    partial_max_stride_1, partial_max_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    E: tl.constexpr, INT: tl.constexpr, BLOCK_H: tl.constexpr, BLOCK_J: tl.constexpr, D_MAIN: tl.constexpr,
+    TMA: tl.constexpr, D_REST: tl.constexpr, PINGPONG: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr,
+    HAS_SAVED_LSE: tl.constexpr,
 ):
     """Multiplies the queries by each tile of keys, and hands on its weights."""
     # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
@@ -1007,13 +1103,23 @@ def latent_decode_forward_latent_consumer_scores(
     SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
     row_max = gl.full((BLOCK_H,), float("-inf"), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
     row_sum = gl.zeros((BLOCK_H,), tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+    QUERY_LAYOUT: tl.constexpr = gl.DotOperandLayout(0, SCORE_LAYOUT, 2)
+    h = row_start + hopper.lanes(BLOCK_H, 0, QUERY_LAYOUT, INT)
+    d = hopper.lanes(D_MAIN, 1, QUERY_LAYOUT, INT)
+    h_mask = h < row_end
+    q = tl.load(q_ptr + (b * q_stride_0 + h * q_stride_1) + d * q_stride_2, h_mask, other=0.0)
     hopper.wait_full(q_ring, 0, False)
-
-    # Shared memory is too slow to feed a narrow wgmma with both its operands.
-    q = hopper.in_registers(hopper.tiles(q_ring, 0), 0, SCORE_LAYOUT)
     for step in range(own_steps):
-        hopper.wait_full(k_ring, step, TMA)
-        next_qk = hopper.queries_by_keys(q, hopper.tiles(k_ring, step))
+        if TMA:
+            hopper.wait_full(front_ring, step, TMA)
+        else:
+            hopper.wait_full(back_ring, step, TMA)
+        next_qk = hopper.wgmma(q, hopper.slot(front_ring, step).permute((1, 0)))
+        if TMA:
+            hopper.wait_full(back_ring, step, TMA)
+        next_qk = hopper.wgmma(hopper.slot(q_ring, 0), hopper.slot(back_ring, step).permute((1, 0)), next_qk)
+        if D_REST:
+            next_qk = hopper.wgmma(hopper.slot(q_ring, 0, 1), hopper.slot(back_ring, step, 1).permute((1, 0)), next_qk)
         if PINGPONG:
             hopper.signal(turns, step - 1, step > 0)
         qk = hopper.wait(0, next_qk)
@@ -1038,12 +1144,12 @@ def latent_decode_forward_latent_consumer_scores(
         h = row_start + hopper.lanes(BLOCK_H, 0, SCORE_LAYOUT, INT)
         h_mask = h < row_end
         partial_max_ptrs = (
-            partial_max_ptr + (j_part * partial_max_stride_0 + b * partial_max_stride_1 + h * partial_max_stride_2)
+            partial_max_ptr + (j_part * partial_max_stride_0 + b * partial_max_stride_1) + h * partial_max_stride_2
         )
         max_score = hopper.as_rows(row_max, SCORE_LAYOUT)[:, None] * kl.size_of_scale(scale)
         tl.store(partial_max_ptrs, max_score, h_mask)
         partial_sum_ptrs = (
-            partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1 + h * partial_sum_stride_2)
+            partial_sum_ptr + (j_part * partial_sum_stride_0 + b * partial_sum_stride_1) + h * partial_sum_stride_2
         )
         row_sum_column = hopper.as_rows(row_sum, SCORE_LAYOUT)[:, None]
         tl.store(partial_sum_ptrs, row_sum_column, h_mask)
@@ -1052,7 +1158,7 @@ def latent_decode_forward_latent_consumer_scores(
         h_mask = h < row_end
         if HAS_SAVED_LSE:
             # saved_lse[b, h] = logsumexp(j < lens[b]: s)
-            saved_lse_ptrs = saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1)
+            saved_lse_ptrs = saved_lse_ptr + b * saved_lse_stride_0 + h * saved_lse_stride_1
             max_score = hopper.as_rows(row_max, SCORE_LAYOUT)[:, None] * kl.size_of_scale(scale)
             row_sum_column = hopper.as_rows(row_sum, SCORE_LAYOUT)[:, None]
             tl.store(saved_lse_ptrs, kl.finite_or_zero(max_score) + tl.log(row_sum_column), h_mask)
@@ -1060,7 +1166,7 @@ def latent_decode_forward_latent_consumer_scores(
 
 @gluon.jit
 def latent_decode_forward_latent_consumer_values(
-    CONSUMER: tl.constexpr, own_steps, p_ring, turns, k_ring, totals, row_start, row_end, j_part, b_2,
+    CONSUMER: tl.constexpr, front_ring, back_ring, own_steps, p_ring, turns, totals, row_start, row_end, j_part, b_2,
     lens_ptr, table_ptr, o_ptr, partial_acc_ptr,
     lens_stride_0, table_stride_0, table_stride_1, o_stride_0, o_stride_1, o_stride_2, partial_acc_stride_0,
     partial_acc_stride_1, partial_acc_stride_2, partial_acc_stride_3,
@@ -1106,40 +1212,40 @@ def latent_decode_forward_latent_consumer_values(
                 )
     ACC_LAYOUT: tl.constexpr = hopper.mma_layout(WGMMA_WIDTH, 16)
     acc = gl.zeros((BLOCK_H, BLOCK_E), tl.float32, ACC_LAYOUT)
+    keys = front_ring if CONSUMER - 1 == 0 else back_ring
     for step in range(own_steps):
-        hopper.wait_full(p_ring, step, True)
+        hopper.wait_full(p_ring, step, False)
         rescale = hopper.take_rows(p_ring, step, 1, ACC_LAYOUT)
         acc *= rescale[:, None]
-        if PINGPONG:
+        if PINGPONG and CONSUMER - 1 == 0:
             hopper.wait_for_signal(turns, step)
-        acc = hopper.wait(0, hopper.wgmma(hopper.slot(p_ring, step), hopper.tiles(k_ring, step)[CONSUMER - 1], acc))
-        hopper.release(k_ring, step)
+        acc = hopper.wait(0, hopper.wgmma(hopper.slot(p_ring, step), hopper.slot(keys, step), acc))
+        hopper.release(keys, step)
         hopper.release(p_ring, step)
-    hopper.wait_full(totals, 0, True)
-    row_max = hopper.take_rows(totals, 0, 0, ACC_LAYOUT)
-    row_sum = hopper.take_rows(totals, 0, 1, ACC_LAYOUT)
+    STORE_LAYOUT: tl.constexpr = hopper.sector_layout(BLOCK_E)
+    acc = gl.convert_layout(acc, STORE_LAYOUT)
+    hopper.wait_full(totals, 0, False)
+    row_max = hopper.take_rows(totals, 0, 0, STORE_LAYOUT)
+    row_sum = hopper.take_rows(totals, 0, 1, STORE_LAYOUT)
     if SPLIT:
-        h = row_start + hopper.lanes(BLOCK_H, 0, ACC_LAYOUT, INT)
-        e = (CONSUMER - 1) * BLOCK_E + hopper.lanes(BLOCK_E, 1, ACC_LAYOUT, INT)
+        h = row_start + hopper.lanes(BLOCK_H, 0, STORE_LAYOUT, INT)
+        e = (CONSUMER - 1) * BLOCK_E + hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
         h_mask = h < row_end
         e_mask = (e < E) | EVEN_E
         partial_acc_ptrs = (
-            partial_acc_ptr
-            + (
-                j_part * partial_acc_stride_0 + b_2 * partial_acc_stride_1 + h * partial_acc_stride_2
-                + e * partial_acc_stride_3
-            )
+            partial_acc_ptr + (j_part * partial_acc_stride_0 + b_2 * partial_acc_stride_1 + h * partial_acc_stride_2)
+            + e * partial_acc_stride_3
         )
         tl.store(partial_acc_ptrs, acc, h_mask & e_mask)
     else:
-        h = row_start + hopper.lanes(BLOCK_H, 0, ACC_LAYOUT, INT)
-        e = (CONSUMER - 1) * BLOCK_E + hopper.lanes(BLOCK_E, 1, ACC_LAYOUT, INT)
+        h = row_start + hopper.lanes(BLOCK_H, 0, STORE_LAYOUT, INT)
+        e = (CONSUMER - 1) * BLOCK_E + hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
         h_mask = h < row_end
         e_mask = (e < E) | EVEN_E
 
         # o[b, h, e] = attend(j < lens[b]: s, cache[table[b, j // S], j % S, e])
         o_out = tl.where(row_sum[:, None] == 0.0, 0.0, acc * (1.0 / row_sum[:, None])).to(T)
-        tl.store(o_ptr + (b_2 * o_stride_0 + h * o_stride_1 + e * o_stride_2), o_out, h_mask & e_mask)
+        tl.store(o_ptr + (b_2 * o_stride_0 + h * o_stride_1) + e * o_stride_2, o_out, h_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "W", "H", "P", "table_stride_0", "saved_lse_stride_0"])
@@ -1285,4 +1391,4 @@ def latent_decode_forward_looped(
         tl.store(saved_lse_ptrs, kl.finite_or_zero(row_max_2) + tl.log(row_sum), h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="68652fbc14b9")
+KERNEL = runtime.Kernel(latent_decode_forward, DESCRIPTION, digest="8020a626f27a")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode_forward",
-    digest="68652fbc14b9",
+    digest="8020a626f27a",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -38,18 +38,19 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="5f908c882560",
-            applies="D <= 1024 and E <= 512",
+            digest="2da2fc01ecbc",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 else 'aligned'",
+                    "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'",
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024 and E <= 512 else 'aligned'"
+                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024"
+                            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                         ),
                     ),
                 ),
@@ -108,7 +109,19 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.h * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.h * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.h == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
+                            " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
+                            " else 8 if tile.h * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -138,29 +151,86 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.h == 16"
                         " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.h == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.h * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.h == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
+                            " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) > 8"
+                        " and float(min(tiles(B, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -179,30 +249,31 @@ DESCRIPTION = runtime.Description(
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7 * estimate.part18 /"
                 " rate.clock, max((estimate.part21 - 1.0) * estimate.part2 + estimate.part21 * estimate.part6 *"
                 " estimate.part23, float(cdiv(estimate.part5, split.j)) * estimate.part23) / rate.clock,"
-                " estimate.part7 * estimate.part22 / rate.clock,"
-                " float(tiles(B, 1) * (stream.rows *"
-                " (estimate.part10 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part10)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27 + estimate.part27 + estimate.part28 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28, 1.0), 0.0) +"
-                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part57, estimate.part64,"
-                " (estimate.part65 * (estimate.part66 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part67 + estimate.part67 + estimate.part67)) *"
-                " fitted.nest_shuffle_latency + estimate.part63 *"
-                " max(float(estimate.part25) / 4.0, fitted.nest_instruction_latency) + estimate.part56) +"
-                " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part68) + fitted.nest_not_overlapped *"
-                " (estimate.part57 + estimate.part64 + estimate.part68) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part69)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27 + estimate.part27 +"
-                " (0.0 + (float(B * H * 4) if 0 < E else 0.0))) / rate.memory, estimate.part82, estimate.part89,"
-                " (estimate.part90 * (estimate.part66 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part91 + estimate.part91)) * fitted.nest_shuffle_latency +"
-                " estimate.part88 * max(float(estimate.part69) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part81) + max(estimate.part90 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part92) + fitted.nest_not_overlapped *"
-                " (estimate.part82 + estimate.part89 + estimate.part92) if split.j > 1 and 0 < E else 0.0)"
+                " estimate.part7 * estimate.part22 / rate.clock, estimate.part24"
+                " if stream.mean_seen + 64 < stream.most_seen or estimate.part21 <= 1.0"
+                " else max(estimate.part24, estimate.part24 *"
+                " ((estimate.part21 - 1.0) * estimate.part20 * float(gpu.sms) / float(estimate.part3)) +"
+                " estimate.part6 * estimate.part23 * fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29 + estimate.part29 + estimate.part30 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30, 1.0), 0.0) +"
+                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part59, estimate.part66,"
+                " (estimate.part67 * (estimate.part68 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part69 + estimate.part69 + estimate.part69)) *"
+                " fitted.nest_shuffle_latency + estimate.part65 *"
+                " max(float(estimate.part27) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
+                " max(estimate.part67 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part70) + fitted.nest_not_overlapped *"
+                " (estimate.part59 + estimate.part66 + estimate.part70) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part72)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29 + estimate.part29 +"
+                " (0.0 + (float(B * H * 4) if 0 < E else 0.0))) / rate.memory, estimate.part83, estimate.part90,"
+                " (estimate.part91 * (estimate.part68 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part92 + estimate.part92)) * fitted.nest_shuffle_latency +"
+                " estimate.part89 * max(float(estimate.part72) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part82) + max(estimate.part91 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part93) + fitted.nest_not_overlapped *"
+                " (estimate.part83 + estimate.part90 + estimate.part93) if split.j > 1 and 0 < E else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "B * H if split.j > 1 else 0"),
@@ -281,6 +352,7 @@ DESCRIPTION = runtime.Description(
                         " and E == min(D, main_tile(D, 16)) else 0)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 (
                     "stream.first_row_sees",
                     (
@@ -390,9 +462,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part16",
                     (
                         "float((tile.h * ((stream.width + tile.j) * (estimate.part15 if estimate.part8 else 1) +"
-                        " (0 if estimate.part8 else stream.query_bytes * estimate.part15 // 4)) + tile.j *"
-                        " (2 * estimate.part13 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " (66 if estimate.part8 else 36))"
+                        " (0 if estimate.part8 else min(stream.query_bytes * estimate.part15 // 4, 96 * config.warps *"
+                        " gpu.warp_size // tile.h))) + tile.j * (2 * estimate.part13 + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part8 else 48))"
                     ),
                 ),
                 (
@@ -402,8 +474,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part18",
                     (
-                        "max(estimate.part16 - estimate.part17, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part16 - (estimate.part17 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 ("estimate.part19", "max((config.stages - 1) // 2, 1)"),
@@ -411,17 +483,18 @@ DESCRIPTION = runtime.Description(
                     "estimate.part20",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.h * stream.query_bytes + (estimate.part19 + (1 if estimate.part8 else 0)) * tile.j *"
-                        " stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part16, estimate.part17))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.h * stream.query_bytes + tile.j * (estimate.part19 + (1 if estimate.part8 else 0)) *"
+                        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part16, estimate.part17)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21",
                     (
-                        "max(float(estimate.part3) / estimate.part20, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else cdiv(float(estimate.part3), estimate.part20)"
+                        "max(float(estimate.part3) / (estimate.part20 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen"
+                        " else cdiv(float(estimate.part3), estimate.part20 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -437,100 +510,109 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part13 > 0 else estimate.part19) + estimate.part22) + 0.0"
                     ),
                 ),
-                ("estimate.part24", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part25", "fit(8, estimate.part24 * fit(E, config.merge) // 1024)"),
-                ("estimate.part26", "float(min(B * H * split.j, split.j * B * H) * 4)"),
                 (
-                    "estimate.part27",
+                    "estimate.part24",
                     (
-                        "estimate.part26 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part26, 1.0),"
+                        "float(tiles(B, 1) * (stream.rows *"
+                        " (estimate.part10 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part10)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part25", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part26", "fit(E, min(config.merge, 16384 // estimate.part25))"),
+                ("estimate.part27", "fit(8, estimate.part25 * estimate.part26 // 1024)"),
+                ("estimate.part28", "float(min(B * H * split.j, split.j * B * H) * 4)"),
+                (
+                    "estimate.part29",
+                    (
+                        "estimate.part28 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part28", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
-                ("estimate.part29", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part30", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part31", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part32", "1.0 * estimate.part30 * estimate.part31 * float(max(split.j, 1)) * 4.0"),
-                (
-                    "estimate.part33",
-                    (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part31 *"
-                        " (float(max(split.j, 1)) if estimate.part31 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0)"
-                    ),
-                ),
-                ("estimate.part34", "fitted.nest_l1_hit if estimate.part26 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part30", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
+                ("estimate.part31", "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part26)"),
+                ("estimate.part32", "float(max(H, 1)) / float(max(H, 1))"),
+                ("estimate.part33", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part34", "1.0 * estimate.part32 * estimate.part33 * float(max(split.j, 1)) * 4.0"),
                 (
                     "estimate.part35",
                     (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part31 *"
-                        " (float(max(split.j, 1)) if estimate.part31 >= float(stride3.partial_sum) else 1.0)"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part33 *"
+                        " (float(max(split.j, 1)) if estimate.part33 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0)"
+                    ),
+                ),
+                ("estimate.part36", "fitted.nest_l1_hit if estimate.part28 <= float(gpu.shared_bytes // 2) else 1.0"),
+                (
+                    "estimate.part37",
+                    (
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part33 *"
+                        " (float(max(split.j, 1)) if estimate.part33 >= float(stride3.partial_sum) else 1.0)"
                         " if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part36", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part37", "1.0 * estimate.part36 * estimate.part30 * estimate.part31"),
-                ("estimate.part38", "estimate.part37 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part38", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part26))"),
+                ("estimate.part39", "1.0 * estimate.part38 * estimate.part32 * estimate.part33"),
+                ("estimate.part40", "estimate.part39 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part39",
+                    "estimate.part41",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part24),"
+                        " if stride3.partial_max == 1 else 1, estimate.part25),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, B) < 16"
                         " else gcd(16, stride3.partial_max, stride1.partial_max, B), 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part42",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, H) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, H), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part41", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part42", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
-                ("estimate.part43", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
-                ("estimate.part44", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part43", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part44", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
+                ("estimate.part45", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
+                ("estimate.part46", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part45",
+                    "estimate.part47",
                     (
-                        "max(min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part24),"
-                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part25),"
                         " min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part26))"
                     ),
                 ),
                 (
-                    "estimate.part46",
+                    "estimate.part48",
                     (
-                        "max(min(estimate.part45, estimate.part24 * fit(E, config.merge) //"
-                        " (estimate.part25 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part47, estimate.part25 * estimate.part26 //"
+                        " (estimate.part27 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part47", "cdiv(estimate.part25 * gpu.warp_size * estimate.part46, fit(E, config.merge))"),
-                ("estimate.part48", "cdiv(1, min(1, estimate.part47)) * cdiv(1, min(1, estimate.part47))"),
-                ("estimate.part49", "estimate.part48 * cdiv(estimate.part24, min(estimate.part24, estimate.part47))"),
+                ("estimate.part49", "cdiv(estimate.part27 * gpu.warp_size * estimate.part48, estimate.part26)"),
+                ("estimate.part50", "cdiv(1, min(1, estimate.part49)) * cdiv(1, min(1, estimate.part49))"),
+                ("estimate.part51", "estimate.part50 * cdiv(estimate.part25, min(estimate.part25, estimate.part49))"),
                 (
-                    "estimate.part50",
+                    "estimate.part52",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part24),"
+                        " if stride3.partial_sum == 1 else 1, estimate.part25),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, B) < 16"
                         " else gcd(16, stride3.partial_sum, stride1.partial_sum, B), 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part53",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, H) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, H), 16, 4)"
@@ -538,244 +620,239 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part52",
-                    (
-                        "cdiv(fit(E, config.merge), min(estimate.part25 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part46))) * cdiv(1, min(1, estimate.part47)) *"
-                        " cdiv(1, min(1, estimate.part47))"
-                    ),
-                ),
-                ("estimate.part53", "estimate.part52 * cdiv(estimate.part24, min(estimate.part24, estimate.part47))"),
-                (
                     "estimate.part54",
                     (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part39, min(estimate.part40, 1)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part49) +"
-                        " (1.0 if max(estimate.part50, min(estimate.part51, 1)) > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part49) + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part53) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part49, estimate.part53, estimate.part52))) + 1.0"
+                        "cdiv(estimate.part26, min(estimate.part27 * gpu.warp_size,"
+                        " cdiv(estimate.part26, estimate.part48))) * cdiv(1, min(1, estimate.part49)) *"
+                        " cdiv(1, min(1, estimate.part49))"
                     ),
                 ),
-                (
-                    "estimate.part55",
-                    "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part25 * gpu.warp_size))",
-                ),
+                ("estimate.part55", "estimate.part54 * cdiv(estimate.part25, min(estimate.part25, estimate.part49))"),
                 (
                     "estimate.part56",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part32 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part33, estimate.part30 *"
-                        " (estimate.part31 if estimate.part30 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part34 / 1.0 + estimate.part32 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part35, estimate.part30 *"
-                        " (estimate.part31 if estimate.part30 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part34 / 1.0 + estimate.part38 *"
+                        "16.0 + (0.0 + (1.0 if max(estimate.part41, min(estimate.part42, 1)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part51) +"
+                        " (1.0 if max(estimate.part52, min(estimate.part53, 1)) > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part51) + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part55) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part51, estimate.part55, estimate.part54))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part27 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part58",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part34 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part35, estimate.part32 *"
+                        " (estimate.part33 if estimate.part32 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part36 / 1.0 + estimate.part34 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part37, estimate.part32 *"
+                        " (estimate.part33 if estimate.part32 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part36 / 1.0 + estimate.part40 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_acc == 1 else 1.0), estimate.part31 *"
-                        " (float(max(split.j, 1)) if estimate.part31 >= float(stride4.partial_acc) else 1.0)"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part30 *"
-                        " (estimate.part31 if estimate.part30 >= float(stride3.partial_acc) else 1.0)"
-                        " if stride2.partial_acc == 1 else 1.0), estimate.part36 *"
-                        " (estimate.part30 if estimate.part36 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part31 if stride3.o == 1"
-                        " else 1.0), estimate.part30 * (estimate.part31 if estimate.part30 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part36 *"
-                        " (estimate.part30 if estimate.part36 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " if stride4.partial_acc == 1 else 1.0), estimate.part33 *"
+                        " (float(max(split.j, 1)) if estimate.part33 >= float(stride4.partial_acc) else 1.0)"
+                        " if stride3.partial_acc == 1 else 1.0), estimate.part32 *"
+                        " (estimate.part33 if estimate.part32 >= float(stride3.partial_acc) else 1.0)"
+                        " if stride2.partial_acc == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part32 if estimate.part38 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part39 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part33 if stride3.o == 1"
+                        " else 1.0), estimate.part32 * (estimate.part33 if estimate.part32 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part38 *"
+                        " (estimate.part32 if estimate.part38 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54 - estimate.part55) * float(estimate.part25 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part56 - estimate.part57) * float(estimate.part27 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part57", "float(cdiv(estimate.part29, gpu.sms)) * estimate.part56 / rate.clock"),
-                ("estimate.part58", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part49)"),
+                ("estimate.part59", "float(cdiv(estimate.part31, gpu.sms)) * estimate.part58 / rate.clock"),
+                ("estimate.part60", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part51)"),
                 (
-                    "estimate.part59",
+                    "estimate.part61",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
                         " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16"
                         " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
-                        " else 1, fit(E, config.merge)))"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part26))"
                     ),
                 ),
-                (
-                    "estimate.part60",
-                    "min(estimate.part24, cdiv(gpu.warp_size * estimate.part46, fit(E, config.merge)))",
-                ),
-                (
-                    "estimate.part61",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part60)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24, estimate.part47) > estimate.part60"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part62", "float(estimate.part48) * estimate.part61 * 1.0"),
+                ("estimate.part62", "min(estimate.part25, cdiv(gpu.warp_size * estimate.part48, estimate.part26))"),
                 (
                     "estimate.part63",
                     (
+                        "fitted.nest_shuffle * log2(float(estimate.part62)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25, estimate.part49) > estimate.part62"
+                        " else 0.0)"
+                    ),
+                ),
+                ("estimate.part64", "float(estimate.part50) * estimate.part63 * 1.0"),
+                (
+                    "estimate.part65",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part52 * 9 + estimate.part48 * 2 + estimate.part49 * 16"
-                        " + estimate.part53 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49,"
-                        " max(estimate.part39, min(estimate.part40, 1)))) +"
-                        " (0.0 if min(max(estimate.part39, min(estimate.part40, 1)),"
-                        " cdiv(estimate.part24, estimate.part25 * gpu.warp_size)) == 0 else estimate.part58)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part49,"
-                        " max(estimate.part50, min(estimate.part51, 1)))) +"
-                        " (0.0 if min(max(estimate.part50, min(estimate.part51, 1)),"
-                        " cdiv(estimate.part24, estimate.part25 * gpu.warp_size)) == 0 else estimate.part58)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part53, estimate.part45)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part59)) +"
-                        " (0.0 if min(estimate.part59, cdiv(fit(E, config.merge), estimate.part25 * gpu.warp_size)) =="
-                        " estimate.part46 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part52))) / 1.0) +"
-                        " (0.0 + estimate.part62 + estimate.part62 + float(estimate.part52) * estimate.part61 * 1.0) +"
+                        " (fitted.nest_issue * float(estimate.part54 * 9 + estimate.part50 * 2 + estimate.part51 * 16"
+                        " + estimate.part55 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part51,"
+                        " max(estimate.part41, min(estimate.part42, 1)))) +"
+                        " (0.0 if min(max(estimate.part41, min(estimate.part42, 1)),"
+                        " cdiv(estimate.part25, estimate.part27 * gpu.warp_size)) == 0 else estimate.part60)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part51,"
+                        " max(estimate.part52, min(estimate.part53, 1)))) +"
+                        " (0.0 if min(max(estimate.part52, min(estimate.part53, 1)),"
+                        " cdiv(estimate.part25, estimate.part27 * gpu.warp_size)) == 0 else estimate.part60)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part55, estimate.part47)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part61)) +"
+                        " (0.0 if min(estimate.part61, cdiv(estimate.part26, estimate.part27 * gpu.warp_size)) =="
+                        " estimate.part48 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part54))) / 1.0) +"
+                        " (0.0 + estimate.part64 + estimate.part64 + float(estimate.part54) * estimate.part63 * 1.0) +"
                         " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part66",
                     (
-                        "float(cdiv(estimate.part29, gpu.sms) * estimate.part25 * gpu.warp_size) * estimate.part63 /"
+                        "float(cdiv(estimate.part31, gpu.sms) * estimate.part27 * gpu.warp_size) * estimate.part65 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part65",
+                    "estimate.part67",
                     (
-                        "max(float(cdiv(estimate.part29, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part55, rate.threads) /"
-                        " float(estimate.part25 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part32 + estimate.part32 + estimate.part38), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part31, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
+                        " float(estimate.part27 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part34 + estimate.part34 + estimate.part40), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part66", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part67", "log2(float(min(estimate.part24, estimate.part47))) * 1.0"),
-                ("estimate.part68", "float(estimate.part29) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part69", "fit(8, estimate.part24 * fit(H, config.merge) // 1024)"),
-                ("estimate.part70", "tiles(B, 1) * tiles(H, fit(H, config.merge))"),
-                ("estimate.part71", "float(max(H, 1)) / float(cdiv(max(H, 1), fit(H, config.merge)))"),
-                ("estimate.part72", "1.0 * estimate.part71 * estimate.part31 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part73", "max(estimate.part39, min(estimate.part40, fit(H, config.merge)))"),
-                (
-                    "estimate.part74",
-                    (
-                        "max(min(estimate.part73, estimate.part24 * fit(H, config.merge) //"
-                        " (estimate.part69 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part75", "cdiv(estimate.part69 * gpu.warp_size * estimate.part74, fit(H, config.merge))"),
+                ("estimate.part68", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part69", "log2(float(min(estimate.part25, estimate.part49))) * 1.0"),
+                ("estimate.part70", "float(estimate.part31) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part71", "fit(H, min(config.merge, 16384 // estimate.part25))"),
+                ("estimate.part72", "fit(8, estimate.part25 * estimate.part71 // 1024)"),
+                ("estimate.part73", "tiles(B, 1) * tiles(H, estimate.part71)"),
+                ("estimate.part74", "float(max(H, 1)) / float(cdiv(max(H, 1), estimate.part71))"),
+                ("estimate.part75", "1.0 * estimate.part74 * estimate.part33 * float(max(split.j, 1)) * 4.0"),
                 (
                     "estimate.part76",
                     (
-                        "cdiv(fit(H, config.merge), min(estimate.part69 * gpu.warp_size,"
-                        " cdiv(fit(H, config.merge), estimate.part74))) * cdiv(1, min(1, estimate.part75))"
+                        "max(min(max(estimate.part41, min(estimate.part42, estimate.part71)), estimate.part25 *"
+                        " estimate.part71 // (estimate.part72 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part77", "estimate.part76 * cdiv(estimate.part24, min(estimate.part24, estimate.part75))"),
-                ("estimate.part78", "max(estimate.part50, min(estimate.part51, fit(H, config.merge)))"),
+                ("estimate.part77", "cdiv(estimate.part72 * gpu.warp_size * estimate.part76, estimate.part71)"),
                 (
-                    "estimate.part79",
+                    "estimate.part78",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part77) + (1.0 if estimate.part78 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part77) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part77, estimate.part76))) + 1.0"
+                        "cdiv(estimate.part71, min(estimate.part72 * gpu.warp_size,"
+                        " cdiv(estimate.part71, estimate.part76))) * cdiv(1, min(1, estimate.part77))"
                     ),
                 ),
+                ("estimate.part79", "estimate.part78 * cdiv(estimate.part25, min(estimate.part25, estimate.part77))"),
                 (
                     "estimate.part80",
-                    "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part69 * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + (1.0 if max(estimate.part41, min(estimate.part42, estimate.part71)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part79) +"
+                        " (1.0 if max(estimate.part52, min(estimate.part53, estimate.part71)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part79) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part79, estimate.part78))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part81",
+                    "min(min(estimate.part80, 255.0), rate.registers / float(estimate.part72 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part82",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part72 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part33, estimate.part71 *"
-                        " (estimate.part31 if estimate.part71 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part72 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part35, estimate.part71 *"
-                        " (estimate.part31 if estimate.part71 >= float(stride2.partial_sum) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part75 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part35, estimate.part74 *"
+                        " (estimate.part33 if estimate.part74 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part75 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part37, estimate.part74 *"
+                        " (estimate.part33 if estimate.part74 >= float(stride2.partial_sum) else 1.0)"
                         " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part71 * estimate.part31 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part31 if stride2.saved_lse == 1"
-                        " else 1.0), estimate.part71 * (estimate.part31"
-                        " if estimate.part71 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
+                        " (1.0 * estimate.part74 * estimate.part33 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part33 if stride2.saved_lse == 1"
+                        " else 1.0), estimate.part74 * (estimate.part33"
+                        " if estimate.part74 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
                         " * 4.0)) if 0 < E else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part79 - estimate.part80) * float(estimate.part69 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part80 - estimate.part81) * float(estimate.part72 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part82", "float(cdiv(estimate.part70, gpu.sms)) * estimate.part81 / rate.clock"),
-                ("estimate.part83", "gcd(16, stride1.saved_lse if 0 < E else 0, B)"),
-                ("estimate.part84", "gcd(16, stride2.saved_lse if 0 < E else 0, H)"),
-                (
-                    "estimate.part85",
-                    (
-                        "max(min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, fit(H, config.merge)))"
-                    ),
-                ),
+                ("estimate.part83", "float(cdiv(estimate.part73, gpu.sms)) * estimate.part82 / rate.clock"),
+                ("estimate.part84", "gcd(16, stride1.saved_lse if 0 < E else 0, B)"),
+                ("estimate.part85", "gcd(16, stride2.saved_lse if 0 < E else 0, H)"),
                 (
                     "estimate.part86",
-                    "min(estimate.part24, cdiv(gpu.warp_size * estimate.part74, fit(H, config.merge)))",
-                ),
-                (
-                    "estimate.part87",
                     (
-                        "float(estimate.part76) * (fitted.nest_shuffle * log2(float(estimate.part86)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24, estimate.part75) > estimate.part86"
-                        " else 0.0)) * 1.0"
+                        "max(min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 4)"
+                        " if stride2.saved_lse == 1 else 1, 1),"
+                        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 4)"
+                        " if stride1.saved_lse == 1 else 1, estimate.part71))"
                     ),
                 ),
+                ("estimate.part87", "min(estimate.part25, cdiv(gpu.warp_size * estimate.part76, estimate.part71))"),
                 (
                     "estimate.part88",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part76 * ((21 if 0 < E else 0) + 1) + estimate.part77 *"
-                        " (5 + (11 if 0 < E else 0))) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part77, estimate.part73)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part77, estimate.part78)) +"
-                        " (0.0 if min(estimate.part78, cdiv(fit(H, config.merge) * estimate.part24, estimate.part69 *"
-                        " gpu.warp_size)) == estimate.part74"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part77))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part76, estimate.part85)) +"
-                        " (0.0 if min(estimate.part85, cdiv(fit(H, config.merge), estimate.part69 * gpu.warp_size)) =="
-                        " estimate.part74 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part76))) / 1.0 if 0 < E else 0.0)) +"
-                        " (0.0 + estimate.part87 + estimate.part87) + 0.0))"
+                        "float(estimate.part78) * (fitted.nest_shuffle * log2(float(estimate.part87)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25, estimate.part77) > estimate.part87"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part89",
                     (
-                        "float(cdiv(estimate.part70, gpu.sms) * estimate.part69 * gpu.warp_size) * estimate.part88 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part78 * ((21 if 0 < E else 0) + 1) + estimate.part79 *"
+                        " (5 + (11 if 0 < E else 0))) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part79, max(estimate.part41, min(estimate.part42, estimate.part71)))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part79,"
+                        " max(estimate.part52, min(estimate.part53, estimate.part71)))) +"
+                        " (0.0 if min(max(estimate.part52, min(estimate.part53, estimate.part71)),"
+                        " cdiv(estimate.part71 * estimate.part25, estimate.part72 * gpu.warp_size)) == estimate.part76"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part79))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part78, estimate.part86)) +"
+                        " (0.0 if min(estimate.part86, cdiv(estimate.part71, estimate.part72 * gpu.warp_size)) =="
+                        " estimate.part76 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part78))) / 1.0 if 0 < E else 0.0)) +"
+                        " (0.0 + estimate.part88 + estimate.part88) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part90",
                     (
-                        "max(float(cdiv(estimate.part70, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part80, rate.threads) /"
-                        " float(estimate.part69 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part72 + estimate.part72), 1.0)), 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part73, gpu.sms) * estimate.part72 * gpu.warp_size) * estimate.part89 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part91", "log2(float(min(estimate.part24, estimate.part75))) * 1.0"),
-                ("estimate.part92", "float(estimate.part70) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part91",
+                    (
+                        "max(float(cdiv(estimate.part73, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part81, rate.threads) /"
+                        " float(estimate.part72 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part75 + estimate.part75), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part92", "log2(float(min(estimate.part25, estimate.part77))) * 1.0"),
+                ("estimate.part93", "float(estimate.part73) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -785,24 +862,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -832,7 +909,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= 512",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)",
             ),
             sensible=(
                 "tile.h <= max(16, next_power_of_2(stream.rows))",
@@ -954,7 +1031,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "H",
                         "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.h < 64"
+                            " and max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "2 * config.warps * gpu.warp_size",
                         "S",
                         "gpu.capability == 90 and tile.h >= 64",
@@ -982,17 +1064,23 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "latent_decode_forward_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge)) if split.j > 1 and 0 < B"
-                        " and 0 < H else 0"
+                        "tiles(B, 1) * tiles(H, 1) * tiles(E,"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and 0 < B and 0 < H else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
                         "tiles(H, 1)",
                         "B",
                         "H",
@@ -1000,9 +1088,12 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(E, config.merge)",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
                         "E",
-                        "divides(fit(E, config.merge), E)",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(T)",
@@ -1011,29 +1102,46 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "latent_decode_forward_stream_merge_2",
                     programs=(
-                        "tiles(B, 1) * tiles(H, fit(H, config.merge)) if split.j > 1 and 0 < E and 0 < B"
-                        " and 0 < H else 0"
+                        "tiles(B, 1) * tiles(H, fit(H, min(config.merge, 16384 //"
+                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 and 0 < E"
+                        " and 0 < B and 0 < H else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(H, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(H, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("saved_lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(H, fit(H, config.merge))", "B", "H", "split.j", "dtype(call.int)", "1",
-                        "fit(H, config.merge)", "divides(fit(H, config.merge), H)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "0 < E",
+                        (
+                            "tiles(H, fit(H, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "B",
+                        "H",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "fit(H, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(H, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), H)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "0 < E",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="ba1327bda337",
+            digest="ab958c55780d",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
                 " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1071,7 +1179,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
                 " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and D <= 1024 and E <= 512"
+                " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
             ),
             preferred="max(H, 1) > 64 and max(W * S, 1) > 32",
             knobs=(
@@ -1079,8 +1187,8 @@ DESCRIPTION = runtime.Description(
                     "operands",
                     ("given", "aligned"),
                     (
-                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                        " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                        " and aligned.q and stride1.q == 1"
                         " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
                         " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                         " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
@@ -1094,14 +1202,13 @@ DESCRIPTION = runtime.Description(
                         " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                         " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
                         " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= 512 else 'aligned'"
+                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                     ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0) else 'given' if gpu.capability == 90"
-                            " and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                            " and aligned.q and stride1.q == 1"
+                            " and stride3.q * bytes.q % 16 == 0) else 'given' if gpu.capability == 90 and D >= 16"
+                            " and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
                             " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
                             " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                             " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
@@ -1115,7 +1222,7 @@ DESCRIPTION = runtime.Description(
                             " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                             " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
                             " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= 512 else 'aligned'"
+                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                         ),
                     ),
                 ),
@@ -1137,7 +1244,15 @@ DESCRIPTION = runtime.Description(
                     (2, 3, 4),
                     "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("softmax", ("speculative", "checked"), "'speculative'"),
+                runtime.Knob(
+                    "weights",
+                    ("under", "after"),
+                    (
+                        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
+                        " and stream.width + 2 * tile.j <= 384 else 'after'"
+                    ),
+                ),
                 runtime.Knob("pingpong", ("on", "off"), "'off'"),
                 runtime.Knob(
                     "grid",
@@ -1159,15 +1274,16 @@ DESCRIPTION = runtime.Description(
                 " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part2 *"
                 " (fitted.stream_hopper_tile + float(tile.h) *"
-                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes) + 0.0 * fitted.stream_search +"
-                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
-                " overlapped(0.0 + estimate.part6 * (estimate.part9 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " estimate.part6 * (estimate.part10 * fitted.stream_hopper_lanes) / rate.clock, estimate.part6 *"
-                " ((estimate.part9 * fitted.stream_consumer_mma + estimate.part10 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.h) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part6 *"
-                " (float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " fitted.stream_hopper_pointers) / rate.clock, estimate.part6 *"
+                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) +"
+                " 0.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
+                " rate.clock + overlapped(0.0 + estimate.part6 * (estimate.part9 * fitted.stream_hopper_wgmma) /"
+                " rate.clock, estimate.part6 * (estimate.part10 * fitted.stream_hopper_lanes) / rate.clock,"
+                " estimate.part6 * ((estimate.part9 * fitted.stream_consumer_mma + estimate.part10 *"
+                " fitted.stream_consumer_lanes) * 64.0 / float(tile.h) + fitted.stream_consumer_step + 0.0) /"
+                " rate.clock, estimate.part6 * (float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) *"
+                " rate.clock / rate.l2 * fitted.stream_hopper_pointers + float(tile.j * stream.widened) *"
+                " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part6 *"
                 " (float(tile.h * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
                 " float(tiles(B, 1) * (stream.rows * (2 * min(D, estimate.part7) + stream.width * 2) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part11)) / rate.memory))"
@@ -1231,12 +1347,38 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
                 ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
-                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
+                (
+                    "stream.key_bytes",
+                    "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
+                ),
+                ("stream.widened", "0"),
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.h *"
-                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.h * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
+                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.h *"
+                        " min(max(next_power_of_2(E), 16), 128)) // (tile.h * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.tma_queries",
+                    (
+                        "operands.aligned.q and operands.stride1.q == 1 and D > 0"
+                        " and describable(256, operands.stride2.q, bytes.q) and describable(1, 0, bytes.q)"
+                        " and operands.stride3.q * bytes.q % 16 == 0 and operands.stride2.q * bytes.q % 16 == 0"
+                        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
+                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and D * bytes.q % 16 == 0"
+                    ),
+                ),
+                (
+                    "stream.tma_result",
+                    (
+                        "aligned.o and stride1.o == 1 and E > 0 and describable(256, stride2.o, bytes.o)"
+                        " and describable(1, 0, bytes.o) and stride3.o * bytes.o % 16 == 0"
+                        " and stride2.o * bytes.o % 16 == 0 and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
+                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and E * bytes.o % 16 == 0"
+                        " and tile.h * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
+                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
                     ),
                 ),
                 ("stream.consumers", "tile.h // 64"),
@@ -1302,7 +1444,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part9",
                     (
                         "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * estimate.part7 + tile.j *"
-                        " estimate.part8)) / rate.mma"
+                        " estimate.part8)) / rate.mma * float(stream.key_bytes) /"
+                        " float(2 * (estimate.part7 + main_tile(E, 16) + rest_tile(E, 16)))"
                     ),
                 ),
                 (
@@ -1310,46 +1453,50 @@ DESCRIPTION = runtime.Description(
                     (
                         "(float(tile.h * tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
                         " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part5, 1.0) + 1.0 + 1.0 *"
-                        " fitted.stream_softmax) + float(tile.h * stream.width)) / rate.lanes"
+                        " fitted.stream_softmax) + float(tile.h * tile.j) *"
+                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part11", "2 * min(D, estimate.part7) + 2 * min(E, estimate.part8)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "8780.0"),
-                ("fitted.stream_hopper_tile", "31.9"),
-                ("fitted.stream_hopper_store", "21.8"),
-                ("fitted.stream_hopper_first_step", "0.328"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_hopper_tile", "31.5"),
+                ("fitted.stream_hopper_tma_store", "13.4"),
+                ("fitted.stream_hopper_store", "17.5"),
+                ("fitted.stream_hopper_first_step", "0.336"),
                 ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "4220.0"),
-                ("fitted.stream_hopper_wgmma", "1.17"),
-                ("fitted.stream_hopper_lanes", "2.61"),
-                ("fitted.stream_consumer_mma", "0.714"),
-                ("fitted.stream_consumer_lanes", "0.918"),
-                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_clear_counter", "6300.0"),
+                ("fitted.stream_hopper_wgmma", "0.888"),
+                ("fitted.stream_hopper_lanes", "2.44"),
+                ("fitted.stream_consumer_mma", "1.04"),
+                ("fitted.stream_consumer_lanes", "0.93"),
+                ("fitted.stream_consumer_step", "767.0"),
                 ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_hopper_pointers", "2.09"),
+                ("fitted.stream_hopper_widening", "15.4"),
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_hopper_maximum", "1.05"),
                 ("invariance.batch", "B + P + S + W"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "H"),
             ),
             legal=(
-                "stream.query_slots >= 1",
+                "1 <= stream.query_slots",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 (
-                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                    " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
-                    " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and aligned.cache and stride1.cache == 1"
+                    "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
+                    " and operands.stride1.q == 1 and (operands.stride3.q % 16 == 0"
+                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                    " and aligned.cache and stride1.cache == 1"
                     " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
                     " or stream.head_multiple > 1) and"
                     " (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0"
-                    " or stream.head_multiple > 1) and D <= 1024 and E <= 512"
+                    " or stream.head_multiple > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
                 ),
             ),
             sensible=(
@@ -1437,7 +1584,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("q_aligned", "cache", "lens", "table", "o", "saved_lse", "tile_counter"),
                     scalars=("scale",),
                     values=(
+                        "operands.stride2.q",
                         "D",
+                        "stride2.o",
                         "tiles(H, tile.h)",
                         "tiles(B, 1)",
                         "config.group",
@@ -1461,10 +1610,13 @@ DESCRIPTION = runtime.Description(
                         "stream.query_slots",
                         "64",
                         "main_tile(D, 16)",
+                        "stream.tma_queries",
                         "config.stages",
                         "tile.j",
                         "rest_tile(E, 16)",
                         "main_tile(E, 16)",
+                        "stream.tma_result",
+                        "max(next_power_of_2(E), 16)",
                         "config.overlap",
                         "tile.h",
                         "E",
@@ -1476,11 +1628,43 @@ DESCRIPTION = runtime.Description(
                         "8 * gpu.warp_size",
                         "config.pingpong == 'on'",
                         "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "config.softmax == 'speculative'",
                         "config.weights == 'under'",
                         "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
-                        "max(next_power_of_2(E), 16)",
                         "max(next_power_of_2(E), 16) <= E",
                         "0 < E",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and main_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "64", "1", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "0",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "64", "1", "main_tile(D, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and rest_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "64", "1", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "0",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "64", "1", "rest_tile(D, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "o",
+                            when="stream.tma_result",
+                            shape=("1073741825", "2147483647", "64", "1", "E"),
+                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "0", "stride1.o"),
+                            block=("1", "1", "64", "1", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "168 if stream.consumers == 2 else 128"),
@@ -1493,7 +1677,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="latent",
-            digest="b56744260e36",
+            digest="0b02ca9a5258",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1524,7 +1708,8 @@ DESCRIPTION = runtime.Description(
                 " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
-                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
+                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
             ),
             preferred="True",
             knobs=(
@@ -1543,7 +1728,7 @@ DESCRIPTION = runtime.Description(
                         " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                         " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
                         " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 else 'aligned'"
+                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                     ),
                     alternatives=(
                         (
@@ -1559,7 +1744,7 @@ DESCRIPTION = runtime.Description(
                             " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                             " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
                             " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 else 'aligned'"
+                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                         ),
                     ),
                 ),
@@ -1567,17 +1752,18 @@ DESCRIPTION = runtime.Description(
                     "tile.j",
                     (16, 32, 64),
                     (
-                        "64 if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes + 256)) // (64 * stream.key_bytes) >="
-                        " 4 else 32 if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes + 128)) //"
-                        " (32 * stream.key_bytes) >= 3 else 16"
+                        "64 if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 128) - 64 *"
+                        " stream.width) // (64 * stream.key_bytes) >= 2 else 32"
+                        " if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 64) - 32 *"
+                        " stream.width) // (32 * stream.key_bytes) >= 2 else 16"
                     ),
                 ),
                 runtime.Knob(
                     "stages",
-                    (2, 3, 4, 5, 6),
+                    (2, 3, 4),
                     (
-                        "max((gpu.shared_bytes - 2048 - 64 * (stream.key_bytes + 4 * tile.j)) //"
-                        " (tile.j * stream.key_bytes), 2)"
+                        "max((gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 2 * tile.j) - tile.j *"
+                        " stream.width) // (tile.j * stream.key_bytes), 2)"
                     ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "1"),
@@ -1585,23 +1771,50 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                        " cdiv(stream.columns, 2 * tile.j)), 1)"
+                        " cdiv(stream.columns, tile.j)) //"
+                        " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                        " cdiv(stream.columns, tile.j)) // 8) *"
+                        " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                        " cdiv(stream.columns, tile.j)) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, 2 * tile.j)), 1)"
+                            " cdiv(stream.columns, tile.j)) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8), 1)"
                         ),
                         (
                             "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, 2 * tile.j)), 1)"
+                            " cdiv(stream.columns, tile.j)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8), 1)"
                         ),
                         (
                             "max(min(3 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, 2 * tile.j)), 1)"
+                            " cdiv(stream.columns, tile.j)) //"
+                            " fit(128, min(3 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8) *"
+                            " fit(128, min(3 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8), 1)"
+                        ),
+                        (
+                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8), 1)"
                         ),
                     ),
                 ),
@@ -1615,37 +1828,38 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
                 " ((fitted.stream_launch + estimate.part2 *"
-                " (fitted.stream_latent_program + 0.0 * fitted.stream_search)) / rate.clock +"
-                " overlapped(0.0 + max((estimate.part2 +"
+                " (fitted.stream_latent_program + float(min(stream.height, stream.rows) * stream.width *"
+                " (4 if split.j > 1 else 2)) * fitted.stream_latent_store + 0.0 * fitted.stream_search)) / rate.clock"
+                " + overlapped(0.0 + max((estimate.part2 +"
                 " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
                 " (max(min((float(stream.mean_seen) +"
                 " float(max(min(stream.height, stream.rows), tile.j) + estimate.part3) / 2.0) / float(tile.j),"
                 " float(estimate.part4)) / float(split.j), 1.0) if stream.mean_seen + 64 < stream.most_seen"
                 " else float(cdiv(estimate.part4, split.j))), float(cdiv(estimate.part4, split.j))) *"
-                " ((float(128 * max(tile.j, 24 + tile.j // 2) * stream.key_bytes // 2) / rate.mma +"
-                " float(128 * tile.j * stream.width) / rate.mma) * fitted.stream_latent_wgmma +"
-                " fitted.stream_latent_step) / rate.clock,"
+                " (float(128 * (max(tile.j, 32 + tile.j // 2) * stream.key_bytes // 2 + tile.j * stream.width)) /"
+                " rate.mma + (fitted.stream_latent_step +"
+                " (0.0 if config.loads == 'tma' else fitted.stream_latent_pointers))) / rate.clock,"
                 " float(tiles(B, 1) * (stream.rows *"
                 " (estimate.part5 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part5)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part7)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part9 + estimate.part9 + estimate.part10 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part10, 1.0), 0.0) +"
-                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part39, estimate.part46,"
-                " (estimate.part47 * (estimate.part48 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part49 + estimate.part49 + estimate.part49)) *"
-                " fitted.nest_shuffle_latency + estimate.part45 *"
-                " max(float(estimate.part7) / 4.0, fitted.nest_instruction_latency) + estimate.part38) +"
-                " max(estimate.part47 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part50) + fitted.nest_not_overlapped *"
-                " (estimate.part39 + estimate.part46 + estimate.part50) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part51)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part9 + estimate.part9 +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part8)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part10 + estimate.part10 + estimate.part11 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part11, 1.0), 0.0) +"
+                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part40, estimate.part47,"
+                " (estimate.part48 * (estimate.part49 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part50 + estimate.part50 + estimate.part50)) *"
+                " fitted.nest_shuffle_latency + estimate.part46 *"
+                " max(float(estimate.part8) / 4.0, fitted.nest_instruction_latency) + estimate.part39) +"
+                " max(estimate.part48 * estimate.part49 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part51) + fitted.nest_not_overlapped *"
+                " (estimate.part40 + estimate.part47 + estimate.part51) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part53)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part10 + estimate.part10 +"
                 " (0.0 + (float(B * H * 4) if 0 < E else 0.0))) / rate.memory, estimate.part64, estimate.part71,"
-                " (estimate.part72 * (estimate.part48 * fitted.nest_memory_latency +"
+                " (estimate.part72 * (estimate.part49 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + estimate.part73 + estimate.part73)) * fitted.nest_shuffle_latency +"
-                " estimate.part70 * max(float(estimate.part51) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part63) + max(estimate.part72 * estimate.part48 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " estimate.part70 * max(float(estimate.part53) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part63) + max(estimate.part72 * estimate.part49 - 1.0, 0.0) * fitted.nest_queueing) /"
                 " rate.clock, estimate.part74) + fitted.nest_not_overlapped *"
                 " (estimate.part64 + estimate.part71 + estimate.part74) if split.j > 1 and 0 < E else 0.0)"
             ),
@@ -1779,39 +1993,40 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4", "cdiv(min(stream.most_seen + estimate.part3, stream.columns), tile.j)"),
                 ("estimate.part5", "2 * min(D, next_power_of_2(D)) + 2 * min(D, 0)"),
                 ("estimate.part6", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part7", "fit(8, estimate.part6 * fit(E, config.merge) // 1024)"),
-                ("estimate.part8", "float(min(B * H * split.j, split.j * B * H) * 4)"),
+                ("estimate.part7", "fit(E, min(config.merge, 16384 // estimate.part6))"),
+                ("estimate.part8", "fit(8, estimate.part6 * estimate.part7 // 1024)"),
+                ("estimate.part9", "float(min(B * H * split.j, split.j * B * H) * 4)"),
                 (
-                    "estimate.part9",
-                    "estimate.part8 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part8, 1.0), 0.0)",
+                    "estimate.part10",
+                    "estimate.part9 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part9, 1.0), 0.0)",
                 ),
-                ("estimate.part10", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
-                ("estimate.part11", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part12", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part13", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part14", "1.0 * estimate.part12 * estimate.part13 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part11", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
+                ("estimate.part12", "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part7)"),
+                ("estimate.part13", "float(max(H, 1)) / float(max(H, 1))"),
+                ("estimate.part14", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part15", "1.0 * estimate.part13 * estimate.part14 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part15",
+                    "estimate.part16",
                     (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part13 *"
-                        " (float(max(split.j, 1)) if estimate.part13 >= float(stride3.partial_max) else 1.0)"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0), estimate.part14 *"
+                        " (float(max(split.j, 1)) if estimate.part14 >= float(stride3.partial_max) else 1.0)"
                         " if stride2.partial_max == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part16", "fitted.nest_l1_hit if estimate.part8 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part17", "fitted.nest_l1_hit if estimate.part9 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
-                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part13 *"
-                        " (float(max(split.j, 1)) if estimate.part13 >= float(stride3.partial_sum) else 1.0)"
+                        "max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0), estimate.part14 *"
+                        " (float(max(split.j, 1)) if estimate.part14 >= float(stride3.partial_sum) else 1.0)"
                         " if stride2.partial_sum == 1 else 1.0)"
                     ),
                 ),
-                ("estimate.part18", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part19", "1.0 * estimate.part18 * estimate.part12 * estimate.part13"),
-                ("estimate.part20", "estimate.part19 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part19", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part7))"),
+                ("estimate.part20", "1.0 * estimate.part19 * estimate.part13 * estimate.part14"),
+                ("estimate.part21", "estimate.part20 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part21",
+                    "estimate.part22",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
@@ -1822,42 +2037,39 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part22",
+                    "estimate.part23",
                     (
                         "min(1 if gcd(16, stride3.partial_max, stride2.partial_max, H) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, H), 16, 4)"
                         " if stride1.partial_max == 1 else 1"
                     ),
                 ),
-                ("estimate.part23", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part24", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
-                ("estimate.part25", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
-                ("estimate.part26", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part27",
-                    (
-                        "max(min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part6),"
-                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
+                ("estimate.part24", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part25", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
+                ("estimate.part26", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
+                ("estimate.part27", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
                     "estimate.part28",
                     (
-                        "max(min(estimate.part27, estimate.part6 * fit(E, config.merge) //"
-                        " (estimate.part7 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part6),"
+                        " min(min(1 if estimate.part25 < 16 else estimate.part25, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part26 < 16 else estimate.part26, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part7))"
                     ),
                 ),
-                ("estimate.part29", "cdiv(estimate.part7 * gpu.warp_size * estimate.part28, fit(E, config.merge))"),
-                ("estimate.part30", "cdiv(1, min(1, estimate.part29)) * cdiv(1, min(1, estimate.part29))"),
-                ("estimate.part31", "estimate.part30 * cdiv(estimate.part6, min(estimate.part6, estimate.part29))"),
                 (
-                    "estimate.part32",
+                    "estimate.part29",
+                    "max(min(estimate.part28, estimate.part6 * estimate.part7 // (estimate.part8 * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part30", "cdiv(estimate.part8 * gpu.warp_size * estimate.part29, estimate.part7)"),
+                ("estimate.part31", "cdiv(1, min(1, estimate.part30)) * cdiv(1, min(1, estimate.part30))"),
+                ("estimate.part32", "estimate.part31 * cdiv(estimate.part6, min(estimate.part6, estimate.part30))"),
+                (
+                    "estimate.part33",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
@@ -1868,7 +2080,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part33",
+                    "estimate.part34",
                     (
                         "min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, H) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, H), 16, 4)"
@@ -1876,177 +2088,176 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part34",
+                    "estimate.part35",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part7 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part28))) * cdiv(1, min(1, estimate.part29)) *"
-                        " cdiv(1, min(1, estimate.part29))"
+                        "cdiv(estimate.part7, min(estimate.part8 * gpu.warp_size,"
+                        " cdiv(estimate.part7, estimate.part29))) * cdiv(1, min(1, estimate.part30)) *"
+                        " cdiv(1, min(1, estimate.part30))"
                     ),
                 ),
-                ("estimate.part35", "estimate.part34 * cdiv(estimate.part6, min(estimate.part6, estimate.part29))"),
-                (
-                    "estimate.part36",
-                    (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part21, min(estimate.part22, 1)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part31) +"
-                        " (1.0 if max(estimate.part32, min(estimate.part33, 1)) > 1 else fitted.nest_scalar_registers)"
-                        " * float(estimate.part31) + (1.0 if estimate.part27 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part35) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part31, estimate.part35, estimate.part34))) + 1.0"
-                    ),
-                ),
+                ("estimate.part36", "estimate.part35 * cdiv(estimate.part6, min(estimate.part6, estimate.part30))"),
                 (
                     "estimate.part37",
-                    "min(min(estimate.part36, 255.0), rate.registers / float(estimate.part7 * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + (1.0 if max(estimate.part22, min(estimate.part23, 1)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part32) +"
+                        " (1.0 if max(estimate.part33, min(estimate.part34, 1)) > 1 else fitted.nest_scalar_registers)"
+                        " * float(estimate.part32) + (1.0 if estimate.part28 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part36) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part32, estimate.part36, estimate.part35))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part38",
+                    "min(min(estimate.part37, 255.0), rate.registers / float(estimate.part8 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part39",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part14 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part15, estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part16 / 1.0 + estimate.part14 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part17, estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part16 / 1.0 + estimate.part20 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part15 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part16, estimate.part13 *"
+                        " (estimate.part14 if estimate.part13 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part17 / 1.0 + estimate.part15 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part18, estimate.part13 *"
+                        " (estimate.part14 if estimate.part13 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part17 / 1.0 + estimate.part21 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_acc == 1 else 1.0), estimate.part13 *"
-                        " (float(max(split.j, 1)) if estimate.part13 >= float(stride4.partial_acc) else 1.0)"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(stride3.partial_acc) else 1.0)"
-                        " if stride2.partial_acc == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part12 if estimate.part18 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part19 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part13 if stride3.o == 1"
-                        " else 1.0), estimate.part12 * (estimate.part13 if estimate.part12 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part18 *"
-                        " (estimate.part12 if estimate.part18 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " if stride4.partial_acc == 1 else 1.0), estimate.part14 *"
+                        " (float(max(split.j, 1)) if estimate.part14 >= float(stride4.partial_acc) else 1.0)"
+                        " if stride3.partial_acc == 1 else 1.0), estimate.part13 *"
+                        " (estimate.part14 if estimate.part13 >= float(stride3.partial_acc) else 1.0)"
+                        " if stride2.partial_acc == 1 else 1.0), estimate.part19 *"
+                        " (estimate.part13 if estimate.part19 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part20 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part14 if stride3.o == 1"
+                        " else 1.0), estimate.part13 * (estimate.part14 if estimate.part13 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part19 *"
+                        " (estimate.part13 if estimate.part19 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part36 - estimate.part37) * float(estimate.part7 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part37 - estimate.part38) * float(estimate.part8 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part39", "float(cdiv(estimate.part11, gpu.sms)) * estimate.part38 / rate.clock"),
-                ("estimate.part40", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part31)"),
+                ("estimate.part40", "float(cdiv(estimate.part12, gpu.sms)) * estimate.part39 / rate.clock"),
+                ("estimate.part41", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part32)"),
                 (
-                    "estimate.part41",
+                    "estimate.part42",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
                         " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16"
                         " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
-                        " else 1, fit(E, config.merge)))"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part7))"
                     ),
                 ),
-                ("estimate.part42", "min(estimate.part6, cdiv(gpu.warp_size * estimate.part28, fit(E, config.merge)))"),
+                ("estimate.part43", "min(estimate.part6, cdiv(gpu.warp_size * estimate.part29, estimate.part7))"),
                 (
-                    "estimate.part43",
+                    "estimate.part44",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part42)) +"
-                        " (fitted.nest_across_warps if min(estimate.part6, estimate.part29) > estimate.part42 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part43)) +"
+                        " (fitted.nest_across_warps if min(estimate.part6, estimate.part30) > estimate.part43 else 0.0)"
                     ),
                 ),
-                ("estimate.part44", "float(estimate.part30) * estimate.part43 * 1.0"),
-                (
-                    "estimate.part45",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part34 * 9 + estimate.part30 * 2 + estimate.part31 * 16"
-                        " + estimate.part35 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31,"
-                        " max(estimate.part21, min(estimate.part22, 1)))) +"
-                        " (0.0 if min(max(estimate.part21, min(estimate.part22, 1)),"
-                        " cdiv(estimate.part6, estimate.part7 * gpu.warp_size)) == 0 else estimate.part40)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part31,"
-                        " max(estimate.part32, min(estimate.part33, 1)))) +"
-                        " (0.0 if min(max(estimate.part32, min(estimate.part33, 1)),"
-                        " cdiv(estimate.part6, estimate.part7 * gpu.warp_size)) == 0 else estimate.part40)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part35, estimate.part27)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part34, estimate.part41)) +"
-                        " (0.0 if min(estimate.part41, cdiv(fit(E, config.merge), estimate.part7 * gpu.warp_size)) =="
-                        " estimate.part28 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part34))) / 1.0) +"
-                        " (0.0 + estimate.part44 + estimate.part44 + float(estimate.part34) * estimate.part43 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
+                ("estimate.part45", "float(estimate.part31) * estimate.part44 * 1.0"),
                 (
                     "estimate.part46",
                     (
-                        "float(cdiv(estimate.part11, gpu.sms) * estimate.part7 * gpu.warp_size) * estimate.part45 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part35 * 9 + estimate.part31 * 2 + estimate.part32 * 16"
+                        " + estimate.part36 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part32,"
+                        " max(estimate.part22, min(estimate.part23, 1)))) +"
+                        " (0.0 if min(max(estimate.part22, min(estimate.part23, 1)),"
+                        " cdiv(estimate.part6, estimate.part8 * gpu.warp_size)) == 0 else estimate.part41)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part32,"
+                        " max(estimate.part33, min(estimate.part34, 1)))) +"
+                        " (0.0 if min(max(estimate.part33, min(estimate.part34, 1)),"
+                        " cdiv(estimate.part6, estimate.part8 * gpu.warp_size)) == 0 else estimate.part41)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part36, estimate.part28)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part35, estimate.part42)) +"
+                        " (0.0 if min(estimate.part42, cdiv(estimate.part7, estimate.part8 * gpu.warp_size)) =="
+                        " estimate.part29 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part35))) / 1.0) +"
+                        " (0.0 + estimate.part45 + estimate.part45 + float(estimate.part35) * estimate.part44 * 1.0) +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part47",
                     (
-                        "max(float(cdiv(estimate.part11, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part37, rate.threads) /"
-                        " float(estimate.part7 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part14 + estimate.part14 + estimate.part20), 1.0)), 32.0), 1.0),"
+                        "float(cdiv(estimate.part12, gpu.sms) * estimate.part8 * gpu.warp_size) * estimate.part46 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part48",
+                    (
+                        "max(float(cdiv(estimate.part12, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part38, rate.threads) /"
+                        " float(estimate.part8 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part15 + estimate.part15 + estimate.part21), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part48", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part49", "log2(float(min(estimate.part6, estimate.part29))) * 1.0"),
-                ("estimate.part50", "float(estimate.part11) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part51", "fit(8, estimate.part6 * fit(H, config.merge) // 1024)"),
-                ("estimate.part52", "tiles(B, 1) * tiles(H, fit(H, config.merge))"),
-                ("estimate.part53", "float(max(H, 1)) / float(cdiv(max(H, 1), fit(H, config.merge)))"),
-                ("estimate.part54", "1.0 * estimate.part53 * estimate.part13 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part55", "max(estimate.part21, min(estimate.part22, fit(H, config.merge)))"),
+                ("estimate.part49", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part50", "log2(float(min(estimate.part6, estimate.part30))) * 1.0"),
+                ("estimate.part51", "float(estimate.part12) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part52", "fit(H, min(config.merge, 16384 // estimate.part6))"),
+                ("estimate.part53", "fit(8, estimate.part6 * estimate.part52 // 1024)"),
+                ("estimate.part54", "tiles(B, 1) * tiles(H, estimate.part52)"),
+                ("estimate.part55", "float(max(H, 1)) / float(cdiv(max(H, 1), estimate.part52))"),
+                ("estimate.part56", "1.0 * estimate.part55 * estimate.part14 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part56",
+                    "estimate.part57",
                     (
-                        "max(min(estimate.part55, estimate.part6 * fit(H, config.merge) //"
-                        " (estimate.part51 * gpu.warp_size)), 1)"
+                        "max(min(max(estimate.part22, min(estimate.part23, estimate.part52)), estimate.part6 *"
+                        " estimate.part52 // (estimate.part53 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part57", "cdiv(estimate.part51 * gpu.warp_size * estimate.part56, fit(H, config.merge))"),
+                ("estimate.part58", "cdiv(estimate.part53 * gpu.warp_size * estimate.part57, estimate.part52)"),
                 (
-                    "estimate.part58",
+                    "estimate.part59",
                     (
-                        "cdiv(fit(H, config.merge), min(estimate.part51 * gpu.warp_size,"
-                        " cdiv(fit(H, config.merge), estimate.part56))) * cdiv(1, min(1, estimate.part57))"
+                        "cdiv(estimate.part52, min(estimate.part53 * gpu.warp_size,"
+                        " cdiv(estimate.part52, estimate.part57))) * cdiv(1, min(1, estimate.part58))"
                     ),
                 ),
-                ("estimate.part59", "estimate.part58 * cdiv(estimate.part6, min(estimate.part6, estimate.part57))"),
-                ("estimate.part60", "max(estimate.part32, min(estimate.part33, fit(H, config.merge)))"),
+                ("estimate.part60", "estimate.part59 * cdiv(estimate.part6, min(estimate.part6, estimate.part58))"),
                 (
                     "estimate.part61",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part59) + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part59) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part59, estimate.part58))) + 1.0"
+                        "16.0 + (0.0 + (1.0 if max(estimate.part22, min(estimate.part23, estimate.part52)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part60) +"
+                        " (1.0 if max(estimate.part33, min(estimate.part34, estimate.part52)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part60) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part60, estimate.part59))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part62",
-                    "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part51 * gpu.warp_size))",
+                    "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part53 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part63",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part54 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part15, estimate.part53 *"
-                        " (estimate.part13 if estimate.part53 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part54 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part17, estimate.part53 *"
-                        " (estimate.part13 if estimate.part53 >= float(stride2.partial_sum) else 1.0)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part56 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part16, estimate.part55 *"
+                        " (estimate.part14 if estimate.part55 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part56 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part18, estimate.part55 *"
+                        " (estimate.part14 if estimate.part55 >= float(stride2.partial_sum) else 1.0)"
                         " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part53 * estimate.part13 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part13 if stride2.saved_lse == 1"
-                        " else 1.0), estimate.part53 * (estimate.part13"
-                        " if estimate.part53 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
+                        " (1.0 * estimate.part55 * estimate.part14 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part14 if stride2.saved_lse == 1"
+                        " else 1.0), estimate.part55 * (estimate.part14"
+                        " if estimate.part55 >= float(stride2.saved_lse) else 1.0) if stride1.saved_lse == 1 else 1.0)"
                         " * 4.0)) if 0 < E else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part61 - estimate.part62) * float(estimate.part51 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part61 - estimate.part62) * float(estimate.part53 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part64", "float(cdiv(estimate.part52, gpu.sms)) * estimate.part63 / rate.clock"),
+                ("estimate.part64", "float(cdiv(estimate.part54, gpu.sms)) * estimate.part63 / rate.clock"),
                 ("estimate.part65", "gcd(16, stride1.saved_lse if 0 < E else 0, B)"),
                 ("estimate.part66", "gcd(16, stride2.saved_lse if 0 < E else 0, H)"),
                 (
@@ -2055,15 +2266,15 @@ DESCRIPTION = runtime.Description(
                         "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
                         " if stride2.saved_lse == 1 else 1, 1),"
                         " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, fit(H, config.merge)))"
+                        " if stride1.saved_lse == 1 else 1, estimate.part52))"
                     ),
                 ),
-                ("estimate.part68", "min(estimate.part6, cdiv(gpu.warp_size * estimate.part56, fit(H, config.merge)))"),
+                ("estimate.part68", "min(estimate.part6, cdiv(gpu.warp_size * estimate.part57, estimate.part52))"),
                 (
                     "estimate.part69",
                     (
-                        "float(estimate.part58) * (fitted.nest_shuffle * log2(float(estimate.part68)) +"
-                        " (fitted.nest_across_warps if min(estimate.part6, estimate.part57) > estimate.part68"
+                        "float(estimate.part59) * (fitted.nest_shuffle * log2(float(estimate.part68)) +"
+                        " (fitted.nest_across_warps if min(estimate.part6, estimate.part58) > estimate.part68"
                         " else 0.0)) * 1.0"
                     ),
                 ),
@@ -2071,46 +2282,48 @@ DESCRIPTION = runtime.Description(
                     "estimate.part70",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part58 * ((21 if 0 < E else 0) + 1) + estimate.part59 *"
+                        " (fitted.nest_issue * float(estimate.part59 * ((21 if 0 < E else 0) + 1) + estimate.part60 *"
                         " (5 + (11 if 0 < E else 0))) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part59, estimate.part55)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part60)) +"
-                        " (0.0 if min(estimate.part60, cdiv(fit(H, config.merge) * estimate.part6, estimate.part51 *"
-                        " gpu.warp_size)) == estimate.part56"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part59))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part58, estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, cdiv(fit(H, config.merge), estimate.part51 * gpu.warp_size)) =="
-                        " estimate.part56 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part58))) / 1.0 if 0 < E else 0.0)) +"
+                        " float(cdiv(estimate.part60, max(estimate.part22, min(estimate.part23, estimate.part52)))) /"
+                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part60,"
+                        " max(estimate.part33, min(estimate.part34, estimate.part52)))) +"
+                        " (0.0 if min(max(estimate.part33, min(estimate.part34, estimate.part52)),"
+                        " cdiv(estimate.part52 * estimate.part6, estimate.part53 * gpu.warp_size)) == estimate.part57"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part60))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part59, estimate.part67)) +"
+                        " (0.0 if min(estimate.part67, cdiv(estimate.part52, estimate.part53 * gpu.warp_size)) =="
+                        " estimate.part57 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part59))) / 1.0 if 0 < E else 0.0)) +"
                         " (0.0 + estimate.part69 + estimate.part69) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part71",
                     (
-                        "float(cdiv(estimate.part52, gpu.sms) * estimate.part51 * gpu.warp_size) * estimate.part70 /"
+                        "float(cdiv(estimate.part54, gpu.sms) * estimate.part53 * gpu.warp_size) * estimate.part70 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part72",
                     (
-                        "max(float(cdiv(estimate.part52, gpu.sms)) /"
+                        "max(float(cdiv(estimate.part54, gpu.sms)) /"
                         " max(min(min(min(rate.registers / estimate.part62, rate.threads) /"
-                        " float(estimate.part51 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part54 + estimate.part54), 1.0)), 32.0), 1.0), 1.0)"
+                        " float(estimate.part53 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part56 + estimate.part56), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part73", "log2(float(min(estimate.part6, estimate.part57))) * 1.0"),
-                ("estimate.part74", "float(estimate.part52) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part73", "log2(float(min(estimate.part6, estimate.part58))) * 1.0"),
+                ("estimate.part74", "float(estimate.part54) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_latent_program", "8000.0"),
+                ("fitted.stream_latent_program", "7440.0"),
+                ("fitted.stream_latent_store", "0.0251"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_latent_wgmma", "1.1"),
-                ("fitted.stream_latent_step", "100.0"),
+                ("fitted.stream_latent_step", "754.0"),
+                ("fitted.stream_latent_pointers", "360.0"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -2142,8 +2355,8 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 (
-                    "config.stages <= (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes + 4 * tile.j)) //"
-                    " (tile.j * stream.key_bytes)"
+                    "config.stages <= (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 2 * tile.j) -"
+                    " tile.j * stream.width) // (tile.j * stream.key_bytes)"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
@@ -2153,7 +2366,7 @@ DESCRIPTION = runtime.Description(
                     " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
                     " or stream.head_multiple > 1) and aligned.cache and stride1.cache == 1"
                     " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and D <= 1024"
+                    " or stream.head_multiple > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
                 ),
             ),
             sensible=(
@@ -2263,14 +2476,13 @@ DESCRIPTION = runtime.Description(
                         "dtype(T)",
                         "64",
                         "next_power_of_2(E) // 2",
-                        "next_power_of_2(E) // 2",
                         "config.stages",
                         "tile.j",
+                        "next_power_of_2(E) // 2",
                         "config.loads == 'tma'",
                         "config.overlap",
                         "dtype(call.int)",
                         "stream.height",
-                        "next_power_of_2(E) // 2 <= D",
                         "next_power_of_2(E) // 2 + next_power_of_2(E) // 2 <= D",
                         "2 * (next_power_of_2(E) // 2)",
                         (
@@ -2281,6 +2493,7 @@ DESCRIPTION = runtime.Description(
                         "E",
                         "split.j > 1",
                         "S",
+                        "next_power_of_2(E) // 2 <= D",
                         "config.pingpong == 'on'",
                         "0 < E",
                         "8 * gpu.warp_size",
@@ -2330,17 +2543,23 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "latent_decode_forward_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge)) if split.j > 1 and 0 < B"
-                        " and 0 < H else 0"
+                        "tiles(B, 1) * tiles(H, 1) * tiles(E,"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and 0 < B and 0 < H else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
                         "tiles(H, 1)",
                         "B",
                         "H",
@@ -2348,9 +2567,12 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(E, config.merge)",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
                         "E",
-                        "divides(fit(E, config.merge), E)",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(T)",
@@ -2359,19 +2581,36 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "latent_decode_forward_stream_merge_2",
                     programs=(
-                        "tiles(B, 1) * tiles(H, fit(H, config.merge)) if split.j > 1 and 0 < E and 0 < B"
-                        " and 0 < H else 0"
+                        "tiles(B, 1) * tiles(H, fit(H, min(config.merge, 16384 //"
+                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 and 0 < E"
+                        " and 0 < B and 0 < H else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(H, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(H, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("saved_lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(H, fit(H, config.merge))", "B", "H", "split.j", "dtype(call.int)", "1",
-                        "fit(H, config.merge)", "divides(fit(H, config.merge), H)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "0 < E",
+                        (
+                            "tiles(H, fit(H, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "B",
+                        "H",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "fit(H, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(H, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), H)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "0 < E",
                     ),
                 ),
             ),
@@ -2380,7 +2619,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="d54afa8b6f96",
-            applies="not (D <= 1024 and E <= 512)",
+            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512))",
             preferred="True",
             knobs=(
                 runtime.Knob(

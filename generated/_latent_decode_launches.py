@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="latent_decode",
-    digest="dbda736b5918",
+    digest="357eee869882",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -49,18 +49,19 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="fb22b13e5f43",
-            applies="D <= 1024 and E <= 512",
+            digest="0766fc3e360d",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 else 'aligned'",
+                    "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'",
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024 and E <= 512 else 'aligned'"
+                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024"
+                            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                         ),
                     ),
                 ),
@@ -119,7 +120,19 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.h * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.h * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.h == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
+                            " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
+                            " else 8 if tile.h * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -149,29 +162,86 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.h == 16"
                         " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
-                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.h == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.h * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.h == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
+                            " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) > 8"
+                        " and float(min(tiles(B, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, tile.h), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -190,21 +260,22 @@ DESCRIPTION = runtime.Description(
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part7 * estimate.part18 /"
                 " rate.clock, max((estimate.part21 - 1.0) * estimate.part2 + estimate.part21 * estimate.part6 *"
                 " estimate.part23, float(cdiv(estimate.part5, split.j)) * estimate.part23) / rate.clock,"
-                " estimate.part7 * estimate.part22 / rate.clock,"
-                " float(tiles(B, 1) * (stream.rows *"
-                " (estimate.part10 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part10)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part25)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part27 + estimate.part27 + estimate.part28 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28, 1.0), 0.0) +"
-                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part53, estimate.part60,"
-                " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part63 + estimate.part63 + estimate.part63)) *"
-                " fitted.nest_shuffle_latency + estimate.part59 *"
-                " max(float(estimate.part25) / 4.0, fitted.nest_instruction_latency) + estimate.part52) +"
-                " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part64) + fitted.nest_not_overlapped *"
-                " (estimate.part53 + estimate.part60 + estimate.part64) if split.j > 1 else 0.0)"
+                " estimate.part7 * estimate.part22 / rate.clock, estimate.part24"
+                " if stream.mean_seen + 64 < stream.most_seen or estimate.part21 <= 1.0"
+                " else max(estimate.part24, estimate.part24 *"
+                " ((estimate.part21 - 1.0) * estimate.part20 * float(gpu.sms) / float(estimate.part3)) +"
+                " estimate.part6 * estimate.part23 * fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part27)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part29 + estimate.part29 + estimate.part30 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30, 1.0), 0.0) +"
+                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part55, estimate.part62,"
+                " (estimate.part63 * (estimate.part64 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part65 + estimate.part65 + estimate.part65)) *"
+                " fitted.nest_shuffle_latency + estimate.part61 *"
+                " max(float(estimate.part27) / 4.0, fitted.nest_instruction_latency) + estimate.part54) +"
+                " max(estimate.part63 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part66) + fitted.nest_not_overlapped *"
+                " (estimate.part55 + estimate.part62 + estimate.part66) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "B * H if split.j > 1 else 0"),
@@ -283,6 +354,7 @@ DESCRIPTION = runtime.Description(
                         " and E == min(D, main_tile(D, 16)) else 0)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.first_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
                 ("stream.middle_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
                 ("stream.last_row_sees", "max(min(max(stream.columns, 0), stream.columns), 1)"),
@@ -374,9 +446,9 @@ DESCRIPTION = runtime.Description(
                     "estimate.part16",
                     (
                         "float((tile.h * ((stream.width + tile.j) * (estimate.part15 if estimate.part8 else 1) +"
-                        " (0 if estimate.part8 else stream.query_bytes * estimate.part15 // 4)) + tile.j *"
-                        " (2 * estimate.part13 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " (66 if estimate.part8 else 36))"
+                        " (0 if estimate.part8 else min(stream.query_bytes * estimate.part15 // 4, 96 * config.warps *"
+                        " gpu.warp_size // tile.h))) + tile.j * (2 * estimate.part13 + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part8 else 48))"
                     ),
                 ),
                 (
@@ -386,8 +458,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part18",
                     (
-                        "max(estimate.part16 - estimate.part17, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part16 - (estimate.part17 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 ("estimate.part19", "max((config.stages - 1) // 2, 1)"),
@@ -395,17 +467,18 @@ DESCRIPTION = runtime.Description(
                     "estimate.part20",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.h * stream.query_bytes + (estimate.part19 + (1 if estimate.part8 else 0)) * tile.j *"
-                        " stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part16, estimate.part17))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.h * stream.query_bytes + tile.j * (estimate.part19 + (1 if estimate.part8 else 0)) *"
+                        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part16, estimate.part17)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part21",
                     (
-                        "max(float(estimate.part3) / estimate.part20, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else cdiv(float(estimate.part3), estimate.part20)"
+                        "max(float(estimate.part3) / (estimate.part20 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen"
+                        " else cdiv(float(estimate.part3), estimate.part20 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -421,31 +494,40 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part13 > 0 else estimate.part19) + estimate.part22) + 0.0"
                     ),
                 ),
-                ("estimate.part24", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part25", "fit(8, estimate.part24 * fit(E, config.merge) // 1024)"),
-                ("estimate.part26", "float(min(B * H * split.j, split.j * B * H) * 4)"),
                 (
-                    "estimate.part27",
+                    "estimate.part24",
                     (
-                        "estimate.part26 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part26, 1.0),"
+                        "float(tiles(B, 1) * (stream.rows *"
+                        " (estimate.part10 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part10)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part25", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part26", "fit(E, min(config.merge, 16384 // estimate.part25))"),
+                ("estimate.part27", "fit(8, estimate.part25 * estimate.part26 // 1024)"),
+                ("estimate.part28", "float(min(B * H * split.j, split.j * B * H) * 4)"),
+                (
+                    "estimate.part29",
+                    (
+                        "estimate.part28 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part28, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part28", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
-                ("estimate.part29", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part30", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part31", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part32", "1.0 * estimate.part30 * estimate.part31 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part33", "fitted.nest_l1_hit if estimate.part26 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part34", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part35", "1.0 * estimate.part34 * estimate.part30 * estimate.part31"),
-                ("estimate.part36", "estimate.part35 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part30", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
+                ("estimate.part31", "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part26)"),
+                ("estimate.part32", "float(max(H, 1)) / float(max(H, 1))"),
+                ("estimate.part33", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part34", "1.0 * estimate.part32 * estimate.part33 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part35", "fitted.nest_l1_hit if estimate.part28 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part36", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part26))"),
+                ("estimate.part37", "1.0 * estimate.part36 * estimate.part32 * estimate.part33"),
+                ("estimate.part38", "estimate.part37 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part37",
+                    "estimate.part39",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part24),"
+                        " if stride3.partial_max == 1 else 1, estimate.part25),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride1.partial_max, B) < 16"
                         " else gcd(16, stride3.partial_max, stride1.partial_max, B), 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
@@ -454,39 +536,39 @@ DESCRIPTION = runtime.Description(
                         " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
-                ("estimate.part38", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part39", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
-                ("estimate.part40", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
-                ("estimate.part41", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part40", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part41", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
+                ("estimate.part42", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
+                ("estimate.part43", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part42",
+                    "estimate.part44",
                     (
-                        "max(min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part24),"
-                        " min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part25),"
                         " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part26))"
                     ),
                 ),
                 (
-                    "estimate.part43",
+                    "estimate.part45",
                     (
-                        "max(min(estimate.part42, estimate.part24 * fit(E, config.merge) //"
-                        " (estimate.part25 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part44, estimate.part25 * estimate.part26 //"
+                        " (estimate.part27 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part44", "cdiv(estimate.part25 * gpu.warp_size * estimate.part43, fit(E, config.merge))"),
-                ("estimate.part45", "cdiv(1, min(1, estimate.part44)) * cdiv(1, min(1, estimate.part44))"),
-                ("estimate.part46", "estimate.part45 * cdiv(estimate.part24, min(estimate.part24, estimate.part44))"),
+                ("estimate.part46", "cdiv(estimate.part27 * gpu.warp_size * estimate.part45, estimate.part26)"),
+                ("estimate.part47", "cdiv(1, min(1, estimate.part46)) * cdiv(1, min(1, estimate.part46))"),
+                ("estimate.part48", "estimate.part47 * cdiv(estimate.part25, min(estimate.part25, estimate.part46))"),
                 (
-                    "estimate.part47",
+                    "estimate.part49",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part24),"
+                        " if stride3.partial_sum == 1 else 1, estimate.part25),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride1.partial_sum, B) < 16"
                         " else gcd(16, stride3.partial_sum, stride1.partial_sum, B), 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
@@ -496,133 +578,130 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part48",
-                    (
-                        "cdiv(fit(E, config.merge), min(estimate.part25 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part43))) * cdiv(1, min(1, estimate.part44)) *"
-                        " cdiv(1, min(1, estimate.part44))"
-                    ),
-                ),
-                ("estimate.part49", "estimate.part48 * cdiv(estimate.part24, min(estimate.part24, estimate.part44))"),
-                (
                     "estimate.part50",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46) + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46) + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part49) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46, estimate.part49, estimate.part48))) + 1.0"
+                        "cdiv(estimate.part26, min(estimate.part27 * gpu.warp_size,"
+                        " cdiv(estimate.part26, estimate.part45))) * cdiv(1, min(1, estimate.part46)) *"
+                        " cdiv(1, min(1, estimate.part46))"
                     ),
                 ),
-                (
-                    "estimate.part51",
-                    "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part25 * gpu.warp_size))",
-                ),
+                ("estimate.part51", "estimate.part50 * cdiv(estimate.part25, min(estimate.part25, estimate.part46))"),
                 (
                     "estimate.part52",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part32 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48) + (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48) + (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part51) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part48, estimate.part51, estimate.part50))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    "min(min(estimate.part52, 255.0), rate.registers / float(estimate.part27 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part34 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part31 *"
-                        " (float(max(split.j, 1)) if estimate.part31 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part30 *"
-                        " (estimate.part31 if estimate.part30 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part33 / 1.0 + estimate.part32 *"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part33 *"
+                        " (float(max(split.j, 1)) if estimate.part33 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part32 *"
+                        " (estimate.part33 if estimate.part32 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part35 / 1.0 + estimate.part34 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part31 *"
-                        " (float(max(split.j, 1)) if estimate.part31 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part30 *"
-                        " (estimate.part31 if estimate.part30 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part33 / 1.0 + estimate.part36 *"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part33 *"
+                        " (float(max(split.j, 1)) if estimate.part33 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part32 *"
+                        " (estimate.part33 if estimate.part32 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part35 / 1.0 + estimate.part38 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_acc == 1 else 1.0), estimate.part31 *"
-                        " (float(max(split.j, 1)) if estimate.part31 >= float(stride4.partial_acc) else 1.0)"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part30 *"
-                        " (estimate.part31 if estimate.part30 >= float(stride3.partial_acc) else 1.0)"
-                        " if stride2.partial_acc == 1 else 1.0), estimate.part34 *"
-                        " (estimate.part30 if estimate.part34 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part35 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part31 if stride3.o == 1"
-                        " else 1.0), estimate.part30 * (estimate.part31 if estimate.part30 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part34 *"
-                        " (estimate.part30 if estimate.part34 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " if stride4.partial_acc == 1 else 1.0), estimate.part33 *"
+                        " (float(max(split.j, 1)) if estimate.part33 >= float(stride4.partial_acc) else 1.0)"
+                        " if stride3.partial_acc == 1 else 1.0), estimate.part32 *"
+                        " (estimate.part33 if estimate.part32 >= float(stride3.partial_acc) else 1.0)"
+                        " if stride2.partial_acc == 1 else 1.0), estimate.part36 *"
+                        " (estimate.part32 if estimate.part36 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part33 if stride3.o == 1"
+                        " else 1.0), estimate.part32 * (estimate.part33 if estimate.part32 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part36 *"
+                        " (estimate.part32 if estimate.part36 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part50 - estimate.part51) * float(estimate.part25 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part52 - estimate.part53) * float(estimate.part27 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part53", "float(cdiv(estimate.part29, gpu.sms)) * estimate.part52 / rate.clock"),
-                ("estimate.part54", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part46)"),
+                ("estimate.part55", "float(cdiv(estimate.part31, gpu.sms)) * estimate.part54 / rate.clock"),
+                ("estimate.part56", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part48)"),
                 (
-                    "estimate.part55",
+                    "estimate.part57",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
                         " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16"
                         " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
-                        " else 1, fit(E, config.merge)))"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part26))"
                     ),
                 ),
-                (
-                    "estimate.part56",
-                    "min(estimate.part24, cdiv(gpu.warp_size * estimate.part43, fit(E, config.merge)))",
-                ),
-                (
-                    "estimate.part57",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part56)) +"
-                        " (fitted.nest_across_warps if min(estimate.part24, estimate.part44) > estimate.part56"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part58", "float(estimate.part45) * estimate.part57 * 1.0"),
+                ("estimate.part58", "min(estimate.part25, cdiv(gpu.warp_size * estimate.part45, estimate.part26))"),
                 (
                     "estimate.part59",
                     (
+                        "fitted.nest_shuffle * log2(float(estimate.part58)) +"
+                        " (fitted.nest_across_warps if min(estimate.part25, estimate.part46) > estimate.part58"
+                        " else 0.0)"
+                    ),
+                ),
+                ("estimate.part60", "float(estimate.part47) * estimate.part59 * 1.0"),
+                (
+                    "estimate.part61",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part48 * 9 + estimate.part45 * 2 + estimate.part46 * 16"
-                        " + estimate.part49 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part46, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, cdiv(estimate.part24, estimate.part25 * gpu.warp_size)) == 0"
-                        " else estimate.part54)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part46, estimate.part47)) +"
-                        " (0.0 if min(estimate.part47, cdiv(estimate.part24, estimate.part25 * gpu.warp_size)) == 0"
-                        " else estimate.part54)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part49, estimate.part42)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, cdiv(fit(E, config.merge), estimate.part25 * gpu.warp_size)) =="
-                        " estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part48))) / 1.0) +"
-                        " (0.0 + estimate.part58 + estimate.part58 + float(estimate.part48) * estimate.part57 * 1.0) +"
+                        " (fitted.nest_issue * float(estimate.part50 * 9 + estimate.part47 * 2 + estimate.part48 * 16"
+                        " + estimate.part51 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part48, estimate.part39)) +"
+                        " (0.0 if min(estimate.part39, cdiv(estimate.part25, estimate.part27 * gpu.warp_size)) == 0"
+                        " else estimate.part56)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part48, estimate.part49)) +"
+                        " (0.0 if min(estimate.part49, cdiv(estimate.part25, estimate.part27 * gpu.warp_size)) == 0"
+                        " else estimate.part56)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part51, estimate.part44)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part50, estimate.part57)) +"
+                        " (0.0 if min(estimate.part57, cdiv(estimate.part26, estimate.part27 * gpu.warp_size)) =="
+                        " estimate.part45 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part50))) / 1.0) +"
+                        " (0.0 + estimate.part60 + estimate.part60 + float(estimate.part50) * estimate.part59 * 1.0) +"
                         " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part62",
                     (
-                        "float(cdiv(estimate.part29, gpu.sms) * estimate.part25 * gpu.warp_size) * estimate.part59 /"
+                        "float(cdiv(estimate.part31, gpu.sms) * estimate.part27 * gpu.warp_size) * estimate.part61 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part63",
                     (
-                        "max(float(cdiv(estimate.part29, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part51, rate.threads) /"
-                        " float(estimate.part25 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part32 + estimate.part32 + estimate.part36), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part31, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part53, rate.threads) /"
+                        " float(estimate.part27 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part34 + estimate.part34 + estimate.part38), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part62", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part63", "log2(float(min(estimate.part24, estimate.part44))) * 1.0"),
-                ("estimate.part64", "float(estimate.part29) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part64", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part65", "log2(float(min(estimate.part25, estimate.part46))) * 1.0"),
+                ("estimate.part66", "float(estimate.part31) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -632,24 +711,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -678,7 +757,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= 512",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)",
             ),
             sensible=(
                 "tile.h <= max(16, next_power_of_2(stream.rows))",
@@ -797,7 +876,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "H",
                         "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.h < 64"
+                            " and max(tiles(B, 1) * tiles(stream.rows, tile.h), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "2 * config.warps * gpu.warp_size",
                         "S",
                         "gpu.capability == 90 and tile.h >= 64",
@@ -824,29 +908,49 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "latent_decode_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge)) if split.j > 1 and 0 < B"
-                        " and 0 < H and 0 < E else 0"
+                        "tiles(B, 1) * tiles(H, 1) * tiles(E,"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and 0 < B and 0 < H and 0 < E else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(H, 1)", "B", "H", "split.j", "dtype(call.int)", "1",
-                        "1", "fit(E, config.merge)", "E", "divides(fit(E, config.merge), E)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "dtype(T)",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(H, 1)",
+                        "B",
+                        "H",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        "E",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="a8fe7e18c991",
+            digest="5a93eccf4d03",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
                 " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -884,7 +988,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
                 " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                " and D <= 1024 and E <= 512"
+                " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
             ),
             preferred="max(H, 1) > 64 and max(W * S, 1) > 32",
             knobs=(
@@ -892,8 +996,8 @@ DESCRIPTION = runtime.Description(
                     "operands",
                     ("given", "aligned"),
                     (
-                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                        " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                        " and aligned.q and stride1.q == 1"
                         " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
                         " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                         " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
@@ -907,14 +1011,13 @@ DESCRIPTION = runtime.Description(
                         " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                         " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
                         " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= 512 else 'aligned'"
+                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                     ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0) else 'given' if gpu.capability == 90"
-                            " and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                            " and aligned.q and stride1.q == 1"
+                            " and stride3.q * bytes.q % 16 == 0) else 'given' if gpu.capability == 90 and D >= 16"
+                            " and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
                             " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
                             " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                             " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
@@ -928,7 +1031,7 @@ DESCRIPTION = runtime.Description(
                             " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                             " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
                             " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= 512 else 'aligned'"
+                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                         ),
                     ),
                 ),
@@ -950,7 +1053,15 @@ DESCRIPTION = runtime.Description(
                     (2, 3, 4),
                     "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("softmax", ("speculative", "checked"), "'speculative'"),
+                runtime.Knob(
+                    "weights",
+                    ("under", "after"),
+                    (
+                        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
+                        " and stream.width + 2 * tile.j <= 384 else 'after'"
+                    ),
+                ),
                 runtime.Knob("pingpong", ("on", "off"), "'off'"),
                 runtime.Knob(
                     "grid",
@@ -972,15 +1083,16 @@ DESCRIPTION = runtime.Description(
                 " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part2 *"
                 " (fitted.stream_hopper_tile + float(tile.h) *"
-                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes) + 0.0 * fitted.stream_search +"
-                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
-                " overlapped(0.0 + estimate.part6 * (estimate.part9 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " estimate.part6 * (estimate.part10 * fitted.stream_hopper_lanes) / rate.clock, estimate.part6 *"
-                " ((estimate.part9 * fitted.stream_consumer_mma + estimate.part10 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.h) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part6 *"
-                " (float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " fitted.stream_hopper_pointers) / rate.clock, estimate.part6 *"
+                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) +"
+                " 0.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
+                " rate.clock + overlapped(0.0 + estimate.part6 * (estimate.part9 * fitted.stream_hopper_wgmma) /"
+                " rate.clock, estimate.part6 * (estimate.part10 * fitted.stream_hopper_lanes) / rate.clock,"
+                " estimate.part6 * ((estimate.part9 * fitted.stream_consumer_mma + estimate.part10 *"
+                " fitted.stream_consumer_lanes) * 64.0 / float(tile.h) + fitted.stream_consumer_step + 0.0) /"
+                " rate.clock, estimate.part6 * (float(tile.j * estimate.part11) * fitted.stream_l2 * float(gpu.sms) *"
+                " rate.clock / rate.l2 * fitted.stream_hopper_pointers + float(tile.j * stream.widened) *"
+                " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part6 *"
                 " (float(tile.h * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
                 " float(tiles(B, 1) * (stream.rows * (2 * min(D, estimate.part7) + stream.width * 2) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part11)) / rate.memory))"
@@ -1044,12 +1156,38 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
                 ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
-                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
+                (
+                    "stream.key_bytes",
+                    "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
+                ),
+                ("stream.widened", "0"),
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.h *"
-                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.h * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
+                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.h *"
+                        " min(max(next_power_of_2(E), 16), 128)) // (tile.h * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.tma_queries",
+                    (
+                        "operands.aligned.q and operands.stride1.q == 1 and D > 0"
+                        " and describable(256, operands.stride2.q, bytes.q) and describable(1, 0, bytes.q)"
+                        " and operands.stride3.q * bytes.q % 16 == 0 and operands.stride2.q * bytes.q % 16 == 0"
+                        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
+                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and D * bytes.q % 16 == 0"
+                    ),
+                ),
+                (
+                    "stream.tma_result",
+                    (
+                        "aligned.o and stride1.o == 1 and E > 0 and describable(256, stride2.o, bytes.o)"
+                        " and describable(1, 0, bytes.o) and stride3.o * bytes.o % 16 == 0"
+                        " and stride2.o * bytes.o % 16 == 0 and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
+                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and E * bytes.o % 16 == 0"
+                        " and tile.h * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
+                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
                     ),
                 ),
                 ("stream.consumers", "tile.h // 64"),
@@ -1097,7 +1235,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part9",
                     (
                         "float(2 * tile.h * (max(tile.j, 32 + tile.j // 2) * estimate.part7 + tile.j *"
-                        " estimate.part8)) / rate.mma"
+                        " estimate.part8)) / rate.mma * float(stream.key_bytes) /"
+                        " float(2 * (estimate.part7 + main_tile(E, 16) + rest_tile(E, 16)))"
                     ),
                 ),
                 (
@@ -1105,45 +1244,49 @@ DESCRIPTION = runtime.Description(
                     (
                         "(float(tile.h * tile.j) * (0.0 * fitted.stream_score + 1.0 * fitted.stream_mask *"
                         " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part5, 1.0) + 1.0 + 1.0 *"
-                        " fitted.stream_softmax) + float(tile.h * stream.width)) / rate.lanes"
+                        " fitted.stream_softmax) + float(tile.h * tile.j) *"
+                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part11", "2 * min(D, estimate.part7) + 2 * min(E, estimate.part8)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "8780.0"),
-                ("fitted.stream_hopper_tile", "31.9"),
-                ("fitted.stream_hopper_store", "21.8"),
-                ("fitted.stream_hopper_first_step", "0.328"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_hopper_tile", "31.5"),
+                ("fitted.stream_hopper_tma_store", "13.4"),
+                ("fitted.stream_hopper_store", "17.5"),
+                ("fitted.stream_hopper_first_step", "0.336"),
                 ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "4220.0"),
-                ("fitted.stream_hopper_wgmma", "1.17"),
-                ("fitted.stream_hopper_lanes", "2.61"),
-                ("fitted.stream_consumer_mma", "0.714"),
-                ("fitted.stream_consumer_lanes", "0.918"),
-                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_clear_counter", "6300.0"),
+                ("fitted.stream_hopper_wgmma", "0.888"),
+                ("fitted.stream_hopper_lanes", "2.44"),
+                ("fitted.stream_consumer_mma", "1.04"),
+                ("fitted.stream_consumer_lanes", "0.93"),
+                ("fitted.stream_consumer_step", "767.0"),
                 ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_hopper_pointers", "2.09"),
+                ("fitted.stream_hopper_widening", "15.4"),
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_hopper_maximum", "1.05"),
                 ("invariance.batch", "B + H + P + S + W"),
                 ("invariance.is_requested", "False"),
             ),
             legal=(
-                "stream.query_slots >= 1",
+                "1 <= stream.query_slots",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 (
-                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                    " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
-                    " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and aligned.cache and stride1.cache == 1"
+                    "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
+                    " and operands.stride1.q == 1 and (operands.stride3.q % 16 == 0"
+                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                    " and aligned.cache and stride1.cache == 1"
                     " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
                     " or stream.head_multiple > 1) and"
                     " (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and E % 16 == 0"
-                    " or stream.head_multiple > 1) and D <= 1024 and E <= 512"
+                    " or stream.head_multiple > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
                 ),
             ),
             sensible=(
@@ -1231,7 +1374,9 @@ DESCRIPTION = runtime.Description(
                     tensors=("q_aligned", "cache", "lens", "table", "o", "tile_counter"),
                     scalars=("scale",),
                     values=(
+                        "operands.stride2.q",
                         "D",
+                        "stride2.o",
                         "tiles(H, tile.h)",
                         "tiles(B, 1)",
                         "config.group",
@@ -1255,10 +1400,13 @@ DESCRIPTION = runtime.Description(
                         "stream.query_slots",
                         "64",
                         "main_tile(D, 16)",
+                        "stream.tma_queries",
                         "config.stages",
                         "tile.j",
                         "rest_tile(E, 16)",
                         "main_tile(E, 16)",
+                        "stream.tma_result",
+                        "max(next_power_of_2(E), 16)",
                         "config.overlap",
                         "tile.h",
                         "main_tile(D, 16) <= D",
@@ -1270,10 +1418,42 @@ DESCRIPTION = runtime.Description(
                         "8 * gpu.warp_size",
                         "config.pingpong == 'on'",
                         "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "config.softmax == 'speculative'",
                         "config.weights == 'under'",
                         "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
-                        "max(next_power_of_2(E), 16)",
                         "max(next_power_of_2(E), 16) <= E",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and main_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "64", "1", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "0",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "64", "1", "main_tile(D, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and rest_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "64", "1", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "0",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "64", "1", "rest_tile(D, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "o",
+                            when="stream.tma_result",
+                            shape=("1073741825", "2147483647", "64", "1", "E"),
+                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "0", "stride1.o"),
+                            block=("1", "1", "64", "1", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "168 if stream.consumers == 2 else 128"),
@@ -1286,7 +1466,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="latent",
-            digest="6c10a346a658",
+            digest="6883f64c6e25",
             applies=(
                 "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E >= 64 and E <= 512 and E <= D"
                 " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1317,7 +1497,8 @@ DESCRIPTION = runtime.Description(
                 " and ((cdiv(D, 16) * 16 if H > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0 and stride3.cache % 8 == 0"
-                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
+                " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
+                " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
             ),
             preferred="True",
             knobs=(
@@ -1336,7 +1517,7 @@ DESCRIPTION = runtime.Description(
                         " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                         " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
                         " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 else 'aligned'"
+                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                     ),
                     alternatives=(
                         (
@@ -1352,7 +1533,7 @@ DESCRIPTION = runtime.Description(
                             " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                             " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.cache % 8 == 0"
                             " and stride2.cache % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 else 'aligned'"
+                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) else 'aligned'"
                         ),
                     ),
                 ),
@@ -1360,17 +1541,18 @@ DESCRIPTION = runtime.Description(
                     "tile.j",
                     (16, 32, 64),
                     (
-                        "64 if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes + 256)) // (64 * stream.key_bytes) >="
-                        " 4 else 32 if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes + 128)) //"
-                        " (32 * stream.key_bytes) >= 3 else 16"
+                        "64 if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 128) - 64 *"
+                        " stream.width) // (64 * stream.key_bytes) >= 2 else 32"
+                        " if (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 64) - 32 *"
+                        " stream.width) // (32 * stream.key_bytes) >= 2 else 16"
                     ),
                 ),
                 runtime.Knob(
                     "stages",
-                    (2, 3, 4, 5, 6),
+                    (2, 3, 4),
                     (
-                        "max((gpu.shared_bytes - 2048 - 64 * (stream.key_bytes + 4 * tile.j)) //"
-                        " (tile.j * stream.key_bytes), 2)"
+                        "max((gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 2 * tile.j) - tile.j *"
+                        " stream.width) // (tile.j * stream.key_bytes), 2)"
                     ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "1"),
@@ -1378,23 +1560,50 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("pingpong", ("on", "off"), "'on'"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                        " cdiv(stream.columns, 2 * tile.j)), 1)"
+                        " cdiv(stream.columns, tile.j)) //"
+                        " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                        " cdiv(stream.columns, tile.j)) // 8) *"
+                        " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                        " cdiv(stream.columns, tile.j)) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, 2 * tile.j)), 1)"
+                            " cdiv(stream.columns, tile.j)) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8), 1)"
                         ),
                         (
                             "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, 2 * tile.j)), 1)"
+                            " cdiv(stream.columns, tile.j)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8), 1)"
                         ),
                         (
                             "max(min(3 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
-                            " cdiv(stream.columns, 2 * tile.j)), 1)"
+                            " cdiv(stream.columns, tile.j)) //"
+                            " fit(128, min(3 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8) *"
+                            " fit(128, min(3 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8), 1)"
+                        ),
+                        (
+                            "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(stream.rows, stream.height), 1),"
+                            " cdiv(stream.columns, tile.j)) // 8), 1)"
                         ),
                     ),
                 ),
@@ -1408,30 +1617,31 @@ DESCRIPTION = runtime.Description(
                 " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
                 " ((fitted.stream_launch + estimate.part2 *"
-                " (fitted.stream_latent_program + 0.0 * fitted.stream_search)) / rate.clock +"
-                " overlapped(0.0 + max((estimate.part2 +"
+                " (fitted.stream_latent_program + float(min(stream.height, stream.rows) * stream.width *"
+                " (4 if split.j > 1 else 2)) * fitted.stream_latent_store + 0.0 * fitted.stream_search)) / rate.clock"
+                " + overlapped(0.0 + max((estimate.part2 +"
                 " (fitted.stream_imbalance if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
                 " (max(min((float(stream.mean_seen) +"
                 " float(max(min(stream.height, stream.rows), tile.j) + estimate.part3) / 2.0) / float(tile.j),"
                 " float(estimate.part4)) / float(split.j), 1.0) if stream.mean_seen + 64 < stream.most_seen"
                 " else float(cdiv(estimate.part4, split.j))), float(cdiv(estimate.part4, split.j))) *"
-                " ((float(128 * max(tile.j, 24 + tile.j // 2) * stream.key_bytes // 2) / rate.mma +"
-                " float(128 * tile.j * stream.width) / rate.mma) * fitted.stream_latent_wgmma +"
-                " fitted.stream_latent_step) / rate.clock,"
+                " (float(128 * (max(tile.j, 32 + tile.j // 2) * stream.key_bytes // 2 + tile.j * stream.width)) /"
+                " rate.mma + (fitted.stream_latent_step +"
+                " (0.0 if config.loads == 'tma' else fitted.stream_latent_pointers))) / rate.clock,"
                 " float(tiles(B, 1) * (stream.rows *"
                 " (estimate.part5 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part5)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part7)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part9 + estimate.part9 + estimate.part10 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part10, 1.0), 0.0) +"
-                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part35, estimate.part42,"
-                " (estimate.part43 * (estimate.part44 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part45 + estimate.part45 + estimate.part45)) *"
-                " fitted.nest_shuffle_latency + estimate.part41 *"
-                " max(float(estimate.part7) / 4.0, fitted.nest_instruction_latency) + estimate.part34) +"
-                " max(estimate.part43 * estimate.part44 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part46) + fitted.nest_not_overlapped *"
-                " (estimate.part35 + estimate.part42 + estimate.part46) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part8)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part10 + estimate.part10 + estimate.part11 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part11, 1.0), 0.0) +"
+                " (0.0 + float(B * H * E * 2))) / rate.memory, estimate.part36, estimate.part43,"
+                " (estimate.part44 * (estimate.part45 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part46 + estimate.part46 + estimate.part46)) *"
+                " fitted.nest_shuffle_latency + estimate.part42 *"
+                " max(float(estimate.part8) / 4.0, fitted.nest_instruction_latency) + estimate.part35) +"
+                " max(estimate.part44 * estimate.part45 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part47) + fitted.nest_not_overlapped *"
+                " (estimate.part36 + estimate.part43 + estimate.part47) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "B * H if split.j > 1 else 0"),
@@ -1545,23 +1755,24 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part4", "cdiv(min(stream.most_seen + estimate.part3, stream.columns), tile.j)"),
                 ("estimate.part5", "2 * min(D, next_power_of_2(D)) + 2 * min(D, 0)"),
                 ("estimate.part6", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part7", "fit(8, estimate.part6 * fit(E, config.merge) // 1024)"),
-                ("estimate.part8", "float(min(B * H * split.j, split.j * B * H) * 4)"),
+                ("estimate.part7", "fit(E, min(config.merge, 16384 // estimate.part6))"),
+                ("estimate.part8", "fit(8, estimate.part6 * estimate.part7 // 1024)"),
+                ("estimate.part9", "float(min(B * H * split.j, split.j * B * H) * 4)"),
                 (
-                    "estimate.part9",
-                    "estimate.part8 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part8, 1.0), 0.0)",
+                    "estimate.part10",
+                    "estimate.part9 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part9, 1.0), 0.0)",
                 ),
-                ("estimate.part10", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
-                ("estimate.part11", "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part12", "float(max(H, 1)) / float(max(H, 1))"),
-                ("estimate.part13", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part14", "1.0 * estimate.part12 * estimate.part13 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part15", "fitted.nest_l1_hit if estimate.part8 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part16", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part17", "1.0 * estimate.part16 * estimate.part12 * estimate.part13"),
-                ("estimate.part18", "estimate.part17 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part11", "float(min(B * H * E * split.j, split.j * B * H * E) * 4)"),
+                ("estimate.part12", "tiles(B, 1) * tiles(H, 1) * tiles(E, estimate.part7)"),
+                ("estimate.part13", "float(max(H, 1)) / float(max(H, 1))"),
+                ("estimate.part14", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part15", "1.0 * estimate.part13 * estimate.part14 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part16", "fitted.nest_l1_hit if estimate.part9 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part17", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part7))"),
+                ("estimate.part18", "1.0 * estimate.part17 * estimate.part13 * estimate.part14"),
+                ("estimate.part19", "estimate.part18 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
@@ -1574,35 +1785,32 @@ DESCRIPTION = runtime.Description(
                         " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
-                ("estimate.part20", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part21", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
-                ("estimate.part22", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
-                ("estimate.part23", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
-                (
-                    "estimate.part24",
-                    (
-                        "max(min(min(1 if estimate.part20 < 16 else estimate.part20, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part6),"
-                        " min(min(1 if estimate.part21 < 16 else estimate.part21, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part22 < 16 else estimate.part22, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
+                ("estimate.part21", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part22", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, B)"),
+                ("estimate.part23", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, H)"),
+                ("estimate.part24", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
                     "estimate.part25",
                     (
-                        "max(min(estimate.part24, estimate.part6 * fit(E, config.merge) //"
-                        " (estimate.part7 * gpu.warp_size)), 1)"
+                        "max(min(min(1 if estimate.part21 < 16 else estimate.part21, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part6),"
+                        " min(min(1 if estimate.part22 < 16 else estimate.part22, 16, 4)"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part23 < 16 else estimate.part23, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part24 < 16 else estimate.part24, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part7))"
                     ),
                 ),
-                ("estimate.part26", "cdiv(estimate.part7 * gpu.warp_size * estimate.part25, fit(E, config.merge))"),
-                ("estimate.part27", "cdiv(1, min(1, estimate.part26)) * cdiv(1, min(1, estimate.part26))"),
-                ("estimate.part28", "estimate.part27 * cdiv(estimate.part6, min(estimate.part6, estimate.part26))"),
                 (
-                    "estimate.part29",
+                    "estimate.part26",
+                    "max(min(estimate.part25, estimate.part6 * estimate.part7 // (estimate.part8 * gpu.warp_size)), 1)",
+                ),
+                ("estimate.part27", "cdiv(estimate.part8 * gpu.warp_size * estimate.part26, estimate.part7)"),
+                ("estimate.part28", "cdiv(1, min(1, estimate.part27)) * cdiv(1, min(1, estimate.part27))"),
+                ("estimate.part29", "estimate.part28 * cdiv(estimate.part6, min(estimate.part6, estimate.part27))"),
+                (
+                    "estimate.part30",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
@@ -1616,133 +1824,133 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part30",
+                    "estimate.part31",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part7 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part25))) * cdiv(1, min(1, estimate.part26)) *"
-                        " cdiv(1, min(1, estimate.part26))"
+                        "cdiv(estimate.part7, min(estimate.part8 * gpu.warp_size,"
+                        " cdiv(estimate.part7, estimate.part26))) * cdiv(1, min(1, estimate.part27)) *"
+                        " cdiv(1, min(1, estimate.part27))"
                     ),
                 ),
-                ("estimate.part31", "estimate.part30 * cdiv(estimate.part6, min(estimate.part6, estimate.part26))"),
-                (
-                    "estimate.part32",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28) + (1.0 if estimate.part29 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part28) + (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part31) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part28, estimate.part31, estimate.part30))) + 1.0"
-                    ),
-                ),
+                ("estimate.part32", "estimate.part31 * cdiv(estimate.part6, min(estimate.part6, estimate.part27))"),
                 (
                     "estimate.part33",
-                    "min(min(estimate.part32, 255.0), rate.registers / float(estimate.part7 * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part20 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29) + (1.0 if estimate.part30 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part29) + (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part32) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part29, estimate.part32, estimate.part31))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part34",
+                    "min(min(estimate.part33, 255.0), rate.registers / float(estimate.part8 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part35",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part14 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part15 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part13 *"
-                        " (float(max(split.j, 1)) if estimate.part13 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part15 / 1.0 + estimate.part14 *"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part14 *"
+                        " (float(max(split.j, 1)) if estimate.part14 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part13 *"
+                        " (estimate.part14 if estimate.part13 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part16 / 1.0 + estimate.part15 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part13 *"
-                        " (float(max(split.j, 1)) if estimate.part13 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part15 / 1.0 + estimate.part18 *"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part14 *"
+                        " (float(max(split.j, 1)) if estimate.part14 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part13 *"
+                        " (estimate.part14 if estimate.part13 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part16 / 1.0 + estimate.part19 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_acc == 1 else 1.0), estimate.part13 *"
-                        " (float(max(split.j, 1)) if estimate.part13 >= float(stride4.partial_acc) else 1.0)"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part12 *"
-                        " (estimate.part13 if estimate.part12 >= float(stride3.partial_acc) else 1.0)"
-                        " if stride2.partial_acc == 1 else 1.0), estimate.part16 *"
-                        " (estimate.part12 if estimate.part16 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part13 if stride3.o == 1"
-                        " else 1.0), estimate.part12 * (estimate.part13 if estimate.part12 >= float(stride3.o)"
-                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part16 *"
-                        " (estimate.part12 if estimate.part16 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " if stride4.partial_acc == 1 else 1.0), estimate.part14 *"
+                        " (float(max(split.j, 1)) if estimate.part14 >= float(stride4.partial_acc) else 1.0)"
+                        " if stride3.partial_acc == 1 else 1.0), estimate.part13 *"
+                        " (estimate.part14 if estimate.part13 >= float(stride3.partial_acc) else 1.0)"
+                        " if stride2.partial_acc == 1 else 1.0), estimate.part17 *"
+                        " (estimate.part13 if estimate.part17 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part18 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part14 if stride3.o == 1"
+                        " else 1.0), estimate.part13 * (estimate.part14 if estimate.part13 >= float(stride3.o)"
+                        " else 1.0) if stride2.o == 1 else 1.0), estimate.part17 *"
+                        " (estimate.part13 if estimate.part17 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part32 - estimate.part33) * float(estimate.part7 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part33 - estimate.part34) * float(estimate.part8 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part35", "float(cdiv(estimate.part11, gpu.sms)) * estimate.part34 / rate.clock"),
-                ("estimate.part36", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part28)"),
+                ("estimate.part36", "float(cdiv(estimate.part12, gpu.sms)) * estimate.part35 / rate.clock"),
+                ("estimate.part37", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part29)"),
                 (
-                    "estimate.part37",
+                    "estimate.part38",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, B) < 16"
                         " else gcd(16, stride2.o, stride1.o, B), 16, 8) if stride3.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride1.o, H) < 16"
                         " else gcd(16, stride3.o, stride1.o, H), 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
-                        " else 1, fit(E, config.merge)))"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part7))"
                     ),
                 ),
-                ("estimate.part38", "min(estimate.part6, cdiv(gpu.warp_size * estimate.part25, fit(E, config.merge)))"),
+                ("estimate.part39", "min(estimate.part6, cdiv(gpu.warp_size * estimate.part26, estimate.part7))"),
                 (
-                    "estimate.part39",
+                    "estimate.part40",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part38)) +"
-                        " (fitted.nest_across_warps if min(estimate.part6, estimate.part26) > estimate.part38 else 0.0)"
+                        "fitted.nest_shuffle * log2(float(estimate.part39)) +"
+                        " (fitted.nest_across_warps if min(estimate.part6, estimate.part27) > estimate.part39 else 0.0)"
                     ),
                 ),
-                ("estimate.part40", "float(estimate.part27) * estimate.part39 * 1.0"),
-                (
-                    "estimate.part41",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part30 * 9 + estimate.part27 * 2 + estimate.part28 * 16"
-                        " + estimate.part31 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part28, estimate.part19)) +"
-                        " (0.0 if min(estimate.part19, cdiv(estimate.part6, estimate.part7 * gpu.warp_size)) == 0"
-                        " else estimate.part36)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part28, estimate.part29)) +"
-                        " (0.0 if min(estimate.part29, cdiv(estimate.part6, estimate.part7 * gpu.warp_size)) == 0"
-                        " else estimate.part36)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part31, estimate.part24)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part30, estimate.part37)) +"
-                        " (0.0 if min(estimate.part37, cdiv(fit(E, config.merge), estimate.part7 * gpu.warp_size)) =="
-                        " estimate.part25 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part30))) / 1.0) +"
-                        " (0.0 + estimate.part40 + estimate.part40 + float(estimate.part30) * estimate.part39 * 1.0) +"
-                        " 0.0))"
-                    ),
-                ),
+                ("estimate.part41", "float(estimate.part28) * estimate.part40 * 1.0"),
                 (
                     "estimate.part42",
                     (
-                        "float(cdiv(estimate.part11, gpu.sms) * estimate.part7 * gpu.warp_size) * estimate.part41 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part31 * 9 + estimate.part28 * 2 + estimate.part29 * 16"
+                        " + estimate.part32 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part29, estimate.part20)) +"
+                        " (0.0 if min(estimate.part20, cdiv(estimate.part6, estimate.part8 * gpu.warp_size)) == 0"
+                        " else estimate.part37)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part29, estimate.part30)) +"
+                        " (0.0 if min(estimate.part30, cdiv(estimate.part6, estimate.part8 * gpu.warp_size)) == 0"
+                        " else estimate.part37)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part32, estimate.part25)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part31, estimate.part38)) +"
+                        " (0.0 if min(estimate.part38, cdiv(estimate.part7, estimate.part8 * gpu.warp_size)) =="
+                        " estimate.part26 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part31))) / 1.0) +"
+                        " (0.0 + estimate.part41 + estimate.part41 + float(estimate.part31) * estimate.part40 * 1.0) +"
+                        " 0.0))"
                     ),
                 ),
                 (
                     "estimate.part43",
                     (
-                        "max(float(cdiv(estimate.part11, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part33, rate.threads) /"
-                        " float(estimate.part7 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part14 + estimate.part14 + estimate.part18), 1.0)), 32.0), 1.0),"
+                        "float(cdiv(estimate.part12, gpu.sms) * estimate.part8 * gpu.warp_size) * estimate.part42 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part44",
+                    (
+                        "max(float(cdiv(estimate.part12, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part34, rate.threads) /"
+                        " float(estimate.part8 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part15 + estimate.part15 + estimate.part19), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part44", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part45", "log2(float(min(estimate.part6, estimate.part26))) * 1.0"),
-                ("estimate.part46", "float(estimate.part11) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part45", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part46", "log2(float(min(estimate.part6, estimate.part27))) * 1.0"),
+                ("estimate.part47", "float(estimate.part12) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_latent_program", "8000.0"),
+                ("fitted.stream_latent_program", "7440.0"),
+                ("fitted.stream_latent_store", "0.0251"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
-                ("fitted.stream_latent_wgmma", "1.1"),
-                ("fitted.stream_latent_step", "100.0"),
+                ("fitted.stream_latent_step", "754.0"),
+                ("fitted.stream_latent_pointers", "360.0"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1773,8 +1981,8 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 (
-                    "config.stages <= (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes + 4 * tile.j)) //"
-                    " (tile.j * stream.key_bytes)"
+                    "config.stages <= (gpu.shared_bytes - 2048 - 64 * (stream.key_bytes - stream.width + 2 * tile.j) -"
+                    " tile.j * stream.width) // (tile.j * stream.key_bytes)"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
@@ -1784,7 +1992,7 @@ DESCRIPTION = runtime.Description(
                     " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
                     " or stream.head_multiple > 1) and aligned.cache and stride1.cache == 1"
                     " and (stride3.cache % 16 == 0 and stride2.cache % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and D <= 1024"
+                    " or stream.head_multiple > 1) and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512)"
                 ),
             ),
             sensible=(
@@ -1891,14 +2099,13 @@ DESCRIPTION = runtime.Description(
                         "dtype(T)",
                         "64",
                         "next_power_of_2(E) // 2",
-                        "next_power_of_2(E) // 2",
                         "config.stages",
                         "tile.j",
+                        "next_power_of_2(E) // 2",
                         "config.loads == 'tma'",
                         "config.overlap",
                         "dtype(call.int)",
                         "stream.height",
-                        "next_power_of_2(E) // 2 <= D",
                         "next_power_of_2(E) // 2 + next_power_of_2(E) // 2 <= D",
                         "2 * (next_power_of_2(E) // 2)",
                         (
@@ -1908,6 +2115,7 @@ DESCRIPTION = runtime.Description(
                         ),
                         "split.j > 1",
                         "S",
+                        "next_power_of_2(E) // 2 <= D",
                         "config.pingpong == 'on'",
                         "8 * gpu.warp_size",
                         "next_power_of_2(E) // 2",
@@ -1957,19 +2165,39 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "latent_decode_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(H, 1) * tiles(E, fit(E, config.merge)) if split.j > 1 and 0 < B"
-                        " and 0 < H and 0 < E else 0"
+                        "tiles(B, 1) * tiles(H, 1) * tiles(E,"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and 0 < B and 0 < H and 0 < E else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(H, 1)", "B", "H", "split.j", "dtype(call.int)", "1",
-                        "1", "fit(E, config.merge)", "E", "divides(fit(E, config.merge), E)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "dtype(T)",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(H, 1)",
+                        "B",
+                        "H",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        "E",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
@@ -1978,7 +2206,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="09748f0c5292",
-            applies="not (D <= 1024 and E <= 512)",
+            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512))",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -927,4 +927,4 @@ def linear_cross_entropy_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(linear_cross_entropy, DESCRIPTION, digest="9ace876b15f9")
+KERNEL = runtime.Kernel(linear_cross_entropy, DESCRIPTION, digest="ccd2f69a1599")

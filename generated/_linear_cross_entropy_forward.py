@@ -1036,4 +1036,4 @@ def linear_cross_entropy_forward_hopper_consumer(
     hopper.wait_for_stores()
 
 
-KERNEL = runtime.Kernel(linear_cross_entropy_forward, DESCRIPTION, digest="3963e51a7a8f")
+KERNEL = runtime.Kernel(linear_cross_entropy_forward, DESCRIPTION, digest="7f02274fc955")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_cross_entropy",
-    digest="9ace876b15f9",
+    digest="ccd2f69a1599",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -40,7 +40,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="37f6dc579f38",
+            digest="f2d5e5b9f80f",
             applies="K <= 1024",
             preferred="True",
             knobs=(
@@ -117,7 +117,19 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.m * (stream.width + tile.v) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.m * (stream.width + tile.v) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.m == 16"
+                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms and tile.m > 16"
+                            " and tile.v * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
+                            " else 8 if tile.m * (stream.width + tile.v) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -148,7 +160,20 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.m == 16"
                         " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.v * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.v * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.m == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m * stream.query_bytes + tile.v *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.m == 16"
+                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.v * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "1"),
@@ -159,23 +184,58 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.v",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                        " if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                        " if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                        " if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                            " if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                            " if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                            " if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                            " if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                            " if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                            " if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -195,21 +255,22 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part9 * estimate.part23 / rate.clock,"
                 " max((estimate.part25 - 1.0) * estimate.part4 + estimate.part25 * estimate.part8 * estimate.part27,"
                 " float(cdiv(estimate.part7, split.v)) * estimate.part27) / rate.clock, estimate.part9 *"
-                " estimate.part26 / rate.clock, float(stream.rows *"
-                " (estimate.part13 + stream.width * (4 * split.v if split.v > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part13) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part29) / rate.clock +"
+                " estimate.part26 / rate.clock, estimate.part28 if stream.mean_seen + 64 < stream.most_seen"
+                " or estimate.part25 <= 1.0 else max(estimate.part28, estimate.part28 *"
+                " ((estimate.part25 - 1.0) * estimate.part24 * float(gpu.sms) / float(estimate.part5)) +"
+                " estimate.part8 * estimate.part27 * fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part30) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(M * K * bytes_of(T)) +"
-                " float(min(M * K, V * K) * bytes_of(T)) + float(M * 8) + estimate.part31 + estimate.part31 +"
-                " estimate.part31 + (0.0 + float(M * 4))) / rate.memory, estimate.part32 * estimate.part51 /"
-                " rate.clock, estimate.part58, (estimate.part59 *"
-                " (estimate.part61 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part39, cdiv(128, estimate.part41)))) * 1.0 +"
-                " estimate.part62 + estimate.part62 + estimate.part62)) * fitted.nest_shuffle_latency +"
-                " estimate.part57 * max(estimate.part29 / 4.0, fitted.nest_instruction_latency) + estimate.part51) +"
-                " max(estimate.part59 * estimate.part61 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part63) + fitted.nest_not_overlapped *"
-                " (estimate.part32 * estimate.part51 / rate.clock + estimate.part58 + estimate.part63)"
+                " float(min(M * K, V * K) * bytes_of(T)) + float(M * 8) + estimate.part32 + estimate.part32 +"
+                " estimate.part32 + (0.0 + float(M * 4))) / rate.memory, estimate.part33 * estimate.part52 /"
+                " rate.clock, estimate.part59, (estimate.part60 *"
+                " (estimate.part62 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part40, cdiv(128, estimate.part42)))) * 1.0 +"
+                " estimate.part63 + estimate.part63 + estimate.part63)) * fitted.nest_shuffle_latency +"
+                " estimate.part58 * max(estimate.part30 / 4.0, fitted.nest_instruction_latency) + estimate.part52) +"
+                " max(estimate.part60 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part64) + fitted.nest_not_overlapped *"
+                " (estimate.part33 * estimate.part52 / rate.clock + estimate.part59 + estimate.part64)"
                 " if split.v > 1 else 0.0)"
             ),
             terms=(
@@ -316,6 +377,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.w * bytes.w >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 (
                     "stream.first_row_sees",
                     "max(min(max(min(V, V if stream.columns != 1024 else -2147483647), 0), stream.columns), 1)",
@@ -434,9 +496,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part21",
                     (
                         "float((tile.m * ((stream.width + tile.v) * (estimate.part20 if estimate.part11 else 1) +"
-                        " (0 if estimate.part11 else stream.query_bytes * estimate.part20 // 4)) + tile.v *"
-                        " (2 * estimate.part17 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part11 else 36))"
+                        " (0 if estimate.part11 else min(stream.query_bytes * estimate.part20 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.m))) + tile.v *"
+                        " (2 * estimate.part17 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part11 else 48))"
                     ),
                 ),
                 (
@@ -446,25 +509,26 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part23",
                     (
-                        "max(estimate.part21 - estimate.part22, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part21 - (estimate.part22 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part11 else 0)) *"
-                        " tile.v * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part21, estimate.part22))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m * stream.query_bytes + tile.v *"
+                        " (max(config.stages - 1, 1) + (1 if estimate.part11 else 0)) * stream.staged_bytes + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part21, estimate.part22)) *"
+                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part25",
                     (
-                        "max(float(estimate.part5) / estimate.part24, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else cdiv(float(estimate.part5), estimate.part24)"
+                        "max(float(estimate.part5) / (estimate.part24 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen"
+                        " else cdiv(float(estimate.part5), estimate.part24 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -480,62 +544,69 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part17 > 0 else max(config.stages - 1, 1)) + estimate.part26) + 0.0"
                     ),
                 ),
-                ("estimate.part28", "8 if split.v <= 8 else 32 if split.v <= 32 else 128"),
-                ("estimate.part29", "float(fit(8, estimate.part28 // 1024))"),
-                ("estimate.part30", "float(min(M * split.v, split.v * M) * 4)"),
                 (
-                    "estimate.part31",
+                    "estimate.part28",
                     (
-                        "estimate.part30 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part30, 1.0),"
+                        "float(stream.rows * (estimate.part13 + stream.width * (4 * split.v if split.v > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part13) / rate.memory"
+                    ),
+                ),
+                ("estimate.part29", "8 if split.v <= 8 else 32 if split.v <= 32 else 128"),
+                ("estimate.part30", "float(fit(8, estimate.part29 // 1024))"),
+                ("estimate.part31", "float(min(M * split.v, split.v * M) * 4)"),
+                (
+                    "estimate.part32",
+                    (
+                        "estimate.part31 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part31, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part32", "float(cdiv(tiles(M, 1), gpu.sms))"),
-                ("estimate.part33", "float(max(K, 1)) / float(cdiv(max(K, 1), 128))"),
-                ("estimate.part34", "float(max(M, 1)) / float(max(M, 1))"),
-                ("estimate.part35", "1.0 * estimate.part33 * estimate.part34 * float(bytes_of(T))"),
-                ("estimate.part36", "1.0 * float(max(split.v, 1)) * estimate.part34 * 4.0"),
-                ("estimate.part37", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
-                ("estimate.part38", "min(min(estimate.part37, 2) if folded1.label == 1 else 1, 1)"),
-                ("estimate.part39", "fit(8, estimate.part28 // 1024) * gpu.warp_size"),
+                ("estimate.part33", "float(cdiv(tiles(M, 1), gpu.sms))"),
+                ("estimate.part34", "float(max(K, 1)) / float(cdiv(max(K, 1), 128))"),
+                ("estimate.part35", "float(max(M, 1)) / float(max(M, 1))"),
+                ("estimate.part36", "1.0 * estimate.part34 * estimate.part35 * float(bytes_of(T))"),
+                ("estimate.part37", "1.0 * float(max(split.v, 1)) * estimate.part35 * 4.0"),
+                ("estimate.part38", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16)"),
+                ("estimate.part39", "min(min(estimate.part38, 2) if folded1.label == 1 else 1, 1)"),
+                ("estimate.part40", "fit(8, estimate.part29 // 1024) * gpu.warp_size"),
                 (
-                    "estimate.part40",
+                    "estimate.part41",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
                         " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
-                        " else 1, estimate.part28), min(min(1 if gcd(16, stride2.partial_max, M) < 16"
+                        " else 1, estimate.part29), min(min(1 if gcd(16, stride2.partial_max, M) < 16"
                         " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
-                ("estimate.part41", "max(min(estimate.part40, max(estimate.part28, 128) // estimate.part39), 1)"),
-                ("estimate.part42", "cdiv(1, min(1, cdiv(estimate.part39 * estimate.part41, estimate.part28)))"),
-                (
-                    "estimate.part43",
-                    (
-                        "cdiv(estimate.part28, min(estimate.part39, cdiv(estimate.part28, estimate.part41))) *"
-                        " estimate.part42"
-                    ),
-                ),
+                ("estimate.part42", "max(min(estimate.part41, max(estimate.part29, 128) // estimate.part40), 1)"),
+                ("estimate.part43", "cdiv(1, min(1, cdiv(estimate.part40 * estimate.part42, estimate.part29)))"),
                 (
                     "estimate.part44",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, estimate.part28), min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, 1))"
+                        "cdiv(estimate.part29, min(estimate.part40, cdiv(estimate.part29, estimate.part42))) *"
+                        " estimate.part43"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.v), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, estimate.part28), min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
-                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, 1))"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, estimate.part29), min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
                     "estimate.part46",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.v), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, estimate.part29), min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
+                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1 else 1, 1))"
+                    ),
+                ),
+                (
+                    "estimate.part47",
                     (
                         "max(min(min(1 if gcd(16, operands.stride1.x, M) < 16"
                         " else gcd(16, operands.stride1.x, M), 16, 16 // bytes_of(T)) if operands.folded2.x == 1"
@@ -544,9 +615,9 @@ DESCRIPTION = runtime.Description(
                         " else 1, 128))"
                     ),
                 ),
-                ("estimate.part47", "cdiv(128, min(estimate.part39, cdiv(128, estimate.part41))) * estimate.part42"),
+                ("estimate.part48", "cdiv(128, min(estimate.part40, cdiv(128, estimate.part42))) * estimate.part43"),
                 (
-                    "estimate.part48",
+                    "estimate.part49",
                     (
                         "min(min(1 if gcd(16, operands.stride2.w, K) < 16"
                         " else gcd(16, operands.stride2.w, K), 16, 16 // bytes_of(T)) if operands.stride1.w == 1"
@@ -554,121 +625,122 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part49",
+                    "estimate.part50",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part42) + (1.0 if estimate.part40 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43) + (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43) + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part43) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part42, estimate.part43))) +"
-                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part47) + (float(bytes_of(T)) / 4.0 if estimate.part48 > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part47) + float(estimate.part47) +"
-                        " fitted.nest_registers * float(estimate.part47))"
+                        "16.0 + (0.0 + (2.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part43) + (1.0 if estimate.part41 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44) + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44) + (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part44) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part43, estimate.part44))) +"
+                        " (0.0 + (float(bytes_of(T)) / 4.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48) + (float(bytes_of(T)) / 4.0 if estimate.part49 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part48) + float(estimate.part48) +"
+                        " fitted.nest_registers * float(estimate.part48))"
                     ),
                 ),
-                ("estimate.part50", "min(min(estimate.part49, 255.0), rate.registers / float(estimate.part39))"),
+                ("estimate.part51", "min(min(estimate.part50, 255.0), rate.registers / float(estimate.part40))"),
                 (
-                    "estimate.part51",
+                    "estimate.part52",
                     (
-                        "(0.0 + float(cdiv(K, 128)) * (0.0 + estimate.part35 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part34 if operands.folded2.x == 1"
-                        " else 1.0), estimate.part33 * (estimate.part34"
-                        " if estimate.part33 >= float(operands.folded2.x) else 1.0) if operands.stride1.x == 1"
-                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part35 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part33 if operands.stride1.w == 1 else 1.0)"
+                        "(0.0 + float(cdiv(K, 128)) * (0.0 + estimate.part36 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part35 if operands.folded2.x == 1"
+                        " else 1.0), estimate.part34 * (estimate.part35"
+                        " if estimate.part34 >= float(operands.folded2.x) else 1.0) if operands.stride1.x == 1"
+                        " else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0 + estimate.part36 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part34 if operands.stride1.w == 1 else 1.0)"
                         " * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part34 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part34 if folded1.label == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + estimate.part36 *"
+                        " (0.0 + 1.0 * estimate.part35 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part35 if folded1.label == 1 else 1.0) *"
+                        " 8.0)) * 1.0 / 1.0 + estimate.part37 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part34 *"
-                        " (float(max(split.v, 1)) if estimate.part34 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36 *"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part35 *"
+                        " (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part34 *"
-                        " (float(max(split.v, 1)) if estimate.part34 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36 *"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part35 *"
+                        " (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part37 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part34 *"
-                        " (float(max(split.v, 1)) if estimate.part34 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part34 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part34 if folded1.loss == 1 else 1.0) *"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part35 *"
+                        " (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part35 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if folded1.loss == 1 else 1.0) *"
                         " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part49 - estimate.part50) * float(estimate.part39) *"
+                        " ((estimate.part50 - estimate.part51) * float(estimate.part40) *"
                         " float(max(cdiv(K, 128), 1)))) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part52", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part47)"),
-                ("estimate.part53", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part42)"),
+                ("estimate.part53", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part48)"),
                 ("estimate.part54", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part43)"),
-                ("estimate.part55", "min(min(estimate.part37, 4) if folded1.loss == 1 else 1, 1)"),
-                (
-                    "estimate.part56",
-                    (
-                        "float(estimate.part42) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(estimate.part28, estimate.part41)))) +"
-                        " (fitted.nest_across_warps if min(estimate.part39, cdiv(estimate.part28, estimate.part41)) >"
-                        " min(gpu.warp_size, cdiv(estimate.part28, estimate.part41)) else 0.0)) * 1.0"
-                    ),
-                ),
+                ("estimate.part55", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part44)"),
+                ("estimate.part56", "min(min(estimate.part38, 4) if folded1.loss == 1 else 1, 1)"),
                 (
                     "estimate.part57",
                     (
-                        "fitted.nest_prologue + (0.0 + float(cdiv(K, 128)) *"
-                        " (fitted.nest_issue * float(estimate.part47 * 5) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part47, estimate.part46)) +"
-                        " (0.0 if min(estimate.part46, cdiv(128, estimate.part39)) == estimate.part41"
-                        " else estimate.part52)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part47, estimate.part48)) +"
-                        " (0.0 if min(estimate.part48, cdiv(128, estimate.part39)) == estimate.part41"
-                        " else estimate.part52)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part42 *"
-                        " (30 + (3 if given.z_loss else 0) + (11 if given.smoothing else 0) +"
-                        " (29 if given.softcap else 0)) + 1 + estimate.part43 * 19) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part42, estimate.part38)) +"
-                        " (0.0 if min(estimate.part38, cdiv(1, estimate.part39)) == 0 else estimate.part53)) / 1.0 +"
-                        " fitted.nest_access * float(cdiv(estimate.part43, estimate.part40)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part43, estimate.part44)) +"
-                        " (0.0 if min(estimate.part44, cdiv(estimate.part28, estimate.part39)) == 0"
-                        " else estimate.part54)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part43, estimate.part45)) +"
-                        " (0.0 if min(estimate.part45, cdiv(estimate.part28, estimate.part39)) == 0"
-                        " else estimate.part54)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part42, estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, cdiv(1, estimate.part39)) == 0 else estimate.part53)) / 1.0) +"
-                        " (0.0 + float(estimate.part42) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(128, estimate.part41)))) +"
-                        " (fitted.nest_across_warps if min(estimate.part39, cdiv(128, estimate.part41)) >"
-                        " min(gpu.warp_size, cdiv(128, estimate.part41)) else 0.0)) * 1.0 + estimate.part56 +"
-                        " estimate.part56 + estimate.part56) + 0.0))"
+                        "float(estimate.part43) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(estimate.part29, estimate.part42)))) +"
+                        " (fitted.nest_across_warps if min(estimate.part40, cdiv(estimate.part29, estimate.part42)) >"
+                        " min(gpu.warp_size, cdiv(estimate.part29, estimate.part42)) else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part58",
-                    "float(cdiv(tiles(M, 1), gpu.sms) * estimate.part39) * estimate.part57 / rate.lanes / rate.clock",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(K, 128)) *"
+                        " (fitted.nest_issue * float(estimate.part48 * 5) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part48, estimate.part47)) +"
+                        " (0.0 if min(estimate.part47, cdiv(128, estimate.part40)) == estimate.part42"
+                        " else estimate.part53)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part48, estimate.part49)) +"
+                        " (0.0 if min(estimate.part49, cdiv(128, estimate.part40)) == estimate.part42"
+                        " else estimate.part53)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part43 *"
+                        " (30 + (3 if given.z_loss else 0) + (11 if given.smoothing else 0) +"
+                        " (29 if given.softcap else 0)) + 1 + estimate.part44 * 19) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part43, estimate.part39)) +"
+                        " (0.0 if min(estimate.part39, cdiv(1, estimate.part40)) == 0 else estimate.part54)) / 1.0 +"
+                        " fitted.nest_access * float(cdiv(estimate.part44, estimate.part41)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part44, estimate.part45)) +"
+                        " (0.0 if min(estimate.part45, cdiv(estimate.part29, estimate.part40)) == 0"
+                        " else estimate.part55)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part44, estimate.part46)) +"
+                        " (0.0 if min(estimate.part46, cdiv(estimate.part29, estimate.part40)) == 0"
+                        " else estimate.part55)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part43, estimate.part56)) +"
+                        " (0.0 if min(estimate.part56, cdiv(1, estimate.part40)) == 0 else estimate.part54)) / 1.0) +"
+                        " (0.0 + float(estimate.part43) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(128, estimate.part42)))) +"
+                        " (fitted.nest_across_warps if min(estimate.part40, cdiv(128, estimate.part42)) >"
+                        " min(gpu.warp_size, cdiv(128, estimate.part42)) else 0.0)) * 1.0 + estimate.part57 +"
+                        " estimate.part57 + estimate.part57) + 0.0))"
+                    ),
                 ),
                 (
                     "estimate.part59",
+                    "float(cdiv(tiles(M, 1), gpu.sms) * estimate.part40) * estimate.part58 / rate.lanes / rate.clock",
+                ),
+                (
+                    "estimate.part60",
                     (
-                        "max(estimate.part32 / max(min(min(min(rate.registers / estimate.part50, rate.threads) /"
-                        " float(estimate.part39), float(gpu.shared_bytes) /"
-                        " max(max(0.0 * (0.0 + estimate.part35 + estimate.part35), 0.0 *"
-                        " (0.0 + 1.0 * estimate.part34 * 8.0 + estimate.part36 + estimate.part36 + estimate.part36)),"
+                        "max(estimate.part33 / max(min(min(min(rate.registers / estimate.part51, rate.threads) /"
+                        " float(estimate.part40), float(gpu.shared_bytes) /"
+                        " max(max(0.0 * (0.0 + estimate.part36 + estimate.part36), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part35 * 8.0 + estimate.part37 + estimate.part37 + estimate.part37)),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part60", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part61", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 (
-                    "estimate.part61",
-                    "0.0 + float(cdiv(K, 128)) * (2.0 / estimate.part60) + 1.0 * (1.0 / estimate.part60)",
+                    "estimate.part62",
+                    "0.0 + float(cdiv(K, 128)) * (2.0 / estimate.part61) + 1.0 * (1.0 / estimate.part61)",
                 ),
-                ("estimate.part62", "log2(float(min(estimate.part39, cdiv(estimate.part28, estimate.part41)))) * 1.0"),
-                ("estimate.part63", "float(tiles(M, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part63", "log2(float(min(estimate.part40, cdiv(estimate.part29, estimate.part42)))) * 1.0"),
+                ("estimate.part64", "float(tiles(M, 1)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -677,25 +749,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -867,7 +939,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "M",
                         "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.v == 1 and tile.m < 64"
+                            " and max(tiles(stream.rows, tile.m), 1) > gpu.sms and config.overlap == 'late'"
+                            " else 'early' if config.overlap == 'late' or config.overlap == 'within'"
+                            " else config.overlap"
+                        ),
                         "2 * config.warps * gpu.warp_size",
                         "gpu.capability == 90 and tile.m >= 64",
                         "stream.head_multiple",
@@ -931,7 +1008,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="deep",
-            digest="e4d1f909b78b",
+            digest="449996bd64e8",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -967,19 +1044,31 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("group", (1, 8, 64, 512), "1"),
                 runtime.Knob(
                     "split.v",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
                     (
-                        "max(min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)),"
-                        " min(8, cdiv(stream.columns, tile.v)))"
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
+                    (
+                        "max(min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                        " cdiv(stream.columns, tile.v)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                        " cdiv(stream.columns, tile.v)) // 8), min(8, cdiv(stream.columns, tile.v)))"
                     ),
                     alternatives=(
                         (
-                            "max(min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)),"
-                            " min(8, cdiv(stream.columns, tile.v)))"
+                            "max(min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)) //"
+                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v)) // 8), min(8, cdiv(stream.columns, tile.v)))"
                         ),
                         (
-                            "max(min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)),"
-                            " min(8, cdiv(stream.columns, tile.v)))"
+                            "max(min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v))"
+                            " // fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v)) // 8), min(8, cdiv(stream.columns, tile.v)))"
                         ),
                     ),
                 ),
@@ -1346,7 +1435,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_deep_program", "19600.0"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),

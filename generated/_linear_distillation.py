@@ -697,4 +697,4 @@ def linear_distillation_product_2(
     tl.store(loss_ptr + kl.unfold(m, loss_stride_0), loss, m_mask)
 
 
-KERNEL = runtime.Kernel(linear_distillation, DESCRIPTION, digest="552aee4343a7")
+KERNEL = runtime.Kernel(linear_distillation, DESCRIPTION, digest="6d7f6a9b35da")

@@ -820,4 +820,4 @@ def linear_distillation_forward_product_2(
     tl.store(saved_lse_2_ptr + m * saved_lse_2_stride_0, t2, m_mask)
 
 
-KERNEL = runtime.Kernel(linear_distillation_forward, DESCRIPTION, digest="6aa6cb492baa")
+KERNEL = runtime.Kernel(linear_distillation_forward, DESCRIPTION, digest="2622cbf23e6b")

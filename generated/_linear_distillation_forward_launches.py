@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="linear_distillation_forward",
-    digest="6aa6cb492baa",
+    digest="2622cbf23e6b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -28,7 +28,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="b4c335dd5601",
+            digest="bd7cb291e878",
             applies="max(K, J) <= 1024",
             preferred="True",
             knobs=(
@@ -109,7 +109,19 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.m * (stream.width + tile.v) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.m * (stream.width + tile.v) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.m == 16"
+                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms and tile.m > 16"
+                            " and tile.v * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
+                            " else 8 if tile.m * (stream.width + tile.v) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -140,7 +152,20 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.m == 16"
                         " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.v * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.v * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.m == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.m * stream.query_bytes + tile.v *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.m == 16"
+                            " and 4 * max(tiles(stream.rows, tile.m), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.v * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "1"),
@@ -151,23 +176,58 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.v",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                        " if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                        " if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                        " if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                            " if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                            " if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                            " if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                            " if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
-                            " if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                            " if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)"
+                            " if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -195,21 +255,23 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part10 * estimate.part25 / rate.clock,"
                 " max((estimate.part27 - 1.0) * estimate.part5 + estimate.part27 * estimate.part9 * estimate.part29,"
                 " float(cdiv(estimate.part8, split.v)) * estimate.part29) / rate.clock, estimate.part10 *"
-                " estimate.part28 / rate.clock, float(stream.rows *"
-                " (estimate.part14 + stream.width * (4 * split.v if split.v > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part31)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part33 + estimate.part33 + estimate.part33 +"
-                " estimate.part33 + estimate.part33 + (0.0 + float(M * 4) + float(M * 4) + float(M * 4))) /"
-                " rate.memory, estimate.part49, estimate.part60,"
+                " estimate.part28 / rate.clock, estimate.part30 if stream.mean_seen + 64 < stream.most_seen"
+                " or estimate.part27 <= 1.0 else max(estimate.part30, estimate.part30 *"
+                " ((estimate.part27 - 1.0) * estimate.part26 * float(gpu.sms) / float(estimate.part6)) +"
+                " estimate.part9 * estimate.part29 * fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part35 + estimate.part35 + estimate.part35 +"
+                " estimate.part35 + estimate.part35 + (0.0 + float(M * 4) + float(M * 4) + float(M * 4))) /"
+                " rate.memory, estimate.part36 * estimate.part50 / rate.clock, estimate.part60,"
                 " (estimate.part61 * (estimate.part62 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part40)) * 1.0 + log2(float(estimate.part40)) * 1.0 +"
-                " log2(float(estimate.part40)) * 1.0 + log2(float(estimate.part40)) * 1.0 +"
-                " log2(float(estimate.part40)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part59 *"
-                " max(float(estimate.part31) / 4.0, fitted.nest_instruction_latency) + estimate.part48) +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0 +"
+                " log2(float(estimate.part42)) * 1.0 + log2(float(estimate.part42)) * 1.0 +"
+                " log2(float(estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part59 *"
+                " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part50) +"
                 " max(estimate.part61 * estimate.part62 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
                 " estimate.part63) + fitted.nest_not_overlapped *"
-                " (estimate.part49 + estimate.part60 + estimate.part63) if split.v > 1 else 0.0)"
+                " (estimate.part36 * estimate.part50 / rate.clock + estimate.part60 + estimate.part63)"
+                " if split.v > 1 else 0.0)"
             ),
             terms=(
                 ("stride2.partial_max", "M if split.v > 1 else 0"),
@@ -400,6 +462,7 @@ DESCRIPTION = runtime.Description(
                         " 17179869184 and (operands.span.teacher_w * bytes.teacher_w >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.first_row_sees", "max(min(max(V, 0), stream.columns), 1)"),
                 ("stream.middle_row_sees", "max(min(max(V, 0), stream.columns), 1)"),
                 ("stream.last_row_sees", "max(min(max(V, 0), stream.columns), 1)"),
@@ -534,9 +597,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part23",
                     (
                         "float((tile.m * ((stream.width + tile.v) * (estimate.part22 if estimate.part12 else 1) +"
-                        " (0 if estimate.part12 else stream.query_bytes * estimate.part22 // 4)) + tile.v *"
-                        " (2 * estimate.part19 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part12 else 36))"
+                        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part22 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.m))) + tile.v *"
+                        " (2 * estimate.part19 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part12 else 48))"
                     ),
                 ),
                 (
@@ -546,25 +610,26 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part25",
                     (
-                        "max(estimate.part23 - estimate.part24, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part23 - (estimate.part24 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part26",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.m * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part12 else 0)) *"
-                        " tile.v * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part23, estimate.part24))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.m * stream.query_bytes + tile.v *"
+                        " (max(config.stages - 1, 1) + (1 if estimate.part12 else 0)) * stream.staged_bytes + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part23, estimate.part24)) *"
+                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part27",
                     (
-                        "max(float(estimate.part6) / estimate.part26, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else cdiv(float(estimate.part6), estimate.part26)"
+                        "max(float(estimate.part6) / (estimate.part26 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen"
+                        " else cdiv(float(estimate.part6), estimate.part26 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -580,211 +645,215 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) + estimate.part28) + 0.0"
                     ),
                 ),
-                ("estimate.part30", "8 if split.v <= 8 else 32 if split.v <= 32 else 128"),
-                ("estimate.part31", "fit(8, estimate.part30 * fit(M, config.merge) // 1024)"),
-                ("estimate.part32", "float(min(M * split.v, split.v * M) * 4)"),
                 (
-                    "estimate.part33",
+                    "estimate.part30",
                     (
-                        "estimate.part32 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part32, 1.0),"
+                        "float(stream.rows * (estimate.part14 + stream.width * (4 * split.v if split.v > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14) / rate.memory"
+                    ),
+                ),
+                ("estimate.part31", "8 if split.v <= 8 else 32 if split.v <= 32 else 128"),
+                ("estimate.part32", "fit(M, min(config.merge, 16384 // estimate.part31))"),
+                ("estimate.part33", "fit(8, estimate.part31 * estimate.part32 // 1024)"),
+                ("estimate.part34", "float(min(M * split.v, split.v * M) * 4)"),
+                (
+                    "estimate.part35",
+                    (
+                        "estimate.part34 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part34, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part34", "cdiv(tiles(M, fit(M, config.merge)), gpu.sms)"),
-                ("estimate.part35", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge)))"),
-                ("estimate.part36", "1.0 * estimate.part35 * float(max(split.v, 1)) * 4.0"),
-                (
-                    "estimate.part37",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
-                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
-                        " else 1, estimate.part30), min(min(1 if gcd(16, stride2.partial_max, M) < 16"
-                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1"
-                        " else 1, fit(M, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part38",
-                    (
-                        "max(min(estimate.part37, estimate.part30 * fit(M, config.merge) //"
-                        " (estimate.part31 * gpu.warp_size)), 1)"
-                    ),
-                ),
+                ("estimate.part36", "float(cdiv(tiles(M, estimate.part32), gpu.sms))"),
+                ("estimate.part37", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part32))"),
+                ("estimate.part38", "1.0 * estimate.part37 * float(max(split.v, 1)) * 4.0"),
                 (
                     "estimate.part39",
                     (
-                        "cdiv(fit(M, config.merge), min(estimate.part31 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge), estimate.part38)))"
+                        "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
+                        " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
+                        " else 1, estimate.part31), min(min(1 if gcd(16, stride2.partial_max, M) < 16"
+                        " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1"
+                        " else 1, estimate.part32))"
                     ),
                 ),
                 (
                     "estimate.part40",
                     (
-                        "min(estimate.part30, cdiv(estimate.part31 * gpu.warp_size * estimate.part38,"
-                        " fit(M, config.merge)))"
+                        "max(min(estimate.part39, estimate.part31 * estimate.part32 //"
+                        " (estimate.part33 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part41", "float(estimate.part39 * cdiv(estimate.part30, estimate.part40))"),
                 (
-                    "estimate.part42",
+                    "estimate.part41",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_max_2, split.v) < 16"
-                        " else gcd(16, stride1.partial_max_2, split.v), 16, 4) if stride2.partial_max_2 == 1"
-                        " else 1, estimate.part30), min(min(1 if gcd(16, stride2.partial_max_2, M) < 16"
-                        " else gcd(16, stride2.partial_max_2, M), 16, 4) if stride1.partial_max_2 == 1"
-                        " else 1, fit(M, config.merge)))"
+                        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size,"
+                        " cdiv(estimate.part32, estimate.part40)))"
                     ),
                 ),
                 (
-                    "estimate.part43",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, estimate.part30), min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1"
-                        " else 1, fit(M, config.merge)))"
-                    ),
+                    "estimate.part42",
+                    "min(estimate.part31, cdiv(estimate.part33 * gpu.warp_size * estimate.part40, estimate.part32))",
                 ),
+                ("estimate.part43", "float(estimate.part41 * cdiv(estimate.part31, estimate.part42))"),
                 (
                     "estimate.part44",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_acc, split.v) < 16"
-                        " else gcd(16, stride1.partial_acc, split.v), 16, 4) if stride2.partial_acc == 1"
-                        " else 1, estimate.part30), min(min(1 if gcd(16, stride2.partial_acc, M) < 16"
-                        " else gcd(16, stride2.partial_acc, M), 16, 4) if stride1.partial_acc == 1"
-                        " else 1, fit(M, config.merge)))"
+                        "max(min(min(1 if gcd(16, stride1.partial_max_2, split.v) < 16"
+                        " else gcd(16, stride1.partial_max_2, split.v), 16, 4) if stride2.partial_max_2 == 1"
+                        " else 1, estimate.part31), min(min(1 if gcd(16, stride2.partial_max_2, M) < 16"
+                        " else gcd(16, stride2.partial_max_2, M), 16, 4) if stride1.partial_max_2 == 1"
+                        " else 1, estimate.part32))"
                     ),
                 ),
                 (
                     "estimate.part45",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.v), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, estimate.part30), min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
-                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1"
-                        " else 1, fit(M, config.merge)))"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, estimate.part31), min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1"
+                        " else 1, estimate.part32))"
                     ),
                 ),
                 (
                     "estimate.part46",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part41 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part41 + (1.0 if estimate.part43 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part41 + (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part41 + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part41 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part39 * cdiv(estimate.part30, estimate.part40), estimate.part39))) + 1.0"
+                        "max(min(min(1 if gcd(16, stride1.partial_acc, split.v) < 16"
+                        " else gcd(16, stride1.partial_acc, split.v), 16, 4) if stride2.partial_acc == 1"
+                        " else 1, estimate.part31), min(min(1 if gcd(16, stride2.partial_acc, M) < 16"
+                        " else gcd(16, stride2.partial_acc, M), 16, 4) if stride1.partial_acc == 1"
+                        " else 1, estimate.part32))"
                     ),
                 ),
                 (
                     "estimate.part47",
-                    "min(min(estimate.part46, 255.0), rate.registers / float(estimate.part31 * gpu.warp_size))",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.v), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, estimate.part31), min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
+                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1"
+                        " else 1, estimate.part32))"
+                    ),
                 ),
                 (
                     "estimate.part48",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part36 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part39 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part43 + (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part43 + (1.0 if estimate.part45 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part43 + (1.0 if estimate.part46 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part43 + (1.0 if estimate.part47 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part43 + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part41 * cdiv(estimate.part31, estimate.part42), estimate.part41))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    "min(min(estimate.part48, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part38 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36 *"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part37 *"
+                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max_2 == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_max_2) else 1.0)"
-                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36 *"
+                        " if stride2.partial_max_2 == 1 else 1.0), estimate.part37 *"
+                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_max_2) else 1.0)"
+                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36 *"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part37 *"
+                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_acc == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36 *"
+                        " if stride2.partial_acc == 1 else 1.0), estimate.part37 *"
+                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part35 *"
-                        " (float(max(split.v, 1)) if estimate.part35 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part35 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if folded1.loss == 1 else 1.0) *"
-                        " 4.0)) + 1.0 * estimate.part35 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0)) + 1.0 * estimate.part35 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if stride1.saved_lse_2 == 1"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part37 *"
+                        " (float(max(split.v, 1)) if estimate.part37 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part37 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part37 if folded1.loss == 1 else 1.0) *"
+                        " 4.0)) + 1.0 * estimate.part37 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part37 if stride1.saved_lse == 1 else 1.0)"
+                        " * 4.0)) + 1.0 * estimate.part37 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part37 if stride1.saved_lse_2 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part46 - estimate.part47) * float(estimate.part31 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part48 - estimate.part49) * float(estimate.part33 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part49", "float(estimate.part34) * estimate.part48 / rate.clock"),
-                ("estimate.part50", "cdiv(fit(M, config.merge) * estimate.part30, estimate.part31 * gpu.warp_size)"),
-                ("estimate.part51", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part52", "min(estimate.part51 if folded1.loss == 1 else 1, fit(M, config.merge))"),
-                ("estimate.part53", "cdiv(fit(M, config.merge), estimate.part31 * gpu.warp_size)"),
-                ("estimate.part54", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part39)"),
-                ("estimate.part55", "min(estimate.part51 if stride1.saved_lse == 1 else 1, fit(M, config.merge))"),
-                ("estimate.part56", "min(estimate.part51 if stride1.saved_lse_2 == 1 else 1, fit(M, config.merge))"),
-                (
-                    "estimate.part57",
-                    "min(estimate.part30, cdiv(gpu.warp_size * estimate.part38, fit(M, config.merge)))",
-                ),
+                ("estimate.part51", "cdiv(estimate.part32 * estimate.part31, estimate.part33 * gpu.warp_size)"),
+                ("estimate.part52", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
+                ("estimate.part53", "min(estimate.part52 if folded1.loss == 1 else 1, estimate.part32)"),
+                ("estimate.part54", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part41)"),
+                ("estimate.part55", "min(estimate.part52 if stride1.saved_lse == 1 else 1, estimate.part32)"),
+                ("estimate.part56", "min(estimate.part52 if stride1.saved_lse_2 == 1 else 1, estimate.part32)"),
+                ("estimate.part57", "min(estimate.part31, cdiv(gpu.warp_size * estimate.part40, estimate.part32))"),
                 (
                     "estimate.part58",
                     (
-                        "float(estimate.part39) * (fitted.nest_shuffle * log2(float(estimate.part57)) +"
-                        " (fitted.nest_across_warps if estimate.part40 > estimate.part57 else 0.0)) * 1.0"
+                        "float(estimate.part41) * (fitted.nest_shuffle * log2(float(estimate.part57)) +"
+                        " (fitted.nest_across_warps if estimate.part42 > estimate.part57 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part59",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part39 * 58 + estimate.part39 *"
-                        " cdiv(estimate.part30, estimate.part40) * 36) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part39 *"
-                        " cdiv(estimate.part30, estimate.part40), estimate.part37)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part39 * cdiv(estimate.part30, estimate.part40),"
-                        " estimate.part42)) + (0.0 if min(estimate.part42, estimate.part50) == estimate.part38"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part39 * cdiv(estimate.part30, estimate.part40),"
-                        " estimate.part43)) + (0.0 if min(estimate.part43, estimate.part50) == estimate.part38"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part39 * cdiv(estimate.part30, estimate.part40),"
-                        " estimate.part44)) + (0.0 if min(estimate.part44, estimate.part50) == estimate.part38"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part39 * cdiv(estimate.part30, estimate.part40),"
-                        " estimate.part45)) + (0.0 if min(estimate.part45, estimate.part50) == estimate.part38"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part41)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part39, estimate.part52)) +"
-                        " (0.0 if min(estimate.part52, estimate.part53) == estimate.part38 else estimate.part54)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part39, estimate.part55)) +"
-                        " (0.0 if min(estimate.part55, estimate.part53) == estimate.part38 else estimate.part54)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part39, estimate.part56)) +"
-                        " (0.0 if min(estimate.part56, estimate.part53) == estimate.part38 else estimate.part54)) /"
-                        " 1.0) + (0.0 + estimate.part58 + estimate.part58 + estimate.part58 + estimate.part58 +"
+                        " (fitted.nest_issue * float(estimate.part41 * 58 + estimate.part41 *"
+                        " cdiv(estimate.part31, estimate.part42) * 36) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part41 *"
+                        " cdiv(estimate.part31, estimate.part42), estimate.part39)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part31, estimate.part42),"
+                        " estimate.part44)) + (0.0 if min(estimate.part44, estimate.part51) == estimate.part40"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part43)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part31, estimate.part42),"
+                        " estimate.part45)) + (0.0 if min(estimate.part45, estimate.part51) == estimate.part40"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part43)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part31, estimate.part42),"
+                        " estimate.part46)) + (0.0 if min(estimate.part46, estimate.part51) == estimate.part40"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part43)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part41 * cdiv(estimate.part31, estimate.part42),"
+                        " estimate.part47)) + (0.0 if min(estimate.part47, estimate.part51) == estimate.part40"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part43)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part53)) +"
+                        " (0.0 if min(estimate.part53, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) =="
+                        " estimate.part40 else estimate.part54)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part55)) +"
+                        " (0.0 if min(estimate.part55, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) =="
+                        " estimate.part40 else estimate.part54)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part41, estimate.part56)) +"
+                        " (0.0 if min(estimate.part56, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) =="
+                        " estimate.part40 else estimate.part54)) / 1.0) +"
+                        " (0.0 + estimate.part58 + estimate.part58 + estimate.part58 + estimate.part58 +"
                         " estimate.part58) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part60",
                     (
-                        "float(estimate.part34 * estimate.part31 * gpu.warp_size) * estimate.part59 / rate.lanes /"
-                        " rate.clock"
+                        "float(cdiv(tiles(M, estimate.part32), gpu.sms) * estimate.part33 * gpu.warp_size) *"
+                        " estimate.part59 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part61",
                     (
-                        "max(float(estimate.part34) / max(min(min(min(rate.registers / estimate.part47, rate.threads)"
-                        " / float(estimate.part31 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part36 + estimate.part36 + estimate.part36 + estimate.part36 +"
-                        " estimate.part36), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(estimate.part36 / max(min(min(min(rate.registers / estimate.part49, rate.threads) /"
+                        " float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part38 + estimate.part38 + estimate.part38 + estimate.part38 +"
+                        " estimate.part38), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 ("estimate.part62", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part63", "float(tiles(M, fit(M, config.merge))) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part63", "float(tiles(M, estimate.part32)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -793,25 +862,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -1079,7 +1148,12 @@ DESCRIPTION = runtime.Description(
                         "M",
                         "V",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.v == 1 and tile.m < 64"
+                            " and max(tiles(stream.rows, tile.m), 1) > gpu.sms and config.overlap == 'late'"
+                            " else 'early' if config.overlap == 'late' or config.overlap == 'within'"
+                            " else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.m",
                         "main_tile(K, max(32 // bytes_of(T), 16))",
@@ -1143,9 +1217,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "linear_distillation_forward_stream_merge",
-                    programs="tiles(M, fit(M, config.merge)) if split.v > 1 else 0",
+                    programs=(
+                        "tiles(M, fit(M, min(config.merge, 16384 //"
+                        " (8 if split.v <= 8 else 32 if split.v <= 32 else 128)))) if split.v > 1 else 0"
+                    ),
                     warps=(
-                        "fit(8, (8 if split.v <= 8 else 32 if split.v <= 32 else 128) * fit(M, config.merge) // 1024)"
+                        "fit(8, (8 if split.v <= 8 else 32 if split.v <= 32 else 128) *"
+                        " fit(M, min(config.merge, 16384 // (8 if split.v <= 8 else 32 if split.v <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=(
@@ -1154,15 +1233,23 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=(),
                     values=(
-                        "M", "split.v", "dtype(call.int)", "fit(M, config.merge)", "divides(fit(M, config.merge), M)",
-                        "8 if split.v <= 8 else 32 if split.v <= 32 else 128", "config.overlap",
+                        "M",
+                        "split.v",
+                        "dtype(call.int)",
+                        "fit(M, min(config.merge, 16384 // (8 if split.v <= 8 else 32 if split.v <= 32 else 128)))",
+                        (
+                            "divides(fit(M, min(config.merge, 16384 //"
+                            " (8 if split.v <= 8 else 32 if split.v <= 32 else 128))), M)"
+                        ),
+                        "8 if split.v <= 8 else 32 if split.v <= 32 else 128",
+                        "config.overlap",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="deep",
-            digest="ba59f7827979",
+            digest="aba3ce168714",
             preferred="True",
             knobs=(
                 runtime.Knob(
@@ -1195,19 +1282,31 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("group", (1, 8, 64, 512), "1"),
                 runtime.Knob(
                     "split.v",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
                     (
-                        "max(min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)),"
-                        " min(8, cdiv(stream.columns, tile.v)))"
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
+                    (
+                        "max(min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)) //"
+                        " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                        " cdiv(stream.columns, tile.v)) // 8) *"
+                        " fit(128, min(4 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                        " cdiv(stream.columns, tile.v)) // 8), min(8, cdiv(stream.columns, tile.v)))"
                     ),
                     alternatives=(
                         (
-                            "max(min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)),"
-                            " min(8, cdiv(stream.columns, tile.v)))"
+                            "max(min(gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)) //"
+                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v)) // 8), min(8, cdiv(stream.columns, tile.v)))"
                         ),
                         (
-                            "max(min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v)),"
-                            " min(8, cdiv(stream.columns, tile.v)))"
+                            "max(min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1), cdiv(stream.columns, tile.v))"
+                            " // fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(stream.rows, tile.m), 1),"
+                            " cdiv(stream.columns, tile.v)) // 8), min(8, cdiv(stream.columns, tile.v)))"
                         ),
                     ),
                 ),
@@ -1254,18 +1353,18 @@ DESCRIPTION = runtime.Description(
                 " rate.clock / rate.l2) * fitted.stream_deep_l2 / rate.clock,"
                 " float(stream.rows * (estimate.part9 + stream.width * (4 * split.v if split.v > 1 else 2)) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part9) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part11)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part13 + estimate.part13 + estimate.part13 +"
-                " estimate.part13 + estimate.part13 + (0.0 + float(M * 4) + float(M * 4) + float(M * 4))) /"
-                " rate.memory, estimate.part29, estimate.part40,"
-                " (estimate.part41 * (estimate.part42 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part20)) * 1.0 + log2(float(estimate.part20)) * 1.0 +"
-                " log2(float(estimate.part20)) * 1.0 + log2(float(estimate.part20)) * 1.0 +"
-                " log2(float(estimate.part20)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part39 *"
-                " max(float(estimate.part11) / 4.0, fitted.nest_instruction_latency) + estimate.part28) +"
-                " max(estimate.part41 * estimate.part42 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part43) + fitted.nest_not_overlapped *"
-                " (estimate.part29 + estimate.part40 + estimate.part43))"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part12)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part14 + estimate.part14 + estimate.part14 +"
+                " estimate.part14 + estimate.part14 + (0.0 + float(M * 4) + float(M * 4) + float(M * 4))) /"
+                " rate.memory, estimate.part15 * estimate.part29 / rate.clock, estimate.part39,"
+                " (estimate.part40 * (estimate.part41 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0 +"
+                " log2(float(estimate.part21)) * 1.0 + log2(float(estimate.part21)) * 1.0 +"
+                " log2(float(estimate.part21)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part38 *"
+                " max(float(estimate.part12) / 4.0, fitted.nest_instruction_latency) + estimate.part29) +"
+                " max(estimate.part40 * estimate.part41 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part42) + fitted.nest_not_overlapped *"
+                " (estimate.part15 * estimate.part29 / rate.clock + estimate.part39 + estimate.part42))"
             ),
             terms=(
                 ("stride2.partial_max", "M if split.v > 1 else 0"),
@@ -1474,212 +1573,208 @@ DESCRIPTION = runtime.Description(
                     "bytes_of(T) * min(K, cdiv(K, tile.k) * tile.k) + bytes_of(T) * min(J, cdiv(J, tile.k) * tile.k)",
                 ),
                 ("estimate.part10", "8 if split.v <= 8 else 32 if split.v <= 32 else 128"),
-                ("estimate.part11", "fit(8, estimate.part10 * fit(M, config.merge) // 1024)"),
-                ("estimate.part12", "float(min(M * split.v, split.v * M) * 4)"),
+                ("estimate.part11", "fit(M, min(config.merge, 16384 // estimate.part10))"),
+                ("estimate.part12", "fit(8, estimate.part10 * estimate.part11 // 1024)"),
+                ("estimate.part13", "float(min(M * split.v, split.v * M) * 4)"),
                 (
-                    "estimate.part13",
+                    "estimate.part14",
                     (
-                        "estimate.part12 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part12, 1.0),"
+                        "estimate.part13 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part13, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part14", "cdiv(tiles(M, fit(M, config.merge)), gpu.sms)"),
-                ("estimate.part15", "float(max(M, 1)) / float(cdiv(max(M, 1), fit(M, config.merge)))"),
-                ("estimate.part16", "1.0 * estimate.part15 * float(max(split.v, 1)) * 4.0"),
+                ("estimate.part15", "float(cdiv(tiles(M, estimate.part11), gpu.sms))"),
+                ("estimate.part16", "float(max(M, 1)) / float(cdiv(max(M, 1), estimate.part11))"),
+                ("estimate.part17", "1.0 * estimate.part16 * float(max(split.v, 1)) * 4.0"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_max, split.v) < 16"
                         " else gcd(16, stride1.partial_max, split.v), 16, 4) if stride2.partial_max == 1"
                         " else 1, estimate.part10), min(min(1 if gcd(16, stride2.partial_max, M) < 16"
                         " else gcd(16, stride2.partial_max, M), 16, 4) if stride1.partial_max == 1"
-                        " else 1, fit(M, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part18",
-                    (
-                        "max(min(estimate.part17, estimate.part10 * fit(M, config.merge) //"
-                        " (estimate.part11 * gpu.warp_size)), 1)"
+                        " else 1, estimate.part11))"
                     ),
                 ),
                 (
                     "estimate.part19",
                     (
-                        "cdiv(fit(M, config.merge), min(estimate.part11 * gpu.warp_size,"
-                        " cdiv(fit(M, config.merge), estimate.part18)))"
+                        "max(min(estimate.part18, estimate.part10 * estimate.part11 //"
+                        " (estimate.part12 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part20",
                     (
-                        "min(estimate.part10, cdiv(estimate.part11 * gpu.warp_size * estimate.part18,"
-                        " fit(M, config.merge)))"
+                        "cdiv(estimate.part11, min(estimate.part12 * gpu.warp_size,"
+                        " cdiv(estimate.part11, estimate.part19)))"
                     ),
                 ),
-                ("estimate.part21", "float(estimate.part19 * cdiv(estimate.part10, estimate.part20))"),
                 (
-                    "estimate.part22",
+                    "estimate.part21",
+                    "min(estimate.part10, cdiv(estimate.part12 * gpu.warp_size * estimate.part19, estimate.part11))",
+                ),
+                ("estimate.part22", "float(estimate.part20 * cdiv(estimate.part10, estimate.part21))"),
+                (
+                    "estimate.part23",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_max_2, split.v) < 16"
                         " else gcd(16, stride1.partial_max_2, split.v), 16, 4) if stride2.partial_max_2 == 1"
                         " else 1, estimate.part10), min(min(1 if gcd(16, stride2.partial_max_2, M) < 16"
                         " else gcd(16, stride2.partial_max_2, M), 16, 4) if stride1.partial_max_2 == 1"
-                        " else 1, fit(M, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part23",
-                    (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
-                        " else 1, estimate.part10), min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
-                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1"
-                        " else 1, fit(M, config.merge)))"
+                        " else 1, estimate.part11))"
                     ),
                 ),
                 (
                     "estimate.part24",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_acc, split.v) < 16"
-                        " else gcd(16, stride1.partial_acc, split.v), 16, 4) if stride2.partial_acc == 1"
-                        " else 1, estimate.part10), min(min(1 if gcd(16, stride2.partial_acc, M) < 16"
-                        " else gcd(16, stride2.partial_acc, M), 16, 4) if stride1.partial_acc == 1"
-                        " else 1, fit(M, config.merge)))"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum, split.v), 16, 4) if stride2.partial_sum == 1"
+                        " else 1, estimate.part10), min(min(1 if gcd(16, stride2.partial_sum, M) < 16"
+                        " else gcd(16, stride2.partial_sum, M), 16, 4) if stride1.partial_sum == 1"
+                        " else 1, estimate.part11))"
                     ),
                 ),
                 (
                     "estimate.part25",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum_2, split.v), 16, 4) if stride2.partial_sum_2 == 1"
-                        " else 1, estimate.part10), min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
-                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1"
-                        " else 1, fit(M, config.merge)))"
+                        "max(min(min(1 if gcd(16, stride1.partial_acc, split.v) < 16"
+                        " else gcd(16, stride1.partial_acc, split.v), 16, 4) if stride2.partial_acc == 1"
+                        " else 1, estimate.part10), min(min(1 if gcd(16, stride2.partial_acc, M) < 16"
+                        " else gcd(16, stride2.partial_acc, M), 16, 4) if stride1.partial_acc == 1"
+                        " else 1, estimate.part11))"
                     ),
                 ),
                 (
                     "estimate.part26",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part17 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part21 + (1.0 if estimate.part22 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part21 + (1.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part21 + (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part21 + (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
-                        " estimate.part21 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part19 * cdiv(estimate.part10, estimate.part20), estimate.part19))) + 1.0"
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum_2, split.v), 16, 4) if stride2.partial_sum_2 == 1"
+                        " else 1, estimate.part10), min(min(1 if gcd(16, stride2.partial_sum_2, M) < 16"
+                        " else gcd(16, stride2.partial_sum_2, M), 16, 4) if stride1.partial_sum_2 == 1"
+                        " else 1, estimate.part11))"
                     ),
                 ),
                 (
                     "estimate.part27",
-                    "min(min(estimate.part26, 255.0), rate.registers / float(estimate.part11 * gpu.warp_size))",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part18 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part22 + (1.0 if estimate.part23 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part22 + (1.0 if estimate.part24 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part22 + (1.0 if estimate.part25 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part22 + (1.0 if estimate.part26 > 1 else fitted.nest_scalar_registers) *"
+                        " estimate.part22 + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part20 * cdiv(estimate.part10, estimate.part21), estimate.part20))) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part28",
+                    "min(min(estimate.part27, 255.0), rate.registers / float(estimate.part12 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part29",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part16 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part17 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part15 *"
-                        " (float(max(split.v, 1)) if estimate.part15 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16 *"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part16 *"
+                        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_max_2 == 1 else 1.0), estimate.part15 *"
-                        " (float(max(split.v, 1)) if estimate.part15 >= float(stride2.partial_max_2) else 1.0)"
-                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16 *"
+                        " if stride2.partial_max_2 == 1 else 1.0), estimate.part16 *"
+                        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_max_2) else 1.0)"
+                        " if stride1.partial_max_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part15 *"
-                        " (float(max(split.v, 1)) if estimate.part15 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16 *"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part16 *"
+                        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_acc == 1 else 1.0), estimate.part15 *"
-                        " (float(max(split.v, 1)) if estimate.part15 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part16 *"
+                        " if stride2.partial_acc == 1 else 1.0), estimate.part16 *"
+                        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part17 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part15 *"
-                        " (float(max(split.v, 1)) if estimate.part15 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part15 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part15 if folded1.loss == 1 else 1.0) *"
-                        " 4.0)) + 1.0 * estimate.part15 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part15 if stride1.saved_lse == 1 else 1.0)"
-                        " * 4.0)) + 1.0 * estimate.part15 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part15 if stride1.saved_lse_2 == 1"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part16 *"
+                        " (float(max(split.v, 1)) if estimate.part16 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part16 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part16 if folded1.loss == 1 else 1.0) *"
+                        " 4.0)) + 1.0 * estimate.part16 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part16 if stride1.saved_lse == 1 else 1.0)"
+                        " * 4.0)) + 1.0 * estimate.part16 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part16 if stride1.saved_lse_2 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part26 - estimate.part27) * float(estimate.part11 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part27 - estimate.part28) * float(estimate.part12 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part29", "float(estimate.part14) * estimate.part28 / rate.clock"),
-                ("estimate.part30", "cdiv(fit(M, config.merge) * estimate.part10, estimate.part11 * gpu.warp_size)"),
+                ("estimate.part30", "cdiv(estimate.part11 * estimate.part10, estimate.part12 * gpu.warp_size)"),
                 ("estimate.part31", "min(1 if gcd(16, M) < 16 else gcd(16, M), 16, 4)"),
-                ("estimate.part32", "min(estimate.part31 if folded1.loss == 1 else 1, fit(M, config.merge))"),
-                ("estimate.part33", "cdiv(fit(M, config.merge), estimate.part11 * gpu.warp_size)"),
-                ("estimate.part34", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part19)"),
-                ("estimate.part35", "min(estimate.part31 if stride1.saved_lse == 1 else 1, fit(M, config.merge))"),
-                ("estimate.part36", "min(estimate.part31 if stride1.saved_lse_2 == 1 else 1, fit(M, config.merge))"),
+                ("estimate.part32", "min(estimate.part31 if folded1.loss == 1 else 1, estimate.part11)"),
+                ("estimate.part33", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part20)"),
+                ("estimate.part34", "min(estimate.part31 if stride1.saved_lse == 1 else 1, estimate.part11)"),
+                ("estimate.part35", "min(estimate.part31 if stride1.saved_lse_2 == 1 else 1, estimate.part11)"),
+                ("estimate.part36", "min(estimate.part10, cdiv(gpu.warp_size * estimate.part19, estimate.part11))"),
                 (
                     "estimate.part37",
-                    "min(estimate.part10, cdiv(gpu.warp_size * estimate.part18, fit(M, config.merge)))",
+                    (
+                        "float(estimate.part20) * (fitted.nest_shuffle * log2(float(estimate.part36)) +"
+                        " (fitted.nest_across_warps if estimate.part21 > estimate.part36 else 0.0)) * 1.0"
+                    ),
                 ),
                 (
                     "estimate.part38",
                     (
-                        "float(estimate.part19) * (fitted.nest_shuffle * log2(float(estimate.part37)) +"
-                        " (fitted.nest_across_warps if estimate.part20 > estimate.part37 else 0.0)) * 1.0"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part20 * 58 + estimate.part20 *"
+                        " cdiv(estimate.part10, estimate.part21) * 36) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part20 *"
+                        " cdiv(estimate.part10, estimate.part21), estimate.part18)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(estimate.part10, estimate.part21),"
+                        " estimate.part23)) + (0.0 if min(estimate.part23, estimate.part30) == estimate.part19"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(estimate.part10, estimate.part21),"
+                        " estimate.part24)) + (0.0 if min(estimate.part24, estimate.part30) == estimate.part19"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(estimate.part10, estimate.part21),"
+                        " estimate.part25)) + (0.0 if min(estimate.part25, estimate.part30) == estimate.part19"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20 * cdiv(estimate.part10, estimate.part21),"
+                        " estimate.part26)) + (0.0 if min(estimate.part26, estimate.part30) == estimate.part19"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part22)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part32)) +"
+                        " (0.0 if min(estimate.part32, cdiv(estimate.part11, estimate.part12 * gpu.warp_size)) =="
+                        " estimate.part19 else estimate.part33)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part34)) +"
+                        " (0.0 if min(estimate.part34, cdiv(estimate.part11, estimate.part12 * gpu.warp_size)) =="
+                        " estimate.part19 else estimate.part33)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part20, estimate.part35)) +"
+                        " (0.0 if min(estimate.part35, cdiv(estimate.part11, estimate.part12 * gpu.warp_size)) =="
+                        " estimate.part19 else estimate.part33)) / 1.0) +"
+                        " (0.0 + estimate.part37 + estimate.part37 + estimate.part37 + estimate.part37 +"
+                        " estimate.part37) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part39",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part19 * 58 + estimate.part19 *"
-                        " cdiv(estimate.part10, estimate.part20) * 36) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part19 *"
-                        " cdiv(estimate.part10, estimate.part20), estimate.part17)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19 * cdiv(estimate.part10, estimate.part20),"
-                        " estimate.part22)) + (0.0 if min(estimate.part22, estimate.part30) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19 * cdiv(estimate.part10, estimate.part20),"
-                        " estimate.part23)) + (0.0 if min(estimate.part23, estimate.part30) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19 * cdiv(estimate.part10, estimate.part20),"
-                        " estimate.part24)) + (0.0 if min(estimate.part24, estimate.part30) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19 * cdiv(estimate.part10, estimate.part20),"
-                        " estimate.part25)) + (0.0 if min(estimate.part25, estimate.part30) == estimate.part18"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part21)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part19, estimate.part32)) +"
-                        " (0.0 if min(estimate.part32, estimate.part33) == estimate.part18 else estimate.part34)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part19, estimate.part35)) +"
-                        " (0.0 if min(estimate.part35, estimate.part33) == estimate.part18 else estimate.part34)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part19, estimate.part36)) +"
-                        " (0.0 if min(estimate.part36, estimate.part33) == estimate.part18 else estimate.part34)) /"
-                        " 1.0) + (0.0 + estimate.part38 + estimate.part38 + estimate.part38 + estimate.part38 +"
-                        " estimate.part38) + 0.0))"
+                        "float(cdiv(tiles(M, estimate.part11), gpu.sms) * estimate.part12 * gpu.warp_size) *"
+                        " estimate.part38 / rate.lanes / rate.clock"
                     ),
                 ),
                 (
                     "estimate.part40",
                     (
-                        "float(estimate.part14 * estimate.part11 * gpu.warp_size) * estimate.part39 / rate.lanes /"
-                        " rate.clock"
+                        "max(estimate.part15 / max(min(min(min(rate.registers / estimate.part28, rate.threads) /"
+                        " float(estimate.part12 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part17 + estimate.part17 + estimate.part17 + estimate.part17 +"
+                        " estimate.part17), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                (
-                    "estimate.part41",
-                    (
-                        "max(float(estimate.part14) / max(min(min(min(rate.registers / estimate.part27, rate.threads)"
-                        " / float(estimate.part11 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part16 + estimate.part16 + estimate.part16 + estimate.part16 +"
-                        " estimate.part16), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part42", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part43", "float(tiles(M, fit(M, config.merge))) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part41", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part42", "float(tiles(M, estimate.part11)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_deep_program", "19600.0"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
@@ -1953,9 +2048,14 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "linear_distillation_forward_stream_merge",
-                    programs="tiles(M, fit(M, config.merge))",
+                    programs=(
+                        "tiles(M, fit(M, min(config.merge, 16384 //"
+                        " (8 if split.v <= 8 else 32 if split.v <= 32 else 128))))"
+                    ),
                     warps=(
-                        "fit(8, (8 if split.v <= 8 else 32 if split.v <= 32 else 128) * fit(M, config.merge) // 1024)"
+                        "fit(8, (8 if split.v <= 8 else 32 if split.v <= 32 else 128) *"
+                        " fit(M, min(config.merge, 16384 // (8 if split.v <= 8 else 32 if split.v <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=(
@@ -1964,8 +2064,16 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=(),
                     values=(
-                        "M", "split.v", "dtype(call.int)", "fit(M, config.merge)", "divides(fit(M, config.merge), M)",
-                        "8 if split.v <= 8 else 32 if split.v <= 32 else 128", "config.overlap",
+                        "M",
+                        "split.v",
+                        "dtype(call.int)",
+                        "fit(M, min(config.merge, 16384 // (8 if split.v <= 8 else 32 if split.v <= 32 else 128)))",
+                        (
+                            "divides(fit(M, min(config.merge, 16384 //"
+                            " (8 if split.v <= 8 else 32 if split.v <= 32 else 128))), M)"
+                        ),
+                        "8 if split.v <= 8 else 32 if split.v <= 32 else 128",
+                        "config.overlap",
                     ),
                 ),
             ),

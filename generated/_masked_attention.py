@@ -680,10 +680,10 @@ def masked_attention_stream_merge(
         + i * partial_acc_stride_3 + e * partial_acc_stride_4
     )
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & h_mask & i_mask & e_mask)
-    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    row_max = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max, float("-inf")), 0, kl.max)
     partial_max_exp = tl.exp(partial_max - kl.finite_or_zero(row_max))
-    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
+    partial_max_times_partial_sum = partial_max_exp * partial_sum
+    total = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max_times_partial_sum, 0.0), 0, tl.sum)
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # o[b, h, i, e] = attend(j if mask[b, i, j]: s, v[b, h // R, j, e])
@@ -795,4 +795,4 @@ def masked_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="8283d5fa5f11")
+KERNEL = runtime.Kernel(masked_attention, DESCRIPTION, digest="0bbe0aaea368")

@@ -2388,4 +2388,4 @@ def masked_attention_backward_dk_slabs_j_operands_stream_merge(
     tl.store(dk_ptrs, (t2 * scale).to(T), g_mask & j_mask & d_mask)
 
 
-KERNEL = runtime.Kernel(masked_attention_backward_dk, DESCRIPTION, digest="6171453b5da6")
+KERNEL = runtime.Kernel(masked_attention_backward_dk, DESCRIPTION, digest="b38c6fecdd1b")

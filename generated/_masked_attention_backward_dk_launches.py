@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention_backward_dk",
-    digest="6171453b5da6",
+    digest="b38c6fecdd1b",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,14 +32,19 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="033bf5c3aedd",
-            applies="max(D, E) <= 1024 and D <= 512 and I > 0",
+            digest="7bb2bd886325",
+            applies=(
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and I > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <="
+                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -50,7 +55,9 @@ DESCRIPTION = runtime.Description(
                             " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= 512 and I > 0 else 'aligned'"
+                            " if max(D, E) <= 1024 and D <="
+                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0"
+                            " else 'aligned'"
                         ),
                     ),
                 ),
@@ -111,7 +118,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.j * (stream.width + tile.r_i) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.j * (stream.width + tile.r_i) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and tile.j > 16 and tile.r_i * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.j * (stream.width + tile.r_i) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -143,30 +163,89 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.j == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.r_i * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) >"
+                            " stream.key_bytes and tile.j == 64 and config.warps * gpu.warp_size == 128"
+                            " and gpu.capability > 0 and 3 *"
+                            " (tile.j * stream.query_bytes + tile.r_i *"
+                            " (stream.key_bytes + (config.stages - 1) *"
+                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.r_i",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -194,21 +273,22 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part19 * estimate.part37 / rate.clock,"
                 " max((estimate.part39 - 1.0) * estimate.part13 + estimate.part39 * estimate.part18 * estimate.part41,"
                 " float(cdiv(estimate.part17, split.r_i)) * estimate.part41) / rate.clock, estimate.part19 *"
-                " estimate.part40 / rate.clock, float(estimate.part14 *"
-                " (stream.rows * (estimate.part23 + stream.width * (4 * split.r_i if split.r_i > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory)) +"
+                " estimate.part40 / rate.clock, estimate.part42 if stream.mean_seen + 64 < stream.most_seen"
+                " or estimate.part39 <= 1.0 else max(estimate.part42, estimate.part42 *"
+                " ((estimate.part39 - 1.0) * estimate.part38 * float(gpu.sms) / float(estimate.part15)) +"
+                " estimate.part18 * estimate.part41 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * bytes_of(T)))) / rate.memory, estimate.part63, estimate.part70,"
-                " (estimate.part71 * (estimate.part72 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part42, estimate.part57))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part69 *"
-                " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part62) +"
-                " max(estimate.part71 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part73) + fitted.nest_not_overlapped *"
-                " (estimate.part63 + estimate.part70 + estimate.part73) if split.r_i > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part45)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part46 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * bytes_of(T)))) / rate.memory, estimate.part65, estimate.part72,"
+                " (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part43, estimate.part59))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part71 *"
+                " max(float(estimate.part45) / 4.0, fitted.nest_instruction_latency) + estimate.part64) +"
+                " max(estimate.part73 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part75) + fitted.nest_not_overlapped *"
+                " (estimate.part65 + estimate.part72 + estimate.part75) if split.r_i > 1 else 0.0)"
             ),
             terms=(
                 ("stride5.partial_sum", "B * G * J * D if split.r_i > 1 else 0"),
@@ -470,6 +550,7 @@ DESCRIPTION = runtime.Description(
                         " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16))) else 0)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.r_i"),
                 (
                     "stream.redo_launch",
@@ -662,9 +743,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2 + tile.r_i * 3) *"
                         " (estimate.part34 if estimate.part21 else 1) +"
-                        " (0 if estimate.part21 else stream.query_bytes * estimate.part34 // 4)) + tile.r_i *"
-                        " (2 * estimate.part29 + tile.j * estimate.part31 + stream.key_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part21 else 36))"
+                        " (0 if estimate.part21 else min(stream.query_bytes * estimate.part34 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.j))) + tile.r_i *"
+                        " (2 * estimate.part29 + tile.j * estimate.part31 + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part21 else 48))"
                     ),
                 ),
                 (
@@ -674,26 +756,27 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part37",
                     (
-                        "max(estimate.part35 - estimate.part36, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part35 - (estimate.part36 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part38",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) *"
-                        " tile.r_i * (stream.key_bytes + tile.j * estimate.part24) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part35, estimate.part36))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.j * stream.query_bytes + tile.r_i *"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) * stream.staged_bytes +"
+                        " max(config.stages - 1, 1) * tile.j * estimate.part24) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part35, estimate.part36)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part39",
                     (
-                        "max(float(estimate.part15) / estimate.part38, 1.0)"
+                        "max(float(estimate.part15) / (estimate.part38 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part15), estimate.part38)"
+                        " else cdiv(float(estimate.part15), estimate.part38 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part40", "estimate.part25 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -707,151 +790,158 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if estimate.part24 > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part42", "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128"),
-                ("estimate.part43", "fit(8, estimate.part42 * fit(D, config.merge) // 1024)"),
-                ("estimate.part44", "float(min(estimate.part2 * split.r_i, split.r_i * B * G * J * D) * 4)"),
-                ("estimate.part45", "estimate.part14 * tiles(J, 1) * tiles(D, fit(D, config.merge))"),
-                ("estimate.part46", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge)))"),
-                ("estimate.part47", "float(max(J, 1)) / float(max(J, 1))"),
-                ("estimate.part48", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part49", "1.0 * estimate.part46 * estimate.part47 * estimate.part48"),
-                ("estimate.part50", "estimate.part49 * float(max(split.r_i, 1)) * 4.0"),
                 (
-                    "estimate.part51",
+                    "estimate.part42",
+                    (
+                        "float(estimate.part14 * (stream.rows *"
+                        " (estimate.part23 + stream.width * (4 * split.r_i if split.r_i > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part43", "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128"),
+                ("estimate.part44", "fit(D, min(config.merge, 16384 // estimate.part43))"),
+                ("estimate.part45", "fit(8, estimate.part43 * estimate.part44 // 1024)"),
+                ("estimate.part46", "float(min(estimate.part2 * split.r_i, split.r_i * B * G * J * D) * 4)"),
+                ("estimate.part47", "estimate.part14 * tiles(J, 1) * tiles(D, estimate.part44)"),
+                ("estimate.part48", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part44))"),
+                ("estimate.part49", "float(max(J, 1)) / float(max(J, 1))"),
+                ("estimate.part50", "float(max(G, 1)) / float(max(G, 1))"),
+                ("estimate.part51", "1.0 * estimate.part48 * estimate.part49 * estimate.part50"),
+                ("estimate.part52", "estimate.part51 * float(max(split.r_i, 1)) * 4.0"),
+                (
+                    "estimate.part53",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.r_i)"
                     ),
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part54",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)",
                 ),
                 (
-                    "estimate.part54",
+                    "estimate.part56",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
                 ),
                 (
-                    "estimate.part55",
+                    "estimate.part57",
                     (
-                        "max(min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part42),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part43),"
                         " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part44))"
                     ),
                 ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(estimate.part55, estimate.part42 * fit(D, config.merge) //"
-                        " (estimate.part43 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part57", "cdiv(estimate.part43 * gpu.warp_size * estimate.part56, fit(D, config.merge))"),
                 (
                     "estimate.part58",
                     (
-                        "cdiv(fit(D, config.merge), min(estimate.part43 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge), estimate.part56))) * cdiv(1, min(1, estimate.part57)) *"
-                        " cdiv(1, min(1, estimate.part57))"
+                        "max(min(estimate.part57, estimate.part43 * estimate.part44 //"
+                        " (estimate.part45 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part59", "estimate.part58 * cdiv(estimate.part42, min(estimate.part42, estimate.part57))"),
+                ("estimate.part59", "cdiv(estimate.part45 * gpu.warp_size * estimate.part58, estimate.part44)"),
                 (
                     "estimate.part60",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part59) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part59, estimate.part58))) + 1.0"
+                        "cdiv(estimate.part44, min(estimate.part45 * gpu.warp_size,"
+                        " cdiv(estimate.part44, estimate.part58))) * cdiv(1, min(1, estimate.part59)) *"
+                        " cdiv(1, min(1, estimate.part59))"
                     ),
                 ),
-                (
-                    "estimate.part61",
-                    "min(min(estimate.part60, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
-                ),
+                ("estimate.part61", "estimate.part60 * cdiv(estimate.part43, min(estimate.part43, estimate.part59))"),
                 (
                     "estimate.part62",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part50 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part61) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part61, estimate.part60))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    "min(min(estimate.part62, 255.0), rate.registers / float(estimate.part45 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.r_i, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part48 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part46 * (estimate.part47"
-                        " if estimate.part46 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part49 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part48 if stride3.dk == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48 if estimate.part47 >= float(stride3.dk)"
-                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 if estimate.part46 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part50 if stride3.partial_sum == 1"
+                        " else 1.0), estimate.part49 * (estimate.part50"
+                        " if estimate.part49 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part48 * (estimate.part49"
+                        " if estimate.part48 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part51 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part50 if stride3.dk == 1"
+                        " else 1.0), estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride3.dk)"
+                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part49 if estimate.part48 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
                         " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part60 - estimate.part61) * float(estimate.part43 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part62 - estimate.part63) * float(estimate.part45 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part63", "float(cdiv(estimate.part45, gpu.sms)) * estimate.part62 / rate.clock"),
-                ("estimate.part64", "gcd(16, stride4.dk, stride2.dk, stride1.dk, G)"),
-                ("estimate.part65", "gcd(16, stride4.dk, stride3.dk, stride1.dk, J)"),
-                ("estimate.part66", "gcd(16, stride4.dk, stride3.dk, stride2.dk, D)"),
-                (
-                    "estimate.part67",
-                    (
-                        "max(min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 16 // bytes_of(T))"
-                        " if stride3.dk == 1 else 1, 1), min(min(1 if estimate.part65 < 16"
-                        " else estimate.part65, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, 1),"
-                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
-                        " if stride1.dk == 1 else 1, fit(D, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    "min(estimate.part42, cdiv(gpu.warp_size * estimate.part56, fit(D, config.merge)))",
-                ),
+                ("estimate.part65", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part64 / rate.clock"),
+                ("estimate.part66", "gcd(16, stride4.dk, stride2.dk, stride1.dk, G)"),
+                ("estimate.part67", "gcd(16, stride4.dk, stride3.dk, stride1.dk, J)"),
+                ("estimate.part68", "gcd(16, stride4.dk, stride3.dk, stride2.dk, D)"),
                 (
                     "estimate.part69",
                     (
+                        "max(min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
+                        " if stride3.dk == 1 else 1, 1), min(min(1 if estimate.part67 < 16"
+                        " else estimate.part67, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, 1),"
+                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 16 // bytes_of(T))"
+                        " if stride1.dk == 1 else 1, estimate.part44))"
+                    ),
+                ),
+                ("estimate.part70", "min(estimate.part43, cdiv(gpu.warp_size * estimate.part58, estimate.part44))"),
+                (
+                    "estimate.part71",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part58 + estimate.part59 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part59, estimate.part55)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, cdiv(fit(D, config.merge), estimate.part43 * gpu.warp_size)) =="
-                        " estimate.part56 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part58))) / 1.0) +"
-                        " (0.0 + float(estimate.part58) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part68)) +"
-                        " (fitted.nest_across_warps if min(estimate.part42, estimate.part57) > estimate.part68"
+                        " (fitted.nest_issue * float(estimate.part60 + estimate.part61 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part61, estimate.part57)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part69)) +"
+                        " (0.0 if min(estimate.part69, cdiv(estimate.part44, estimate.part45 * gpu.warp_size)) =="
+                        " estimate.part58 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part60))) / 1.0) +"
+                        " (0.0 + float(estimate.part60) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part70)) +"
+                        " (fitted.nest_across_warps if min(estimate.part43, estimate.part59) > estimate.part70"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part72",
                     (
-                        "float(cdiv(estimate.part45, gpu.sms) * estimate.part43 * gpu.warp_size) * estimate.part69 /"
+                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part45 * gpu.warp_size) * estimate.part71 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part73",
                     (
-                        "max(float(cdiv(estimate.part45, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part61, rate.threads) /"
-                        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part50), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part63, rate.threads) /"
+                        " float(estimate.part45 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part52), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part72", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part73", "float(estimate.part45) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part74", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part75", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -861,25 +951,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -908,7 +998,10 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "max(D, E) <= 1024 and D <= 512 and I > 0",
+                (
+                    "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                    " and I > 0"
+                ),
             ),
             sensible=(
                 "tile.j <= max(16, next_power_of_2(stream.rows))",
@@ -1220,7 +1313,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "R",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.r_i == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -1273,7 +1371,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "R",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.r_i == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -1300,31 +1403,52 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "masked_attention_backward_dk_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(D, fit(D, config.merge))"
-                        " if split.r_i > 1 else 0"
+                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) *"
+                        " tiles(D, fit(D, min(config.merge, 16384 //"
+                        " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)))) if split.r_i > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128) * fit(D, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128) *"
+                        " fit(D, min(config.merge, 16384 //"
+                        " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dk", "partial_sum"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge))", "tiles(J, 1)", "tiles(G, 1)", "J", "D", "G", "split.r_i",
-                        "dtype(call.int)", "1", "1", "fit(D, config.merge)", "divides(fit(D, config.merge), D)",
-                        "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128", "config.overlap", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge, 16384 //"
+                            " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))))"
+                        ),
+                        "tiles(J, 1)",
+                        "tiles(G, 1)",
+                        "J",
+                        "D",
+                        "G",
+                        "split.r_i",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(D, min(config.merge, 16384 // (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)))",
+                        (
+                            "divides(fit(D, min(config.merge, 16384 //"
+                            " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))), D)"
+                        ),
+                        "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="staged_operands_stream",
-            digest="19c72a871d8b",
+            digest="5a936005b720",
             applies=(
                 "(B * G * R * J * I if given.bias else 0) <= 16 *"
                 " max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G *"
-                " J * E + B * I * J + B * G * J * D, 262144) and max(D, E) <= 1024 and D <= 512 and I > 0"
+                " J * E + B * I * J + B * G * J * D, 262144) and max(D, E) <= 1024"
+                " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0"
             ),
             preferred=(
                 "not ((B * G * R * J * I if given.bias else 0) > 16 *"
@@ -1404,7 +1528,10 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and I > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <="
+                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -1415,7 +1542,9 @@ DESCRIPTION = runtime.Description(
                             " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= 512 and I > 0 else 'aligned'"
+                            " if max(D, E) <= 1024 and D <="
+                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0"
+                            " else 'aligned'"
                         ),
                     ),
                 ),
@@ -1476,7 +1605,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.j * (stream.width + tile.r_i) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.j * (stream.width + tile.r_i) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and tile.j > 16 and tile.r_i * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.j * (stream.width + tile.r_i) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -1508,30 +1650,89 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.j == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.r_i * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) >"
+                            " stream.key_bytes and tile.j == 64 and config.warps * gpu.warp_size == 128"
+                            " and gpu.capability > 0 and 3 *"
+                            " (tile.j * stream.query_bytes + tile.r_i *"
+                            " (stream.key_bytes + (config.stages - 1) *"
+                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.r_i",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -1573,21 +1774,22 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part19 * estimate.part37 / rate.clock,"
                 " max((estimate.part39 - 1.0) * estimate.part13 + estimate.part39 * estimate.part18 * estimate.part41,"
                 " float(cdiv(estimate.part17, split.r_i)) * estimate.part41) / rate.clock, estimate.part19 *"
-                " estimate.part40 / rate.clock, float(estimate.part14 *"
-                " (stream.rows * (estimate.part23 + stream.width * (4 * split.r_i if split.r_i > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory)) +"
+                " estimate.part40 / rate.clock, estimate.part42 if stream.mean_seen + 64 < stream.most_seen"
+                " or estimate.part39 <= 1.0 else max(estimate.part42, estimate.part42 *"
+                " ((estimate.part39 - 1.0) * estimate.part38 * float(gpu.sms) / float(estimate.part15)) +"
+                " estimate.part18 * estimate.part41 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * bytes_of(T)))) / rate.memory, estimate.part63, estimate.part70,"
-                " (estimate.part71 * (estimate.part72 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part42, estimate.part57))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part69 *"
-                " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part62) +"
-                " max(estimate.part71 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part73) + fitted.nest_not_overlapped *"
-                " (estimate.part63 + estimate.part70 + estimate.part73) if split.r_i > 1 else 0.0))"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part45)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part46 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * bytes_of(T)))) / rate.memory, estimate.part65, estimate.part72,"
+                " (estimate.part73 * (estimate.part74 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part43, estimate.part59))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part71 *"
+                " max(float(estimate.part45) / 4.0, fitted.nest_instruction_latency) + estimate.part64) +"
+                " max(estimate.part73 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part75) + fitted.nest_not_overlapped *"
+                " (estimate.part65 + estimate.part72 + estimate.part75) if split.r_i > 1 else 0.0))"
             ),
             terms=(
                 ("aligned.bias_copy", "True"),
@@ -2053,6 +2255,7 @@ DESCRIPTION = runtime.Description(
                         " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16))) else 0)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.r_i"),
                 (
                     "stream.redo_launch",
@@ -2242,9 +2445,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2 + tile.r_i * 3) *"
                         " (estimate.part34 if estimate.part21 else 1) +"
-                        " (0 if estimate.part21 else stream.query_bytes * estimate.part34 // 4)) + tile.r_i *"
-                        " (2 * estimate.part29 + tile.j * estimate.part31 + stream.key_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part21 else 36))"
+                        " (0 if estimate.part21 else min(stream.query_bytes * estimate.part34 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.j))) + tile.r_i *"
+                        " (2 * estimate.part29 + tile.j * estimate.part31 + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part21 else 48))"
                     ),
                 ),
                 (
@@ -2254,26 +2458,27 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part37",
                     (
-                        "max(estimate.part35 - estimate.part36, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part35 - (estimate.part36 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part38",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) *"
-                        " tile.r_i * (stream.key_bytes + tile.j * estimate.part24) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part35, estimate.part36))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.j * stream.query_bytes + tile.r_i *"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) * stream.staged_bytes +"
+                        " max(config.stages - 1, 1) * tile.j * estimate.part24) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part35, estimate.part36)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part39",
                     (
-                        "max(float(estimate.part15) / estimate.part38, 1.0)"
+                        "max(float(estimate.part15) / (estimate.part38 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part15), estimate.part38)"
+                        " else cdiv(float(estimate.part15), estimate.part38 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part40", "estimate.part25 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -2287,170 +2492,177 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if estimate.part24 > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part42", "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128"),
-                ("estimate.part43", "fit(8, estimate.part42 * fit(D, config.merge) // 1024)"),
-                ("estimate.part44", "float(min(estimate.part2 * split.r_i, split.r_i * B * G * J * D) * 4)"),
-                ("estimate.part45", "estimate.part14 * tiles(J, 1) * tiles(D, fit(D, config.merge))"),
-                ("estimate.part46", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge)))"),
-                ("estimate.part47", "float(max(J, 1)) / float(max(J, 1))"),
-                ("estimate.part48", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part49", "1.0 * estimate.part46 * estimate.part47 * estimate.part48"),
-                ("estimate.part50", "estimate.part49 * float(max(split.r_i, 1)) * 4.0"),
                 (
-                    "estimate.part51",
+                    "estimate.part42",
+                    (
+                        "float(estimate.part14 * (stream.rows *"
+                        " (estimate.part23 + stream.width * (4 * split.r_i if split.r_i > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part43", "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128"),
+                ("estimate.part44", "fit(D, min(config.merge, 16384 // estimate.part43))"),
+                ("estimate.part45", "fit(8, estimate.part43 * estimate.part44 // 1024)"),
+                ("estimate.part46", "float(min(estimate.part2 * split.r_i, split.r_i * B * G * J * D) * 4)"),
+                ("estimate.part47", "estimate.part14 * tiles(J, 1) * tiles(D, estimate.part44)"),
+                ("estimate.part48", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part44))"),
+                ("estimate.part49", "float(max(J, 1)) / float(max(J, 1))"),
+                ("estimate.part50", "float(max(G, 1)) / float(max(G, 1))"),
+                ("estimate.part51", "1.0 * estimate.part48 * estimate.part49 * estimate.part50"),
+                ("estimate.part52", "estimate.part51 * float(max(split.r_i, 1)) * 4.0"),
+                (
+                    "estimate.part53",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.r_i)"
                     ),
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part54",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)",
                 ),
                 (
-                    "estimate.part54",
+                    "estimate.part56",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
                 ),
                 (
-                    "estimate.part55",
+                    "estimate.part57",
                     (
-                        "max(min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part42),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part43),"
                         " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part44))"
                     ),
                 ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(estimate.part55, estimate.part42 * fit(D, config.merge) //"
-                        " (estimate.part43 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part57", "cdiv(estimate.part43 * gpu.warp_size * estimate.part56, fit(D, config.merge))"),
                 (
                     "estimate.part58",
                     (
-                        "cdiv(fit(D, config.merge), min(estimate.part43 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge), estimate.part56))) * cdiv(1, min(1, estimate.part57)) *"
-                        " cdiv(1, min(1, estimate.part57))"
+                        "max(min(estimate.part57, estimate.part43 * estimate.part44 //"
+                        " (estimate.part45 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part59", "estimate.part58 * cdiv(estimate.part42, min(estimate.part42, estimate.part57))"),
+                ("estimate.part59", "cdiv(estimate.part45 * gpu.warp_size * estimate.part58, estimate.part44)"),
                 (
                     "estimate.part60",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part59) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part59, estimate.part58))) + 1.0"
+                        "cdiv(estimate.part44, min(estimate.part45 * gpu.warp_size,"
+                        " cdiv(estimate.part44, estimate.part58))) * cdiv(1, min(1, estimate.part59)) *"
+                        " cdiv(1, min(1, estimate.part59))"
                     ),
                 ),
-                (
-                    "estimate.part61",
-                    "min(min(estimate.part60, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
-                ),
+                ("estimate.part61", "estimate.part60 * cdiv(estimate.part43, min(estimate.part43, estimate.part59))"),
                 (
                     "estimate.part62",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part50 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part61) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part61, estimate.part60))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    "min(min(estimate.part62, 255.0), rate.registers / float(estimate.part45 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.r_i, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part48 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part46 * (estimate.part47"
-                        " if estimate.part46 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part49 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part48 if stride3.dk == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48 if estimate.part47 >= float(stride3.dk)"
-                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 if estimate.part46 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part50 if stride3.partial_sum == 1"
+                        " else 1.0), estimate.part49 * (estimate.part50"
+                        " if estimate.part49 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part48 * (estimate.part49"
+                        " if estimate.part48 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part51 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part50 if stride3.dk == 1"
+                        " else 1.0), estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride3.dk)"
+                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part49 if estimate.part48 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
                         " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part60 - estimate.part61) * float(estimate.part43 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part62 - estimate.part63) * float(estimate.part45 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part63", "float(cdiv(estimate.part45, gpu.sms)) * estimate.part62 / rate.clock"),
-                ("estimate.part64", "gcd(16, stride4.dk, stride2.dk, stride1.dk, G)"),
-                ("estimate.part65", "gcd(16, stride4.dk, stride3.dk, stride1.dk, J)"),
-                ("estimate.part66", "gcd(16, stride4.dk, stride3.dk, stride2.dk, D)"),
-                (
-                    "estimate.part67",
-                    (
-                        "max(min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 16 // bytes_of(T))"
-                        " if stride3.dk == 1 else 1, 1), min(min(1 if estimate.part65 < 16"
-                        " else estimate.part65, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, 1),"
-                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
-                        " if stride1.dk == 1 else 1, fit(D, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    "min(estimate.part42, cdiv(gpu.warp_size * estimate.part56, fit(D, config.merge)))",
-                ),
+                ("estimate.part65", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part64 / rate.clock"),
+                ("estimate.part66", "gcd(16, stride4.dk, stride2.dk, stride1.dk, G)"),
+                ("estimate.part67", "gcd(16, stride4.dk, stride3.dk, stride1.dk, J)"),
+                ("estimate.part68", "gcd(16, stride4.dk, stride3.dk, stride2.dk, D)"),
                 (
                     "estimate.part69",
                     (
+                        "max(min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
+                        " if stride3.dk == 1 else 1, 1), min(min(1 if estimate.part67 < 16"
+                        " else estimate.part67, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, 1),"
+                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 16 // bytes_of(T))"
+                        " if stride1.dk == 1 else 1, estimate.part44))"
+                    ),
+                ),
+                ("estimate.part70", "min(estimate.part43, cdiv(gpu.warp_size * estimate.part58, estimate.part44))"),
+                (
+                    "estimate.part71",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part58 + estimate.part59 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part59, estimate.part55)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, cdiv(fit(D, config.merge), estimate.part43 * gpu.warp_size)) =="
-                        " estimate.part56 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part58))) / 1.0) +"
-                        " (0.0 + float(estimate.part58) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part68)) +"
-                        " (fitted.nest_across_warps if min(estimate.part42, estimate.part57) > estimate.part68"
+                        " (fitted.nest_issue * float(estimate.part60 + estimate.part61 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part61, estimate.part57)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part69)) +"
+                        " (0.0 if min(estimate.part69, cdiv(estimate.part44, estimate.part45 * gpu.warp_size)) =="
+                        " estimate.part58 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part60))) / 1.0) +"
+                        " (0.0 + float(estimate.part60) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part70)) +"
+                        " (fitted.nest_across_warps if min(estimate.part43, estimate.part59) > estimate.part70"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part72",
                     (
-                        "float(cdiv(estimate.part45, gpu.sms) * estimate.part43 * gpu.warp_size) * estimate.part69 /"
+                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part45 * gpu.warp_size) * estimate.part71 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part73",
                     (
-                        "max(float(cdiv(estimate.part45, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part61, rate.threads) /"
-                        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part50), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part63, rate.threads) /"
+                        " float(estimate.part45 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part52), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part72", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part73", "float(estimate.part45) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part74", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part75", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
@@ -2474,7 +2686,10 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "max(D, E) <= 1024 and D <= 512 and I > 0",
+                (
+                    "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                    " and I > 0"
+                ),
                 "max(launch.elements_1, 1) <= 65536",
                 "config.warps_1 * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap_1 == 'none'",
@@ -2850,7 +3065,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "R",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.r_i == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -2904,7 +3124,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "R",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.r_i == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -2932,20 +3157,40 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "masked_attention_backward_dk_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(D, fit(D, config.merge))"
-                        " if split.r_i > 1 else 0"
+                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) *"
+                        " tiles(D, fit(D, min(config.merge, 16384 //"
+                        " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)))) if split.r_i > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128) * fit(D, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128) *"
+                        " fit(D, min(config.merge, 16384 //"
+                        " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dk", "partial_sum"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge))", "tiles(J, 1)", "tiles(G, 1)", "J", "D", "G", "split.r_i",
-                        "dtype(call.int)", "1", "1", "fit(D, config.merge)", "divides(fit(D, config.merge), D)",
-                        "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128", "config.overlap", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge, 16384 //"
+                            " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))))"
+                        ),
+                        "tiles(J, 1)",
+                        "tiles(G, 1)",
+                        "J",
+                        "D",
+                        "G",
+                        "split.r_i",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(D, min(config.merge, 16384 // (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)))",
+                        (
+                            "divides(fit(D, min(config.merge, 16384 //"
+                            " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))), D)"
+                        ),
+                        "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
@@ -2954,10 +3199,11 @@ DESCRIPTION = runtime.Description(
             name="looped",
             digest="104df868bceb",
             applies=(
-                "not (max(D, E) <= 1024 and D <= 512 and I > 0"
-                " or (B * G * R * J * I if given.bias else 0) <= 16 *"
+                "not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                " and I > 0 or (B * G * R * J * I if given.bias else 0) <= 16 *"
                 " max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G *"
-                " J * E + B * I * J + B * G * J * D, 262144) and max(D, E) <= 1024 and D <= 512 and I > 0)"
+                " J * E + B * I * J + B * G * J * D, 262144) and max(D, E) <= 1024"
+                " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0)"
             ),
             preferred="True",
             knobs=(
@@ -3649,11 +3895,12 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_j_operands_stream",
-            digest="8e51d069c18b",
+            digest="550a6fff737d",
             applies=(
                 "(B * G * R * j_slab_length * I if given.bias else 0) <= 16 *"
                 " max(B * G * R * I * E + B * G * R * I + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G *"
-                " J * E + B * I * J + B * G * J * D, 262144) and max(D, E) <= 1024 and D <= 512 and I > 0"
+                " J * E + B * I * J + B * G * J * D, 262144) and max(D, E) <= 1024"
+                " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0"
             ),
             preferred=(
                 "(B * G * R * J * I if given.bias else 0) > 16 *"
@@ -3748,7 +3995,10 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and I > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <="
+                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -3759,7 +4009,9 @@ DESCRIPTION = runtime.Description(
                             " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= 512 and I > 0 else 'aligned'"
+                            " if max(D, E) <= 1024 and D <="
+                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and I > 0"
+                            " else 'aligned'"
                         ),
                     ),
                 ),
@@ -3820,7 +4072,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.j * (stream.width + tile.r_i) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.j * (stream.width + tile.r_i) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and tile.j > 16 and tile.r_i * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.j * (stream.width + tile.r_i) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -3852,30 +4117,89 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.j == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.r_i * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) >"
+                            " stream.key_bytes and tile.j == 64 and config.warps * gpu.warp_size == 128"
+                            " and gpu.capability > 0 and 3 *"
+                            " (tile.j * stream.query_bytes + tile.r_i *"
+                            " (stream.key_bytes + (config.stages - 1) *"
+                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.r_i * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.r_i",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.r_i) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -3917,22 +4241,23 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part19 * estimate.part37 / rate.clock,"
                 " max((estimate.part39 - 1.0) * estimate.part13 + estimate.part39 * estimate.part18 * estimate.part41,"
                 " float(cdiv(estimate.part17, split.r_i)) * estimate.part41) / rate.clock, estimate.part19 *"
-                " estimate.part40 / rate.clock, float(estimate.part14 *"
-                " (stream.rows * (estimate.part23 + stream.width * (4 * split.r_i if split.r_i > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory)) +"
+                " estimate.part40 / rate.clock, estimate.part42 if stream.mean_seen + 64 < stream.most_seen"
+                " or estimate.part39 <= 1.0 else max(estimate.part42, estimate.part42 *"
+                " ((estimate.part39 - 1.0) * estimate.part38 * float(gpu.sms) / float(estimate.part15)) +"
+                " estimate.part18 * estimate.part41 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
-                " (0.0 + float(min(estimate.part44, estimate.part2) * bytes_of(T)))) / rate.memory, estimate.part64,"
-                " estimate.part71, (estimate.part72 *"
-                " (estimate.part73 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part42, estimate.part58))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part70 *"
-                " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
-                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part74) + fitted.nest_not_overlapped *"
-                " (estimate.part64 + estimate.part71 + estimate.part74) if split.r_i > 1 else 0.0)))"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part45)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part47 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
+                " (0.0 + float(min(estimate.part46, estimate.part2) * bytes_of(T)))) / rate.memory, estimate.part66,"
+                " estimate.part73, (estimate.part74 *"
+                " (estimate.part75 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part43, estimate.part60))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part72 *"
+                " max(float(estimate.part45) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
+                " max(estimate.part74 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part76) + fitted.nest_not_overlapped *"
+                " (estimate.part66 + estimate.part73 + estimate.part76) if split.r_i > 1 else 0.0)))"
             ),
             slabs="slab.count",
             terms=(
@@ -4409,6 +4734,7 @@ DESCRIPTION = runtime.Description(
                         " and D == min(D, main_tile(D, max(32 // bytes_of(T), 16))) else 0)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(j_slab_length, tile.j) * tiles(B, 1) * tiles(G, 1) * split.r_i"),
                 (
                     "stream.redo_launch",
@@ -4598,9 +4924,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.j * ((stream.width + tile.r_i + tile.r_i // 2 + tile.r_i * 3) *"
                         " (estimate.part34 if estimate.part21 else 1) +"
-                        " (0 if estimate.part21 else stream.query_bytes * estimate.part34 // 4)) + tile.r_i *"
-                        " (2 * estimate.part29 + tile.j * estimate.part31 + stream.key_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part21 else 36))"
+                        " (0 if estimate.part21 else min(stream.query_bytes * estimate.part34 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.j))) + tile.r_i *"
+                        " (2 * estimate.part29 + tile.j * estimate.part31 + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part21 else 48))"
                     ),
                 ),
                 (
@@ -4610,26 +4937,27 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part37",
                     (
-                        "max(estimate.part35 - estimate.part36, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part35 - (estimate.part36 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part38",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) *"
-                        " tile.r_i * (stream.key_bytes + tile.j * estimate.part24) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part35, estimate.part36))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.j * stream.query_bytes + tile.r_i *"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) * stream.staged_bytes +"
+                        " max(config.stages - 1, 1) * tile.j * estimate.part24) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part35, estimate.part36)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part39",
                     (
-                        "max(float(estimate.part15) / estimate.part38, 1.0)"
+                        "max(float(estimate.part15) / (estimate.part38 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part15), estimate.part38)"
+                        " else cdiv(float(estimate.part15), estimate.part38 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part40", "estimate.part25 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -4643,178 +4971,185 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if estimate.part24 > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part42", "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128"),
-                ("estimate.part43", "fit(8, estimate.part42 * fit(D, config.merge) // 1024)"),
-                ("estimate.part44", "B * G * j_slab_length * D"),
                 (
-                    "estimate.part45",
-                    "float(min(estimate.part44 * split.r_i, split.r_i * B * G * j_slab_length * D) * 4)",
+                    "estimate.part42",
+                    (
+                        "float(estimate.part14 * (stream.rows *"
+                        " (estimate.part23 + stream.width * (4 * split.r_i if split.r_i > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory"
+                    ),
                 ),
-                ("estimate.part46", "estimate.part14 * tiles(j_slab_length, 1) * tiles(D, fit(D, config.merge))"),
-                ("estimate.part47", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge)))"),
-                ("estimate.part48", "float(max(j_slab_length, 1)) / float(max(j_slab_length, 1))"),
-                ("estimate.part49", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part50", "1.0 * estimate.part47 * estimate.part48 * estimate.part49"),
-                ("estimate.part51", "estimate.part50 * float(max(split.r_i, 1)) * 4.0"),
+                ("estimate.part43", "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128"),
+                ("estimate.part44", "fit(D, min(config.merge, 16384 // estimate.part43))"),
+                ("estimate.part45", "fit(8, estimate.part43 * estimate.part44 // 1024)"),
+                ("estimate.part46", "B * G * j_slab_length * D"),
                 (
-                    "estimate.part52",
+                    "estimate.part47",
+                    "float(min(estimate.part46 * split.r_i, split.r_i * B * G * j_slab_length * D) * 4)",
+                ),
+                ("estimate.part48", "estimate.part14 * tiles(j_slab_length, 1) * tiles(D, estimate.part44)"),
+                ("estimate.part49", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part44))"),
+                ("estimate.part50", "float(max(j_slab_length, 1)) / float(max(j_slab_length, 1))"),
+                ("estimate.part51", "float(max(G, 1)) / float(max(G, 1))"),
+                ("estimate.part52", "1.0 * estimate.part49 * estimate.part50 * estimate.part51"),
+                ("estimate.part53", "estimate.part52 * float(max(split.r_i, 1)) * 4.0"),
+                (
+                    "estimate.part54",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.r_i)"
                     ),
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
                 ),
                 (
-                    "estimate.part54",
+                    "estimate.part56",
                     (
                         "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum,"
                         " j_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part55",
+                    "estimate.part57",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
                 ),
                 (
-                    "estimate.part56",
+                    "estimate.part58",
                     (
-                        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part42),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part43),"
                         " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part44))"
                     ),
                 ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(estimate.part56, estimate.part42 * fit(D, config.merge) //"
-                        " (estimate.part43 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part58", "cdiv(estimate.part43 * gpu.warp_size * estimate.part57, fit(D, config.merge))"),
                 (
                     "estimate.part59",
                     (
-                        "cdiv(fit(D, config.merge), min(estimate.part43 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge), estimate.part57))) * cdiv(1, min(1, estimate.part58)) *"
-                        " cdiv(1, min(1, estimate.part58))"
+                        "max(min(estimate.part58, estimate.part43 * estimate.part44 //"
+                        " (estimate.part45 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part60", "estimate.part59 * cdiv(estimate.part42, min(estimate.part42, estimate.part58))"),
+                ("estimate.part60", "cdiv(estimate.part45 * gpu.warp_size * estimate.part59, estimate.part44)"),
                 (
                     "estimate.part61",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part60) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part60, estimate.part59))) + 1.0"
+                        "cdiv(estimate.part44, min(estimate.part45 * gpu.warp_size,"
+                        " cdiv(estimate.part44, estimate.part59))) * cdiv(1, min(1, estimate.part60)) *"
+                        " cdiv(1, min(1, estimate.part60))"
                     ),
                 ),
-                (
-                    "estimate.part62",
-                    "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
-                ),
+                ("estimate.part62", "estimate.part61 * cdiv(estimate.part43, min(estimate.part43, estimate.part60))"),
                 (
                     "estimate.part63",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part62) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part62, estimate.part61))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part45 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part53 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.r_i, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part49 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part48 * (estimate.part49"
-                        " if estimate.part48 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part49 if stride3.dk == 1"
-                        " else 1.0), estimate.part48 * (estimate.part49 if estimate.part48 >= float(stride3.dk)"
-                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part51 if stride3.partial_sum == 1"
+                        " else 1.0), estimate.part50 * (estimate.part51"
+                        " if estimate.part50 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part49 * (estimate.part50"
+                        " if estimate.part49 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part52 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51 if stride3.dk == 1"
+                        " else 1.0), estimate.part50 * (estimate.part51 if estimate.part50 >= float(stride3.dk)"
+                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part50 if estimate.part49 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
                         " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part61 - estimate.part62) * float(estimate.part43 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part63 - estimate.part64) * float(estimate.part45 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part64", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part63 / rate.clock"),
-                ("estimate.part65", "gcd(16, stride4.dk, stride2.dk, stride1.dk, G)"),
-                ("estimate.part66", "gcd(16, stride4.dk, stride3.dk, stride1.dk, j_slab_length)"),
-                ("estimate.part67", "gcd(16, stride4.dk, stride3.dk, stride2.dk, D)"),
-                (
-                    "estimate.part68",
-                    (
-                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T))"
-                        " if stride3.dk == 1 else 1, 1), min(min(1 if estimate.part66 < 16"
-                        " else estimate.part66, gcd(16, j_slab_start), 16 // bytes_of(T)) if stride2.dk == 1"
-                        " else 1, 1), min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
-                        " if stride1.dk == 1 else 1, fit(D, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    "min(estimate.part42, cdiv(gpu.warp_size * estimate.part57, fit(D, config.merge)))",
-                ),
+                ("estimate.part66", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part65 / rate.clock"),
+                ("estimate.part67", "gcd(16, stride4.dk, stride2.dk, stride1.dk, G)"),
+                ("estimate.part68", "gcd(16, stride4.dk, stride3.dk, stride1.dk, j_slab_length)"),
+                ("estimate.part69", "gcd(16, stride4.dk, stride3.dk, stride2.dk, D)"),
                 (
                     "estimate.part70",
                     (
+                        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
+                        " if stride3.dk == 1 else 1, 1), min(min(1 if estimate.part68 < 16"
+                        " else estimate.part68, gcd(16, j_slab_start), 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, 1), min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 16 // bytes_of(T))"
+                        " if stride1.dk == 1 else 1, estimate.part44))"
+                    ),
+                ),
+                ("estimate.part71", "min(estimate.part43, cdiv(gpu.warp_size * estimate.part59, estimate.part44))"),
+                (
+                    "estimate.part72",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part58)) + estimate.part59 +"
-                        " estimate.part60 * 3) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part60, estimate.part56)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, cdiv(fit(D, config.merge), estimate.part43 * gpu.warp_size)) =="
-                        " estimate.part57 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part59))) / 1.0) +"
-                        " (0.0 + float(estimate.part59) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part69)) +"
-                        " (fitted.nest_across_warps if min(estimate.part42, estimate.part58) > estimate.part69"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part60)) + estimate.part61 +"
+                        " estimate.part62 * 3) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part62, estimate.part58)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part70)) +"
+                        " (0.0 if min(estimate.part70, cdiv(estimate.part44, estimate.part45 * gpu.warp_size)) =="
+                        " estimate.part59 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part61))) / 1.0) +"
+                        " (0.0 + float(estimate.part61) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71)) +"
+                        " (fitted.nest_across_warps if min(estimate.part43, estimate.part60) > estimate.part71"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part73",
                     (
-                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part43 * gpu.warp_size) * estimate.part70 /"
+                        "float(cdiv(estimate.part48, gpu.sms) * estimate.part45 * gpu.warp_size) * estimate.part72 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part72",
+                    "estimate.part74",
                     (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part62, rate.threads) /"
-                        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) /"
+                        " float(estimate.part45 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part53), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part73", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part74", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part75", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part76", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
@@ -4853,7 +5188,10 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "max(D, E) <= 1024 and D <= 512 and I > 0",
+                (
+                    "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                    " and I > 0"
+                ),
                 "max(launch.elements_1, 1) <= 65536",
                 "config.warps_1 * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap_1 == 'none'",
@@ -5234,7 +5572,12 @@ DESCRIPTION = runtime.Description(
                         "j_slab_length",
                         "R",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.r_i == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -5289,7 +5632,12 @@ DESCRIPTION = runtime.Description(
                         "j_slab_length",
                         "R",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.r_i == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -5317,21 +5665,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "masked_attention_backward_dk_slabs_j_operands_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(j_slab_length, 1) * tiles(D, fit(D, config.merge))"
-                        " if split.r_i > 1 else 0"
+                        "tiles(B, 1) * tiles(G, 1) * tiles(j_slab_length, 1) *"
+                        " tiles(D, fit(D, min(config.merge, 16384 //"
+                        " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)))) if split.r_i > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128) * fit(D, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128) *"
+                        " fit(D, min(config.merge, 16384 //"
+                        " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dk", "partial_sum"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge))", "tiles(j_slab_length, 1)", "tiles(G, 1)", "j_slab_length",
-                        "D", "j_slab_start", "G", "split.r_i", "dtype(call.int)", "1", "1", "fit(D, config.merge)",
-                        "divides(fit(D, config.merge), D)", "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128",
-                        "config.overlap", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge, 16384 //"
+                            " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))))"
+                        ),
+                        "tiles(j_slab_length, 1)",
+                        "tiles(G, 1)",
+                        "j_slab_length",
+                        "D",
+                        "j_slab_start",
+                        "G",
+                        "split.r_i",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(D, min(config.merge, 16384 // (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128)))",
+                        (
+                            "divides(fit(D, min(config.merge, 16384 //"
+                            " (8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128))), D)"
+                        ),
+                        "8 if split.r_i <= 8 else 32 if split.r_i <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),

@@ -999,4 +999,4 @@ def masked_attention_backward_dq_looped(
     tl.store(dq_ptrs, (t2 * scale).to(T), h_mask & i_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(masked_attention_backward_dq, DESCRIPTION, digest="09830df4d3ef")
+KERNEL = runtime.Kernel(masked_attention_backward_dq, DESCRIPTION, digest="5b8766c936b1")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention_backward_dq",
-    digest="09830df4d3ef",
+    digest="5b8766c936b1",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -35,14 +35,19 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="1507fd4a249a",
-            applies="max(D, E) <= 1024 and D <= 512 and R > 0",
+            digest="b59fd9894833",
+            applies=(
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <="
+                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -53,7 +58,9 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'"
+                            " if max(D, E) <= 1024 and D <="
+                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " else 'aligned'"
                         ),
                     ),
                 ),
@@ -114,7 +121,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -146,10 +166,34 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1) >"
+                            " stream.key_bytes and tile.i == 64 and config.warps * gpu.warp_size == 128"
+                            " and gpu.capability > 0 and 3 *"
+                            " (tile.i * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) *"
+                            " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -158,23 +202,61 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(4 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(6 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(8 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -202,21 +284,22 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part19 * estimate.part38 / rate.clock,"
                 " max((estimate.part40 - 1.0) * estimate.part12 + estimate.part40 * estimate.part18 * estimate.part42,"
                 " float(cdiv(estimate.part17, split.j)) * estimate.part42) / rate.clock, estimate.part19 *"
-                " estimate.part41 / rate.clock, float(estimate.part13 *"
-                " (stream.rows * (estimate.part23 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory)) +"
+                " estimate.part41 / rate.clock, estimate.part43 if stream.mean_seen + 64 < stream.most_seen"
+                " or estimate.part40 <= 1.0 else max(estimate.part43, estimate.part43 *"
+                " ((estimate.part40 - 1.0) * estimate.part39 * float(gpu.sms) / float(estimate.part14)) +"
+                " estimate.part18 * estimate.part42 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part44)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * D * bytes_of(T)))) / rate.memory, estimate.part64, estimate.part71,"
-                " (estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part43, estimate.part58))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part70 *"
-                " max(float(estimate.part44) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
-                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part74) + fitted.nest_not_overlapped *"
-                " (estimate.part64 + estimate.part71 + estimate.part74) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part46)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part47 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part47, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * D * bytes_of(T)))) / rate.memory, estimate.part66, estimate.part73,"
+                " (estimate.part74 * (estimate.part75 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part44, estimate.part60))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part72 *"
+                " max(float(estimate.part46) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
+                " max(estimate.part74 * estimate.part75 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part76) + fitted.nest_not_overlapped *"
+                " (estimate.part66 + estimate.part73 + estimate.part76) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride5.partial_sum", "B * G * R * I * D if split.j > 1 else 0"),
@@ -492,6 +575,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -684,10 +768,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.i * ((stream.width + tile.j + tile.j // 2 + tile.j) *"
                         " (estimate.part35 if estimate.part21 else 1) +"
-                        " (0 if estimate.part21 else stream.query_bytes * estimate.part35 // 4)) + tile.j *"
+                        " (0 if estimate.part21 else min(stream.query_bytes * estimate.part35 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.i))) + tile.j *"
                         " (2 * estimate.part30 + tile.i * estimate.part32 +"
-                        " (0 if config.loads == 'tma' else stream.key_bytes // 8))) // (config.warps * gpu.warp_size)"
-                        " + (66 if estimate.part21 else 36))"
+                        " (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part21 else 48))"
                     ),
                 ),
                 (
@@ -697,26 +782,27 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part38",
                     (
-                        "max(estimate.part36 - estimate.part37, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part36 - (estimate.part37 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part39",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) *"
-                        " tile.j * (stream.key_bytes + tile.i * estimate.part24) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part36, estimate.part37))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i * stream.query_bytes + tile.j *"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part21 else 0)) * stream.staged_bytes +"
+                        " max(config.stages - 1, 1) * tile.i * estimate.part24) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part36, estimate.part37)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part40",
                     (
-                        "max(float(estimate.part14) / estimate.part39, 1.0)"
+                        "max(float(estimate.part14) / (estimate.part39 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part14), estimate.part39)"
+                        " else cdiv(float(estimate.part14), estimate.part39 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part41", "estimate.part25 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -730,155 +816,162 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if estimate.part24 > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part43", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part44", "fit(8, estimate.part43 * fit(D, config.merge) // 1024)"),
-                ("estimate.part45", "float(min(estimate.part2 * D * split.j, split.j * B * G * R * I * D) * 4)"),
-                ("estimate.part46", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, fit(D, config.merge))"),
-                ("estimate.part47", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge)))"),
-                ("estimate.part48", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part49", "float(max(G * R, 1))"),
-                ("estimate.part50", "1.0 * estimate.part47 * estimate.part48 * (estimate.part49 / estimate.part49)"),
-                ("estimate.part51", "estimate.part50 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part52",
+                    "estimate.part43",
+                    (
+                        "float(estimate.part13 * (stream.rows *"
+                        " (estimate.part23 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part23)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part44", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part45", "fit(D, min(config.merge, 16384 // estimate.part44))"),
+                ("estimate.part46", "fit(8, estimate.part44 * estimate.part45 // 1024)"),
+                ("estimate.part47", "float(min(estimate.part2 * D * split.j, split.j * B * G * R * I * D) * 4)"),
+                ("estimate.part48", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, estimate.part45)"),
+                ("estimate.part49", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part45))"),
+                ("estimate.part50", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part51", "float(max(G * R, 1))"),
+                ("estimate.part52", "1.0 * estimate.part49 * estimate.part50 * (estimate.part51 / estimate.part51)"),
+                ("estimate.part53", "estimate.part52 * float(max(split.j, 1)) * 4.0"),
+                (
+                    "estimate.part54",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     (
                         "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part54",
+                    "estimate.part56",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
                 ),
                 (
-                    "estimate.part55",
+                    "estimate.part57",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
                 ),
                 (
-                    "estimate.part56",
+                    "estimate.part58",
                     (
-                        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part43),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part44),"
                         " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part45))"
                     ),
                 ),
-                (
-                    "estimate.part57",
-                    (
-                        "max(min(estimate.part56, estimate.part43 * fit(D, config.merge) //"
-                        " (estimate.part44 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part58", "cdiv(estimate.part44 * gpu.warp_size * estimate.part57, fit(D, config.merge))"),
                 (
                     "estimate.part59",
                     (
-                        "cdiv(fit(D, config.merge), min(estimate.part44 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge), estimate.part57))) * cdiv(1, min(1, estimate.part58)) *"
-                        " cdiv(1, min(1, estimate.part58))"
+                        "max(min(estimate.part58, estimate.part44 * estimate.part45 //"
+                        " (estimate.part46 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part60", "estimate.part59 * cdiv(estimate.part43, min(estimate.part43, estimate.part58))"),
+                ("estimate.part60", "cdiv(estimate.part46 * gpu.warp_size * estimate.part59, estimate.part45)"),
                 (
                     "estimate.part61",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part60) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part60, estimate.part59))) + 1.0"
+                        "cdiv(estimate.part45, min(estimate.part46 * gpu.warp_size,"
+                        " cdiv(estimate.part45, estimate.part59))) * cdiv(1, min(1, estimate.part60)) *"
+                        " cdiv(1, min(1, estimate.part60))"
                     ),
                 ),
-                (
-                    "estimate.part62",
-                    "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part44 * gpu.warp_size))",
-                ),
+                ("estimate.part62", "estimate.part61 * cdiv(estimate.part44, min(estimate.part44, estimate.part60))"),
                 (
                     "estimate.part63",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part62) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part62, estimate.part61))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part64",
+                    "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part46 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part65",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part53 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part49 / estimate.part49"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
-                        " (estimate.part48 if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 *"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part51 / estimate.part51"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part49 *"
+                        " (estimate.part50 if estimate.part49 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part52 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part49 / estimate.part49 if stride3.dq == 1 else 1.0),"
-                        " estimate.part48 * (estimate.part49 / estimate.part49"
-                        " if estimate.part48 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-                        " estimate.part47 * (estimate.part48 if estimate.part47 >= float(stride2.dq) else 1.0)"
+                        " (max(max(max(1.0, estimate.part51 / estimate.part51 if stride3.dq == 1 else 1.0),"
+                        " estimate.part50 * (estimate.part51 / estimate.part51"
+                        " if estimate.part50 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part61 - estimate.part62) * float(estimate.part44 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part63 - estimate.part64) * float(estimate.part46 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part64", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part63 / rate.clock"),
-                ("estimate.part65", "gcd(16, stride4.dq, stride2.dq, stride1.dq, G * R)"),
-                ("estimate.part66", "gcd(16, stride4.dq, stride3.dq, stride1.dq, I)"),
-                ("estimate.part67", "gcd(16, stride4.dq, stride3.dq, stride2.dq, D)"),
-                (
-                    "estimate.part68",
-                    (
-                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T))"
-                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part66 < 16"
-                        " else estimate.part66, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
-                        " if stride1.dq == 1 else 1, fit(D, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part69",
-                    "min(estimate.part43, cdiv(gpu.warp_size * estimate.part57, fit(D, config.merge)))",
-                ),
+                ("estimate.part66", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part65 / rate.clock"),
+                ("estimate.part67", "gcd(16, stride4.dq, stride2.dq, stride1.dq, G * R)"),
+                ("estimate.part68", "gcd(16, stride4.dq, stride3.dq, stride1.dq, I)"),
+                ("estimate.part69", "gcd(16, stride4.dq, stride3.dq, stride2.dq, D)"),
                 (
                     "estimate.part70",
                     (
+                        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
+                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part68 < 16"
+                        " else estimate.part68, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 16 // bytes_of(T))"
+                        " if stride1.dq == 1 else 1, estimate.part45))"
+                    ),
+                ),
+                ("estimate.part71", "min(estimate.part44, cdiv(gpu.warp_size * estimate.part59, estimate.part45))"),
+                (
+                    "estimate.part72",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part59 + estimate.part60 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part60, estimate.part56)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part68)) +"
-                        " (0.0 if min(estimate.part68, cdiv(fit(D, config.merge), estimate.part44 * gpu.warp_size)) =="
-                        " estimate.part57 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part59))) / 1.0) +"
-                        " (0.0 + float(estimate.part59) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part69)) +"
-                        " (fitted.nest_across_warps if min(estimate.part43, estimate.part58) > estimate.part69"
+                        " (fitted.nest_issue * float(estimate.part61 + estimate.part62 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part62, estimate.part58)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part70)) +"
+                        " (0.0 if min(estimate.part70, cdiv(estimate.part45, estimate.part46 * gpu.warp_size)) =="
+                        " estimate.part59 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part61))) / 1.0) +"
+                        " (0.0 + float(estimate.part61) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part71)) +"
+                        " (fitted.nest_across_warps if min(estimate.part44, estimate.part60) > estimate.part71"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part73",
                     (
-                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part44 * gpu.warp_size) * estimate.part70 /"
+                        "float(cdiv(estimate.part48, gpu.sms) * estimate.part46 * gpu.warp_size) * estimate.part72 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part72",
+                    "estimate.part74",
                     (
-                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part62, rate.threads) /"
-                        " float(estimate.part44 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) /"
+                        " float(estimate.part46 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part53), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part73", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part74", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part75", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part76", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -888,25 +981,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -937,7 +1030,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
-                "max(D, E) <= 1024 and D <= 512 and R > 0",
+                (
+                    "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                    " and R > 0"
+                ),
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -1250,7 +1346,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1355,7 +1456,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1382,20 +1488,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "masked_attention_backward_dq_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, fit(D, config.merge))"
-                        " if split.j > 1 else 0"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
+                        " tiles(D, fit(D, min(config.merge, 16384 //"
+                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(D, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dq", "partial_sum"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge))", "tiles(I, 1)", "tiles(G * R, 1)", "I", "D", "G", "R",
-                        "split.j", "dtype(call.int)", "1", "1", "fit(D, config.merge)",
-                        "divides(fit(D, config.merge), D)", "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(I, 1)",
+                        "tiles(G * R, 1)",
+                        "I",
+                        "D",
+                        "G",
+                        "R",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(D, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), D)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
@@ -1403,7 +1530,10 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="f0b1ba679c64",
-            applies="not (max(D, E) <= 1024 and D <= 512 and R > 0)",
+            applies=(
+                "not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                " and R > 0)"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -3,10 +3,13 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 from triton.language.extra import libdevice
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._masked_attention_backward_dv_launches import DESCRIPTION
 
@@ -249,9 +252,9 @@ def masked_attention_backward_dv_stream(
             )
             mask_row_sample = tl.load(mask_row_sample_ptrs, (row_sample >= 0) & exists)
             some, every = kl.some_and_every(some, every, (row_sample >= 0) & exists & mask_row_sample)
-        wanted = kl.as_bits(some)
-        whole = kl.as_bits(every)
-        visits = tl.sum(some.to(tl.int32))
+        wanted = kl.as_bits(some, tl.arange(0, BLOCK_I_R_SAMPLE).to(INT)[None, :])
+        whole = kl.as_bits(every, tl.arange(0, BLOCK_I_R_SAMPLE).to(INT)[None, :])
+        visits = tl.sum(tl.sum(some.to(tl.int32), 1), 0)
         if visits > 0:
             for visit in tl.range(visits, num_stages=STAGES):
                 bit, wanted = kl.take_lowest(wanted)
@@ -612,6 +615,604 @@ def masked_attention_backward_dv_stream_merge(
     tl.store(dv_ptrs, total.to(T), g_mask & j_mask & e_mask)
 
 
+@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "g_count", "dynamic"])
+def masked_attention_backward_dv_hopper(
+    do_ptr, saved_lse_ptr, q_ptr, k_ptr, mask_ptr, bias_ptr, dv_ptr, redo_flags_ptr, tile_counter_ptr,
+    cap: tl.float32, scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
+    saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    mask_stride_0, mask_stride_1, mask_stride_2,
+    bias_stride_0, bias_stride_1, bias_stride_2, bias_stride_3,
+    dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
+    redo_flags_stride_0, tile_counter_stride_0,
+    J, I, k_position_stride, D, E, dv_position_stride, row_tiles, batch_count, group, g_count, dynamic,
+    HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, BLOCK_J: tl.constexpr, D_MAIN: tl.constexpr, TMA_QUERIES: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_I_R: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, TMA_RESULT: tl.constexpr,
+    BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr, BLOCK_J_2: tl.constexpr, R: tl.constexpr,
+    BLOCK_I_R_SAMPLE: tl.constexpr, BLOCK_ROW_SAMPLE: tl.constexpr, ROW_RUN: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
+    EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, PINGPONG: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_CAP: tl.constexpr, WEIGHT: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr,
+    D_PIECES: tl.constexpr, EVEN_E: tl.constexpr,
+    k_desc, k_rest_desc, dv_desc,
+):
+    """One warp group loads, and the others compute, working out weights while their products run. Writes dv."""
+    if HEAD_MULTIPLE > 1:
+        (
+            k_stride_0, k_stride_1, k_stride_2, q_stride_0, q_stride_1, q_stride_2, do_stride_0, do_stride_1,
+            do_stride_2, dv_stride_0, dv_stride_1, dv_stride_2,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (
+                k_stride_0, k_stride_1, k_stride_2, q_stride_0, q_stride_1, q_stride_2, do_stride_0, do_stride_1,
+                do_stride_2, dv_stride_0, dv_stride_1, dv_stride_2,
+            )
+        )
+    flags = hopper.make_flags(CONSUMERS)
+    work_queue = hopper.make_work_queue(INT, 8)
+    step_queue = hopper.make_work_queue(INT, 2, 8)
+    q_ring = hopper.make_ring(
+        (
+            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_J, D_MAIN),
+            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_J, D_REST)
+        )
+        if D_REST else (hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_J, D_MAIN),),
+        TMA_QUERIES, 1
+    )
+    k_ring = hopper.make_ring(
+        (hopper.allocate(T, STAGES, BLOCK_I_R, D_MAIN), hopper.allocate(T, STAGES, BLOCK_I_R, D_REST)) if D_REST
+        else (hopper.allocate(T, STAGES, BLOCK_I_R, D_MAIN),),
+        False, CONSUMERS
+    )
+    v_ring = hopper.make_ring(
+        (hopper.allocate(T, STAGES, BLOCK_I_R, E_MAIN), hopper.allocate(T, STAGES, BLOCK_I_R, E_REST)) if E_REST
+        else (hopper.allocate(T, STAGES, BLOCK_I_R, E_MAIN),),
+        False, CONSUMERS
+    )
+    staging = hopper.allocate(T, CONSUMERS, BLOCK_J, BLOCK_E) if TMA_RESULT else ()
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                masked_attention_backward_dv_hopper_producer,
+                (
+                    flags, work_queue, q_ring, step_queue, k_ring, v_ring, do_ptr, q_ptr, k_ptr, mask_ptr,
+                    redo_flags_ptr, tile_counter_ptr, do_stride_0, do_stride_1, do_stride_2, do_stride_3, q_stride_0,
+                    q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, mask_stride_0,
+                    mask_stride_1, mask_stride_2, J, I, k_position_stride, D, E, row_tiles, batch_count, group, g_count,
+                    dynamic, MAY_LEAK, INT, BLOCK_J_2, R, BLOCK_I_R, BLOCK_I_R_SAMPLE, BLOCK_ROW_SAMPLE, ROW_RUN,
+                    CONSUMERS, TMA_QUERIES, D_REST, BLOCK_J, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, EVEN_D_REST, E_MAIN,
+                    EVEN_E_MAIN, E_REST, EVEN_E_REST, k_desc, k_rest_desc
+                )
+            ),
+            (
+                masked_attention_backward_dv_hopper_consumer,
+                (
+                    0, work_queue, q_ring, k_ring, step_queue, v_ring, staging, flags, saved_lse_ptr, mask_ptr,
+                    bias_ptr, dv_ptr, redo_flags_ptr, cap, scale, saved_lse_stride_0, saved_lse_stride_1,
+                    saved_lse_stride_2, mask_stride_0, mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1,
+                    bias_stride_2, bias_stride_3, dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, I,
+                    dv_position_stride, E, BLOCK_I_R, E_MAIN, PINGPONG, CONSUMERS, BLOCK_J, BLOCK_E, TMA_QUERIES,
+                    E_REST, HAS_BIAS, R, INT, HAS_CAP, WEIGHT, E_PIECES, UNDER, D_PIECES, MAY_LEAK, TMA_RESULT, T,
+                    HEAD_MULTIPLE, EVEN_E, dv_desc
+                )
+            ),
+            (
+                masked_attention_backward_dv_hopper_consumer,
+                (
+                    1, work_queue, q_ring, k_ring, step_queue, v_ring, staging, flags, saved_lse_ptr, mask_ptr,
+                    bias_ptr, dv_ptr, redo_flags_ptr, cap, scale, saved_lse_stride_0, saved_lse_stride_1,
+                    saved_lse_stride_2, mask_stride_0, mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1,
+                    bias_stride_2, bias_stride_3, dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, I,
+                    dv_position_stride, E, BLOCK_I_R, E_MAIN, PINGPONG, CONSUMERS, BLOCK_J, BLOCK_E, TMA_QUERIES,
+                    E_REST, HAS_BIAS, R, INT, HAS_CAP, WEIGHT, E_PIECES, UNDER, D_PIECES, MAY_LEAK, TMA_RESULT, T,
+                    HEAD_MULTIPLE, EVEN_E, dv_desc
+                )
+            ),
+            (
+                masked_attention_backward_dv_hopper_consumer,
+                (
+                    2, work_queue, q_ring, k_ring, step_queue, v_ring, staging, flags, saved_lse_ptr, mask_ptr,
+                    bias_ptr, dv_ptr, redo_flags_ptr, cap, scale, saved_lse_stride_0, saved_lse_stride_1,
+                    saved_lse_stride_2, mask_stride_0, mask_stride_1, mask_stride_2, bias_stride_0, bias_stride_1,
+                    bias_stride_2, bias_stride_3, dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, I,
+                    dv_position_stride, E, BLOCK_I_R, E_MAIN, PINGPONG, CONSUMERS, BLOCK_J, BLOCK_E, TMA_QUERIES,
+                    E_REST, HAS_BIAS, R, INT, HAS_CAP, WEIGHT, E_PIECES, UNDER, D_PIECES, MAY_LEAK, TMA_RESULT, T,
+                    HEAD_MULTIPLE, EVEN_E, dv_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4, 4][:CONSUMERS],
+        hopper.consumer_registers(CONSUMERS, False),
+    )
+
+
+@gluon.jit
+def masked_attention_backward_dv_hopper_producer(
+    flags, work_queue, q_ring, step_queue, k_ring, v_ring,
+    do_ptr, q_ptr, k_ptr, mask_ptr, redo_flags_ptr, tile_counter_ptr,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0,
+    k_stride_1, k_stride_2, k_stride_3, mask_stride_0, mask_stride_1, mask_stride_2,
+    J, I, k_position_stride, D, E, row_tiles, batch_count, group, g_count, dynamic,
+    MAY_LEAK: tl.constexpr, INT: tl.constexpr, BLOCK_J: tl.constexpr, R: tl.constexpr, BLOCK_I_R: tl.constexpr,
+    BLOCK_I_R_SAMPLE: tl.constexpr, BLOCK_ROW_SAMPLE: tl.constexpr, ROW_RUN: tl.constexpr, CONSUMERS: tl.constexpr,
+    TMA_QUERIES: tl.constexpr, D_REST: tl.constexpr, BLOCK_J_2: tl.constexpr, D_MAIN: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, E_MAIN: tl.constexpr,
+    EVEN_E_MAIN: tl.constexpr, E_REST: tl.constexpr, EVEN_E_REST: tl.constexpr,
+    k_desc, k_rest_desc,
+):
+    """Finds each tile's keys, and keeps the rings full."""
+    tiles_done = 0
+    steps_done = 0
+    for REDO in tl.static_range(2 if MAY_LEAK else 1):
+        if not REDO or hopper.any_flag(flags):
+            work = 0 if REDO else tl.program_id(0)
+            turn = 0
+            while work < row_tiles * batch_count:
+                tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
+                b = batch // g_count
+                g = batch % g_count
+                row_start = tile * BLOCK_J
+                row_count = tl.cast(J, INT)
+                row_end_2 = tl.minimum(row_start + BLOCK_J, row_count)
+                for run_2 in range(hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end_2, 1) if REDO else 1):
+                    if REDO:
+                        row_start = tl.where(run_2 == 0, row_start, row_count)
+                        row_count = kl.end_of_run(row_start, row_end_2, 1)
+                    i_r_lo = tl.cast(0, INT)
+                    i_r_hi = tl.cast(tl.maximum(I * R, 0), INT)
+                    steps = tl.cdiv(i_r_hi - i_r_lo, BLOCK_I_R)
+                    run = tl.maximum(tl.minimum(R, BLOCK_I_R), 1).to(INT)
+                    visits_2 = 0
+                    row_sample = row_start + hopper.lanes(BLOCK_ROW_SAMPLE, 0, hopper.STEPS_LAYOUT, INT) * ROW_RUN
+                    row_end = tl.minimum(row_start + BLOCK_J, row_count)
+                    row_sample = tl.minimum(row_sample, row_end - 1)
+                    mask_offset = row_sample * mask_stride_2
+                    for chunk in range(0, steps, BLOCK_I_R_SAMPLE):
+                        steps_ahead = chunk + hopper.lanes(BLOCK_I_R_SAMPLE, 1, hopper.STEPS_LAYOUT, INT)
+                        exists = steps_ahead < steps
+                        some = gl.zeros((1, BLOCK_I_R_SAMPLE), tl.int1, hopper.STEPS_LAYOUT)
+                        every = exists
+                        start = tl.maximum(i_r_lo + steps_ahead * BLOCK_I_R, 0)
+                        for offset in range(0, BLOCK_I_R + run - 1, run):
+                            i_r_sample = tl.minimum(start + tl.minimum(offset, BLOCK_I_R - 1), i_r_hi - 1)
+                            mask_row_sample_ptrs = (
+                                mask_ptr + (b * mask_stride_0 + i_r_sample // R * mask_stride_1 + mask_offset)
+                            )
+                            mask_row_sample = tl.load(mask_row_sample_ptrs, (row_sample >= 0) & exists)
+                            some, every = kl.some_and_every(some, every, (row_sample >= 0) & exists & mask_row_sample)
+                        visits_2 += tl.sum(tl.sum(some.to(tl.int32), 1), 0)
+
+                    # With nothing to see, it takes one step that is all masked.
+                    steps_2 = tl.maximum(visits_2, 1)
+                    hopper.post(
+                        work_queue, tiles_done + REDO, (steps_2, i_r_lo, i_r_hi, work, row_start, row_count, b, g)
+                    )
+                    for CONSUMER in tl.static_range(CONSUMERS):
+                        if TMA_QUERIES:
+                            query = CONSUMERS * tiles_done + CONSUMER
+                            row_start_plus_consumer = row_start + CONSUMER * BLOCK_J_2
+                            k_offset = b * k_stride_0 + g * k_stride_1 + row_start_plus_consumer * k_stride_2
+                            k_at = hopper.clipped_positions(
+                                k_desc, k_offset, k_position_stride, row_start_plus_consumer, row_count, 0
+                            )
+                            hopper.tma_load(
+                                q_ring, query, (k_desc, k_rest_desc) if D_REST else (k_desc,),
+                                (
+                                    k_at,
+                                    hopper.clipped_positions(
+                                        k_rest_desc, k_offset, k_position_stride, row_start_plus_consumer, row_count,
+                                        D_MAIN
+                                    )
+                                )
+                                if D_REST else (k_at,)
+                            )
+                        else:
+                            query = CONSUMERS * tiles_done + CONSUMER
+                            hopper.wait_free(q_ring, query)
+                            row_start_plus_consumer = row_start + CONSUMER * BLOCK_J_2
+                            j = row_start_plus_consumer + hopper.lanes(BLOCK_J_2, 0, hopper.copy_layout(D_MAIN), INT)
+                            d_2 = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                            k_ptrs = k_ptr + (b * k_stride_0 + g * k_stride_1 + j * k_stride_2 + d_2 * k_stride_3)
+                            j_mask = j < row_count
+                            d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+                            hopper.gather(hopper.slot(q_ring, query), k_ptrs, j_mask & d_mask_2)
+                            if D_REST:
+                                j = (
+                                    row_start_plus_consumer
+                                    + hopper.lanes(BLOCK_J_2, 0, hopper.copy_layout(D_REST), INT)
+                                )
+                                d = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                k_ptrs = k_ptr + (b * k_stride_0 + g * k_stride_1 + j * k_stride_2 + d * k_stride_3)
+                                j_mask = j < row_count
+                                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                                hopper.gather(hopper.slot(q_ring, query, 1), k_ptrs, j_mask & d_mask)
+                            hopper.commit(q_ring, query, False)
+                    d_2 = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                    d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+                    e_2 = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
+                    e_mask_2 = (e_2 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_MAIN
+                    i_r_hi_minimum = tl.minimum(tl.maximum(I * R, 0), i_r_hi)
+                    for chunk in range(0, steps, BLOCK_I_R_SAMPLE):
+                        steps_ahead = chunk + hopper.lanes(BLOCK_I_R_SAMPLE, 1, hopper.STEPS_LAYOUT, INT)
+                        exists = steps_ahead < steps
+                        some = gl.zeros((1, BLOCK_I_R_SAMPLE), tl.int1, hopper.STEPS_LAYOUT)
+                        every = exists
+                        start_2 = tl.maximum(i_r_lo + steps_ahead * BLOCK_I_R, 0)
+                        for offset in range(0, BLOCK_I_R + run - 1, run):
+                            i_r_sample = tl.minimum(start_2 + tl.minimum(offset, BLOCK_I_R - 1), i_r_hi - 1)
+                            mask_row_sample_ptrs = (
+                                mask_ptr + (b * mask_stride_0 + i_r_sample // R * mask_stride_1 + mask_offset)
+                            )
+                            mask_row_sample = tl.load(mask_row_sample_ptrs, (row_sample >= 0) & exists)
+                            some, every = kl.some_and_every(some, every, (row_sample >= 0) & exists & mask_row_sample)
+                        wanted = kl.as_bits(some, hopper.lanes(BLOCK_I_R_SAMPLE, 1, hopper.STEPS_LAYOUT, INT))
+                        whole = kl.as_bits(every, hopper.lanes(BLOCK_I_R_SAMPLE, 1, hopper.STEPS_LAYOUT, INT))
+                        visits = tl.sum(tl.sum(some.to(tl.int32), 1), 0)
+                        if visits > 0:
+                            for visit in range(visits):
+                                bit, wanted = kl.take_lowest(wanted)
+                                step = chunk + bit
+                                hopper.post(step_queue, steps_done, (step, tl.cast(whole >> bit & 1 == 0, INT)))
+                                start = tl.maximum(i_r_lo + step * BLOCK_I_R, 0)
+                                hopper.wait_free(k_ring, steps_done)
+                                i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(D_MAIN), INT)
+
+                                # let h = g * R + r
+                                h = g * R + i_r_key % R
+                                q_ptrs = (
+                                    q_ptr
+                                    + (b * q_stride_0 + h * q_stride_1 + i_r_key // R * q_stride_2 + d_2 * q_stride_3)
+                                )
+                                i_r_key_mask = i_r_key < i_r_hi
+                                hopper.gather(hopper.slot(k_ring, steps_done), q_ptrs, i_r_key_mask & d_mask_2)
+                                if D_REST:
+                                    i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(D_REST), INT)
+
+                                    # let h = g * R + r
+                                    h = g * R + i_r_key % R
+                                    d = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                    q_ptrs = (
+                                        q_ptr
+                                        + (b * q_stride_0 + h * q_stride_1 + i_r_key // R * q_stride_2 + d * q_stride_3)
+                                    )
+                                    i_r_key_mask = i_r_key < i_r_hi
+                                    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                                    hopper.gather(hopper.slot(k_ring, steps_done, 1), q_ptrs, i_r_key_mask & d_mask)
+                                hopper.commit(k_ring, steps_done, False)
+                                hopper.wait_free(v_ring, steps_done)
+                                i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(E_MAIN), INT)
+                                h = g * R + i_r_key % R
+                                do_ptrs = (
+                                    do_ptr
+                                    + (
+                                        b * do_stride_0 + h * do_stride_1 + i_r_key // R * do_stride_2
+                                        + e_2 * do_stride_3
+                                    )
+                                )
+                                i_r_key_mask = i_r_key < i_r_hi
+
+                                # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                                mask_ptrs = (
+                                    mask_ptr
+                                    + (b * mask_stride_0 + i_r_key // R * mask_stride_1 + row_start * mask_stride_2)
+                                )
+                                mask = tl.load(mask_ptrs, (row_start >= 0) & i_r_key_mask)
+                                is_seen = (i_r_key < i_r_hi_minimum) & mask
+                                mask = i_r_key_mask & e_mask_2 & (is_seen if REDO else True)
+                                hopper.gather(hopper.slot(v_ring, steps_done), do_ptrs, mask)
+                                if E_REST:
+                                    i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(E_REST), INT)
+
+                                    # let h = g * R + r
+                                    h = g * R + i_r_key % R
+                                    e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
+                                    do_ptrs = (
+                                        do_ptr
+                                        + (
+                                            b * do_stride_0 + h * do_stride_1 + i_r_key // R * do_stride_2
+                                            + e * do_stride_3
+                                        )
+                                    )
+                                    i_r_key_mask = i_r_key < i_r_hi
+                                    e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_REST
+
+                                    # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                                    mask_ptrs = (
+                                        mask_ptr
+                                        + (b * mask_stride_0 + i_r_key // R * mask_stride_1 + row_start * mask_stride_2)
+                                    )
+                                    mask = tl.load(mask_ptrs, (row_start >= 0) & i_r_key_mask)
+                                    is_seen = (i_r_key < i_r_hi_minimum) & mask
+                                    mask = i_r_key_mask & e_mask & (is_seen if REDO else True)
+                                    hopper.gather(hopper.slot(v_ring, steps_done, 1), do_ptrs, mask)
+                                hopper.commit(v_ring, steps_done, False)
+                                steps_done += 1
+                    if visits_2 == 0:
+                        hopper.post(step_queue, steps_done, (steps, tl.cast(True, INT)))
+                        start = tl.maximum(i_r_lo + steps * BLOCK_I_R, 0)
+                        hopper.wait_free(k_ring, steps_done)
+                        i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(D_MAIN), INT)
+
+                        # let h = g * R + r
+                        h = g * R + i_r_key % R
+                        q_ptrs = (
+                            q_ptr + (b * q_stride_0 + h * q_stride_1 + i_r_key // R * q_stride_2 + d_2 * q_stride_3)
+                        )
+                        i_r_key_mask = i_r_key < i_r_hi
+                        hopper.gather(hopper.slot(k_ring, steps_done), q_ptrs, i_r_key_mask & d_mask_2)
+                        if D_REST:
+                            i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(D_REST), INT)
+
+                            # let h = g * R + r
+                            h = g * R + i_r_key % R
+                            d = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                            q_ptrs = (
+                                q_ptr + (b * q_stride_0 + h * q_stride_1 + i_r_key // R * q_stride_2 + d * q_stride_3)
+                            )
+                            i_r_key_mask = i_r_key < i_r_hi
+                            d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                            hopper.gather(hopper.slot(k_ring, steps_done, 1), q_ptrs, i_r_key_mask & d_mask)
+                        hopper.commit(k_ring, steps_done, False)
+                        hopper.wait_free(v_ring, steps_done)
+                        i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(E_MAIN), INT)
+                        h = g * R + i_r_key % R
+                        do_ptrs = (
+                            do_ptr
+                            + (b * do_stride_0 + h * do_stride_1 + i_r_key // R * do_stride_2 + e_2 * do_stride_3)
+                        )
+                        i_r_key_mask = i_r_key < i_r_hi
+
+                        # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                        mask_ptrs = (
+                            mask_ptr + (b * mask_stride_0 + i_r_key // R * mask_stride_1 + row_start * mask_stride_2)
+                        )
+                        mask = tl.load(mask_ptrs, (row_start >= 0) & i_r_key_mask)
+                        is_seen = (i_r_key < i_r_hi_minimum) & mask
+                        mask = i_r_key_mask & e_mask_2 & (is_seen if REDO else True)
+                        hopper.gather(hopper.slot(v_ring, steps_done), do_ptrs, mask)
+                        if E_REST:
+                            i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(E_REST), INT)
+
+                            # let h = g * R + r
+                            h = g * R + i_r_key % R
+                            e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
+                            do_ptrs = (
+                                do_ptr
+                                + (b * do_stride_0 + h * do_stride_1 + i_r_key // R * do_stride_2 + e * do_stride_3)
+                            )
+                            i_r_key_mask = i_r_key < i_r_hi
+                            e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_REST
+
+                            # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                            mask_ptrs = (
+                                mask_ptr
+                                + (b * mask_stride_0 + i_r_key // R * mask_stride_1 + row_start * mask_stride_2)
+                            )
+                            mask = tl.load(mask_ptrs, (row_start >= 0) & i_r_key_mask)
+                            is_seen = (i_r_key < i_r_hi_minimum) & mask
+                            mask = i_r_key_mask & e_mask & (is_seen if REDO else True)
+                            hopper.gather(hopper.slot(v_ring, steps_done, 1), do_ptrs, mask)
+                        hopper.commit(v_ring, steps_done, False)
+                        steps_done += 1
+                    tiles_done += 1
+                turn += 1
+                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, dynamic)
+
+            # No steps: the round ends.
+            hopper.post(work_queue, tiles_done + REDO, (0,))
+
+
+@gluon.jit
+def masked_attention_backward_dv_hopper_consumer(
+    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, step_queue, v_ring, staging, flags,
+    saved_lse_ptr, mask_ptr, bias_ptr, dv_ptr, redo_flags_ptr,
+    cap, scale,
+    saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2, mask_stride_0, mask_stride_1, mask_stride_2,
+    bias_stride_0, bias_stride_1, bias_stride_2, bias_stride_3, dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
+    I, dv_position_stride, E,
+    BLOCK_I_R: tl.constexpr, E_MAIN: tl.constexpr, PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, TMA_QUERIES: tl.constexpr, E_REST: tl.constexpr,
+    HAS_BIAS: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, HAS_CAP: tl.constexpr, WEIGHT: tl.constexpr,
+    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr,
+    TMA_RESULT: tl.constexpr, T: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
+    dv_desc,
+):
+    """Takes its share of each tile's rows through their keys."""
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_I_R, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
+    tiles_done = 0
+    steps_done = 0
+    if PINGPONG and CONSUMER == CONSUMERS - 1:
+        hopper.give_turn(0)
+    round = 0
+    rounds = 1
+    while round < rounds:
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+        has_nan = gl.zeros((BLOCK_J,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
+        posted = hopper.read(work_queue, tiles_done + round, 8)
+        query_2 = CONSUMERS * tiles_done + CONSUMER
+        hopper.wait_full(q_ring, query_2, TMA_QUERIES, posted[0] > 0)
+        hopper.wait_full(k_ring, steps_done, False, posted[0] > 0)
+        q_2 = hopper.tiles(q_ring, query_2)
+        k_2 = hopper.tiles(k_ring, steps_done)
+        next_qk_2 = hopper.queries_by_keys(q_2, k_2)
+        qk = hopper.wait(0, next_qk_2)
+        while posted[0] > 0:
+            hopper.release(k_ring, steps_done)
+            steps, i_r_lo, i_r_hi, work, row_start, row_count, b, g = posted
+            acc = gl.zeros((BLOCK_J, E_MAIN), tl.float32, ACC_LAYOUT)
+            acc_rest = gl.zeros((BLOCK_J, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
+            key_tile_2, is_partial_2 = hopper.read(step_queue, steps_done, 2)
+            start_2 = tl.maximum(i_r_lo + key_tile_2 * BLOCK_I_R, 0)
+            i_r_base_2 = hopper.column_base(start_2, BLOCK_I_R, SCORE_LAYOUT)
+            i_r_2 = i_r_base_2 + hopper.column_offset(BLOCK_I_R, SCORE_LAYOUT)
+
+            # let h = g * R + r
+            h_2 = g * R + i_r_2 % R
+            first_row = row_start + CONSUMER * BLOCK_J
+            j = first_row + hopper.lanes(BLOCK_J, 0, SCORE_LAYOUT, INT)
+            bias_offset_2 = b * bias_stride_0 + h_2 * bias_stride_1 + i_r_2 // R * bias_stride_2 + j * bias_stride_3
+            j_mask = j < row_count
+            i_r_mask_2 = i_r_2 < i_r_hi
+
+            # let s = (-30000.0 if bias[b, h, i, j] <= -30000.0 else capped + bias[b, h, i, j]) ?? capped
+            bias_2 = tl.load(bias_ptr + bias_offset_2, j_mask & i_r_mask_2).to(tl.float32) if HAS_BIAS else 0.0
+
+            # let z = scale * sum(d: q[b, h, i, d] * k[b, g, j, d])
+            scale_term = scale / cap * 2.8853900817779268
+            z_2 = scale * qk
+
+            # let capped = cap * tanh(z / cap) ?? z
+            capped_2 = cap * (1.0 - 2.0 / (tl.exp2(scale_term * qk) + 1.0)) if HAS_CAP else z_2
+
+            # let s = (-30000.0 if bias[b, h, i, j] <= -30000.0 else capped + bias[b, h, i, j]) ?? capped
+            s_2 = tl.where(bias_2 <= -30000.0, -30000.0, capped_2 + bias_2) if HAS_BIAS else capped_2
+
+            # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+            saved_lse_ptrs_2 = (
+                saved_lse_ptr + (b * saved_lse_stride_0 + h_2 * saved_lse_stride_1 + i_r_2 // R * saved_lse_stride_2)
+            )
+            saved_lse_2 = tl.load(saved_lse_ptrs_2, i_r_mask_2)
+            shift_2 = tl.where(saved_lse_2 == float("-inf"), 0.0, saved_lse_2)
+
+            # let p = exp(s - shift)
+            p_2 = tl.exp2((s_2 - shift_2) * 1.4426950408889634)
+            weight_2 = p_2
+            if (start_2 + BLOCK_I_R > I * R) | (is_partial_2 != 0):
+                # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                i_r_hi_minimum = tl.minimum(tl.maximum(I * R, 0), i_r_hi)
+                mask_ptrs = mask_ptr + (b * mask_stride_0 + i_r_2 // R * mask_stride_1 + j * mask_stride_2)
+                mask = tl.load(mask_ptrs, j_mask & i_r_mask_2)
+                mask = (i_r_2 < i_r_hi_minimum) & mask
+                weight_2 = tl.where(mask, weight_2, 0.0)
+            p_operand = hopper.as_operand(weight_2, WEIGHT, ACC_LAYOUT)
+            query = CONSUMERS * tiles_done + CONSUMER
+            q = hopper.tiles(q_ring, query)
+            i_r_hi_minimum = tl.minimum(tl.maximum(I * R, 0), i_r_hi)
+            for step in range(1, steps):
+                hopper.wait_full(k_ring, steps_done + 1, False)
+                if PINGPONG:
+                    hopper.take_turn(CONSUMER)
+                k = hopper.tiles(k_ring, steps_done + 1)
+                next_qk = hopper.queries_by_keys(q, k)
+                hopper.wait_full(v_ring, steps_done, False)
+                pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+                if E_REST:
+                    pv_rest = hopper.wgmma(
+                        hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16)),
+                        hopper.slot(v_ring, steps_done, 1), acc_rest
+                    )
+                else:
+                    pv_rest = None
+                if PINGPONG:
+                    hopper.give_turn((CONSUMER + 1) % CONSUMERS)
+                qk = hopper.wait(E_PIECES, next_qk)
+                hopper.release(k_ring, steps_done + 1)
+                key_tile, is_partial = hopper.read(step_queue, steps_done + 1, 2)
+                start = tl.maximum(i_r_lo + key_tile * BLOCK_I_R, 0)
+                i_r_base = hopper.column_base(start, BLOCK_I_R, SCORE_LAYOUT)
+                i_r = i_r_base + hopper.column_offset(BLOCK_I_R, SCORE_LAYOUT)
+
+                # let h = g * R + r
+                h = g * R + i_r % R
+                bias_offset = b * bias_stride_0 + h * bias_stride_1 + i_r // R * bias_stride_2 + j * bias_stride_3
+                i_r_mask = i_r < i_r_hi
+
+                # let s = (-30000.0 if bias[b, h, i, j] <= -30000.0 else capped + bias[b, h, i, j]) ?? capped
+                bias = tl.load(bias_ptr + bias_offset, j_mask & i_r_mask).to(tl.float32) if HAS_BIAS else 0.0
+
+                # let z = scale * sum(d: q[b, h, i, d] * k[b, g, j, d])
+                z = scale * qk
+
+                # let capped = cap * tanh(z / cap) ?? z
+                capped = cap * (1.0 - 2.0 / (tl.exp2(scale_term * qk) + 1.0)) if HAS_CAP else z
+
+                # let s = (-30000.0 if bias[b, h, i, j] <= -30000.0 else capped + bias[b, h, i, j]) ?? capped
+                s = tl.where(bias <= -30000.0, -30000.0, capped + bias) if HAS_BIAS else capped
+
+                # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+                saved_lse_ptrs = (
+                    saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i_r // R * saved_lse_stride_2)
+                )
+                saved_lse = tl.load(saved_lse_ptrs, i_r_mask)
+                shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+                # let p = exp(s - shift)
+                p = tl.exp2((s - shift) * 1.4426950408889634)
+                weight = p
+                if (start + BLOCK_I_R > I * R) | (is_partial != 0):
+                    # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                    mask_ptrs = mask_ptr + (b * mask_stride_0 + i_r // R * mask_stride_1 + j * mask_stride_2)
+                    mask = tl.load(mask_ptrs, j_mask & i_r_mask)
+                    mask = (i_r < i_r_hi_minimum) & mask
+                    weight = tl.where(mask, weight, 0.0)
+                if UNDER:
+                    hopper.scheduling_barrier(steps_done)
+                acc = hopper.wait(0, pv, p_operand)
+                if E_REST:
+                    acc_rest = hopper.wait(0, pv_rest)
+                hopper.release(v_ring, steps_done)
+                p_operand = hopper.as_operand(weight, WEIGHT, ACC_LAYOUT)
+                steps_done += 1
+            hopper.release(q_ring, query)
+            tiles_done += 1
+            posted = hopper.read(work_queue, tiles_done + round, 8)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+            hopper.wait_full(v_ring, steps_done, False)
+            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+            if E_REST:
+                pv_rest = hopper.wgmma(
+                    hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16)), hopper.slot(v_ring, steps_done, 1),
+                    acc_rest
+                )
+            else:
+                pv_rest = None
+            query = CONSUMERS * tiles_done + CONSUMER
+            hopper.wait_full(q_ring, query, TMA_QUERIES, posted[0] > 0)
+            hopper.wait_full(k_ring, steps_done + 1, False, posted[0] > 0)
+            q = hopper.tiles(q_ring, query)
+            k = hopper.tiles(k_ring, steps_done + 1)
+            next_qk = hopper.queries_by_keys(q, k)
+            if PINGPONG:
+                hopper.give_turn((CONSUMER + 1) % CONSUMERS)
+            acc = hopper.wait(D_PIECES, pv, p_operand)
+            if E_REST:
+                acc_rest = hopper.wait(D_PIECES, pv_rest)
+            hopper.release(v_ring, steps_done)
+            steps_done += 1
+            acc = (hopper.side_by_side(acc, acc_rest) if E_REST else acc)
+            if MAY_LEAK:
+                has_nan |= hopper.flag_nan(acc, round == 0, redo_flags_ptr + work)
+            if TMA_RESULT:
+                # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                dv_offset = b * dv_stride_0 + g * dv_stride_1 + first_row * dv_stride_2
+                dv_at = hopper.clipped_positions(dv_desc, dv_offset, dv_position_stride, first_row, row_count, 0)
+                dv = acc.to(T)
+                hopper.tma_store(dv_desc, dv_at, dv, staging.index(CONSUMER))
+            else:
+                # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                dv = acc.to(T)
+                STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+                dv = gl.convert_layout(dv, STORE_LAYOUT)
+                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+                e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
+                dv_ptrs = dv_ptr + (b * dv_stride_0 + g * dv_stride_1 + j * dv_stride_2 + e * dv_stride_3)
+                j_mask = j < row_count
+                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+                tl.store(dv_ptrs, dv, j_mask & e_mask)
+            qk = hopper.wait(0, next_qk)
+        if TMA_RESULT:
+            hopper.finish_stores()
+        if MAY_LEAK and round == 0:
+            hopper.set_flag(flags, CONSUMER, has_nan)
+            rounds += hopper.any_flag(flags).to(tl.int32)
+        round += 1
+
+
 @triton.jit(do_not_specialize=["R"])
 def masked_attention_backward_dv_bias_copy_tiled(
     bias_ptr, bias_copy_ptr,
@@ -744,9 +1345,9 @@ def masked_attention_backward_dv_staged_operands_stream(
             )
             mask_row_sample = tl.load(mask_row_sample_ptrs, (row_sample >= 0) & exists)
             some, every = kl.some_and_every(some, every, (row_sample >= 0) & exists & mask_row_sample)
-        wanted = kl.as_bits(some)
-        whole = kl.as_bits(every)
-        visits = tl.sum(some.to(tl.int32))
+        wanted = kl.as_bits(some, tl.arange(0, BLOCK_I_R_SAMPLE).to(INT)[None, :])
+        whole = kl.as_bits(every, tl.arange(0, BLOCK_I_R_SAMPLE).to(INT)[None, :])
+        visits = tl.sum(tl.sum(some.to(tl.int32), 1), 0)
         if visits > 0:
             for visit in tl.range(visits, num_stages=STAGES):
                 bit, wanted = kl.take_lowest(wanted)
@@ -1087,6 +1688,619 @@ def masked_attention_backward_dv_staged_operands_stream_redo(
                     tl.store(dv_ptrs, acc.to(T), j_mask & e_mask)
 
 
+@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "g_count", "dynamic"])
+def masked_attention_backward_dv_staged_operands_hopper(
+    do_ptr, saved_lse_ptr, q_ptr, k_ptr, mask_ptr, dv_ptr, redo_flags_ptr, tile_counter_ptr, bias_copy_ptr,
+    cap: tl.float32, scale: tl.float32,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3,
+    saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2,
+    q_stride_0, q_stride_1, q_stride_2, q_stride_3,
+    k_stride_0, k_stride_1, k_stride_2, k_stride_3,
+    mask_stride_0, mask_stride_1, mask_stride_2,
+    dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
+    redo_flags_stride_0, tile_counter_stride_0,
+    bias_copy_stride_0, bias_copy_stride_1, bias_copy_stride_2, bias_copy_stride_3, bias_copy_stride_4,
+    J, I, k_position_stride, D, E, dv_position_stride, row_tiles, batch_count, group, g_count, dynamic,
+    HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, BLOCK_J: tl.constexpr, D_MAIN: tl.constexpr, TMA_QUERIES: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_I_R: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, TMA_RESULT: tl.constexpr,
+    BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr, BLOCK_J_2: tl.constexpr, R: tl.constexpr,
+    BLOCK_I_R_SAMPLE: tl.constexpr, BLOCK_ROW_SAMPLE: tl.constexpr, ROW_RUN: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
+    EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, PINGPONG: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_BIAS_COPY: tl.constexpr, HAS_CAP: tl.constexpr, WEIGHT: tl.constexpr,
+    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, EVEN_E: tl.constexpr,
+    k_desc, k_rest_desc, dv_desc,
+):
+    """With bias_copy in scratch from earlier launches, one warp group loads, and the others compute, working out
+    weights while their products run. Writes dv."""
+    if HEAD_MULTIPLE > 1:
+        (
+            k_stride_0, k_stride_1, k_stride_2, q_stride_0, q_stride_1, q_stride_2, do_stride_0, do_stride_1,
+            do_stride_2, dv_stride_0, dv_stride_1, dv_stride_2,
+        ) = kl.multiples_of(
+            HEAD_MULTIPLE,
+            (
+                k_stride_0, k_stride_1, k_stride_2, q_stride_0, q_stride_1, q_stride_2, do_stride_0, do_stride_1,
+                do_stride_2, dv_stride_0, dv_stride_1, dv_stride_2,
+            )
+        )
+    flags = hopper.make_flags(CONSUMERS)
+    work_queue = hopper.make_work_queue(INT, 8)
+    step_queue = hopper.make_work_queue(INT, 2, 8)
+    q_ring = hopper.make_ring(
+        (
+            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_J, D_MAIN),
+            hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_J, D_REST)
+        )
+        if D_REST else (hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_J, D_MAIN),),
+        TMA_QUERIES, 1
+    )
+    k_ring = hopper.make_ring(
+        (hopper.allocate(T, STAGES, BLOCK_I_R, D_MAIN), hopper.allocate(T, STAGES, BLOCK_I_R, D_REST)) if D_REST
+        else (hopper.allocate(T, STAGES, BLOCK_I_R, D_MAIN),),
+        False, CONSUMERS
+    )
+    v_ring = hopper.make_ring(
+        (hopper.allocate(T, STAGES, BLOCK_I_R, E_MAIN), hopper.allocate(T, STAGES, BLOCK_I_R, E_REST)) if E_REST
+        else (hopper.allocate(T, STAGES, BLOCK_I_R, E_MAIN),),
+        False, CONSUMERS
+    )
+    staging = hopper.allocate(T, CONSUMERS, BLOCK_J, BLOCK_E) if TMA_RESULT else ()
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                masked_attention_backward_dv_staged_operands_hopper_producer,
+                (
+                    flags, work_queue, q_ring, step_queue, k_ring, v_ring, do_ptr, q_ptr, k_ptr, mask_ptr,
+                    redo_flags_ptr, tile_counter_ptr, do_stride_0, do_stride_1, do_stride_2, do_stride_3, q_stride_0,
+                    q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, mask_stride_0,
+                    mask_stride_1, mask_stride_2, J, I, k_position_stride, D, E, row_tiles, batch_count, group, g_count,
+                    dynamic, MAY_LEAK, INT, BLOCK_J_2, R, BLOCK_I_R, BLOCK_I_R_SAMPLE, BLOCK_ROW_SAMPLE, ROW_RUN,
+                    CONSUMERS, TMA_QUERIES, D_REST, BLOCK_J, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, EVEN_D_REST, E_MAIN,
+                    EVEN_E_MAIN, E_REST, EVEN_E_REST, k_desc, k_rest_desc
+                )
+            ),
+            (
+                masked_attention_backward_dv_staged_operands_hopper_consumer,
+                (
+                    0, work_queue, q_ring, k_ring, step_queue, v_ring, staging, flags, saved_lse_ptr, mask_ptr, dv_ptr,
+                    bias_copy_ptr, redo_flags_ptr, cap, scale, saved_lse_stride_0, saved_lse_stride_1,
+                    saved_lse_stride_2, mask_stride_0, mask_stride_1, mask_stride_2, dv_stride_0, dv_stride_1,
+                    dv_stride_2, dv_stride_3, bias_copy_stride_0, bias_copy_stride_1, bias_copy_stride_2,
+                    bias_copy_stride_3, bias_copy_stride_4, I, dv_position_stride, E, BLOCK_I_R, E_MAIN, PINGPONG,
+                    CONSUMERS, BLOCK_J, BLOCK_E, TMA_QUERIES, E_REST, HAS_BIAS, HAS_BIAS_COPY, R, INT, HAS_CAP, WEIGHT,
+                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, TMA_RESULT, T, HEAD_MULTIPLE, EVEN_E, dv_desc
+                )
+            ),
+            (
+                masked_attention_backward_dv_staged_operands_hopper_consumer,
+                (
+                    1, work_queue, q_ring, k_ring, step_queue, v_ring, staging, flags, saved_lse_ptr, mask_ptr, dv_ptr,
+                    bias_copy_ptr, redo_flags_ptr, cap, scale, saved_lse_stride_0, saved_lse_stride_1,
+                    saved_lse_stride_2, mask_stride_0, mask_stride_1, mask_stride_2, dv_stride_0, dv_stride_1,
+                    dv_stride_2, dv_stride_3, bias_copy_stride_0, bias_copy_stride_1, bias_copy_stride_2,
+                    bias_copy_stride_3, bias_copy_stride_4, I, dv_position_stride, E, BLOCK_I_R, E_MAIN, PINGPONG,
+                    CONSUMERS, BLOCK_J, BLOCK_E, TMA_QUERIES, E_REST, HAS_BIAS, HAS_BIAS_COPY, R, INT, HAS_CAP, WEIGHT,
+                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, TMA_RESULT, T, HEAD_MULTIPLE, EVEN_E, dv_desc
+                )
+            ),
+            (
+                masked_attention_backward_dv_staged_operands_hopper_consumer,
+                (
+                    2, work_queue, q_ring, k_ring, step_queue, v_ring, staging, flags, saved_lse_ptr, mask_ptr, dv_ptr,
+                    bias_copy_ptr, redo_flags_ptr, cap, scale, saved_lse_stride_0, saved_lse_stride_1,
+                    saved_lse_stride_2, mask_stride_0, mask_stride_1, mask_stride_2, dv_stride_0, dv_stride_1,
+                    dv_stride_2, dv_stride_3, bias_copy_stride_0, bias_copy_stride_1, bias_copy_stride_2,
+                    bias_copy_stride_3, bias_copy_stride_4, I, dv_position_stride, E, BLOCK_I_R, E_MAIN, PINGPONG,
+                    CONSUMERS, BLOCK_J, BLOCK_E, TMA_QUERIES, E_REST, HAS_BIAS, HAS_BIAS_COPY, R, INT, HAS_CAP, WEIGHT,
+                    E_PIECES, UNDER, D_PIECES, MAY_LEAK, TMA_RESULT, T, HEAD_MULTIPLE, EVEN_E, dv_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4, 4][:CONSUMERS],
+        hopper.consumer_registers(CONSUMERS, False),
+    )
+
+
+@gluon.jit
+def masked_attention_backward_dv_staged_operands_hopper_producer(
+    flags, work_queue, q_ring, step_queue, k_ring, v_ring,
+    do_ptr, q_ptr, k_ptr, mask_ptr, redo_flags_ptr, tile_counter_ptr,
+    do_stride_0, do_stride_1, do_stride_2, do_stride_3, q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0,
+    k_stride_1, k_stride_2, k_stride_3, mask_stride_0, mask_stride_1, mask_stride_2,
+    J, I, k_position_stride, D, E, row_tiles, batch_count, group, g_count, dynamic,
+    MAY_LEAK: tl.constexpr, INT: tl.constexpr, BLOCK_J: tl.constexpr, R: tl.constexpr, BLOCK_I_R: tl.constexpr,
+    BLOCK_I_R_SAMPLE: tl.constexpr, BLOCK_ROW_SAMPLE: tl.constexpr, ROW_RUN: tl.constexpr, CONSUMERS: tl.constexpr,
+    TMA_QUERIES: tl.constexpr, D_REST: tl.constexpr, BLOCK_J_2: tl.constexpr, D_MAIN: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, E_MAIN: tl.constexpr,
+    EVEN_E_MAIN: tl.constexpr, E_REST: tl.constexpr, EVEN_E_REST: tl.constexpr,
+    k_desc, k_rest_desc,
+):
+    """Finds each tile's keys, and keeps the rings full."""
+    tiles_done = 0
+    steps_done = 0
+    for REDO in tl.static_range(2 if MAY_LEAK else 1):
+        if not REDO or hopper.any_flag(flags):
+            work = 0 if REDO else tl.program_id(0)
+            turn = 0
+            while work < row_tiles * batch_count:
+                tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
+                b = batch // g_count
+                g = batch % g_count
+                row_start = tile * BLOCK_J
+                row_count = tl.cast(J, INT)
+                row_end_2 = tl.minimum(row_start + BLOCK_J, row_count)
+                for run_2 in range(hopper.runs_to_redo(redo_flags_ptr + work, row_start, row_end_2, 1) if REDO else 1):
+                    if REDO:
+                        row_start = tl.where(run_2 == 0, row_start, row_count)
+                        row_count = kl.end_of_run(row_start, row_end_2, 1)
+                    i_r_lo = tl.cast(0, INT)
+                    i_r_hi = tl.cast(tl.maximum(I * R, 0), INT)
+                    steps = tl.cdiv(i_r_hi - i_r_lo, BLOCK_I_R)
+                    run = tl.maximum(tl.minimum(R, BLOCK_I_R), 1).to(INT)
+                    visits_2 = 0
+                    row_sample = row_start + hopper.lanes(BLOCK_ROW_SAMPLE, 0, hopper.STEPS_LAYOUT, INT) * ROW_RUN
+                    row_end = tl.minimum(row_start + BLOCK_J, row_count)
+                    row_sample = tl.minimum(row_sample, row_end - 1)
+                    mask_offset = row_sample * mask_stride_2
+                    for chunk in range(0, steps, BLOCK_I_R_SAMPLE):
+                        steps_ahead = chunk + hopper.lanes(BLOCK_I_R_SAMPLE, 1, hopper.STEPS_LAYOUT, INT)
+                        exists = steps_ahead < steps
+                        some = gl.zeros((1, BLOCK_I_R_SAMPLE), tl.int1, hopper.STEPS_LAYOUT)
+                        every = exists
+                        start = tl.maximum(i_r_lo + steps_ahead * BLOCK_I_R, 0)
+                        for offset in range(0, BLOCK_I_R + run - 1, run):
+                            i_r_sample = tl.minimum(start + tl.minimum(offset, BLOCK_I_R - 1), i_r_hi - 1)
+                            mask_row_sample_ptrs = (
+                                mask_ptr + (b * mask_stride_0 + i_r_sample // R * mask_stride_1 + mask_offset)
+                            )
+                            mask_row_sample = tl.load(mask_row_sample_ptrs, (row_sample >= 0) & exists)
+                            some, every = kl.some_and_every(some, every, (row_sample >= 0) & exists & mask_row_sample)
+                        visits_2 += tl.sum(tl.sum(some.to(tl.int32), 1), 0)
+
+                    # With nothing to see, it takes one step that is all masked.
+                    steps_2 = tl.maximum(visits_2, 1)
+                    hopper.post(
+                        work_queue, tiles_done + REDO, (steps_2, i_r_lo, i_r_hi, work, row_start, row_count, b, g)
+                    )
+                    for CONSUMER in tl.static_range(CONSUMERS):
+                        if TMA_QUERIES:
+                            query = CONSUMERS * tiles_done + CONSUMER
+                            row_start_plus_consumer = row_start + CONSUMER * BLOCK_J_2
+                            k_offset = b * k_stride_0 + g * k_stride_1 + row_start_plus_consumer * k_stride_2
+                            k_at = hopper.clipped_positions(
+                                k_desc, k_offset, k_position_stride, row_start_plus_consumer, row_count, 0
+                            )
+                            hopper.tma_load(
+                                q_ring, query, (k_desc, k_rest_desc) if D_REST else (k_desc,),
+                                (
+                                    k_at,
+                                    hopper.clipped_positions(
+                                        k_rest_desc, k_offset, k_position_stride, row_start_plus_consumer, row_count,
+                                        D_MAIN
+                                    )
+                                )
+                                if D_REST else (k_at,)
+                            )
+                        else:
+                            query = CONSUMERS * tiles_done + CONSUMER
+                            hopper.wait_free(q_ring, query)
+                            row_start_plus_consumer = row_start + CONSUMER * BLOCK_J_2
+                            j = row_start_plus_consumer + hopper.lanes(BLOCK_J_2, 0, hopper.copy_layout(D_MAIN), INT)
+                            d_2 = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                            k_ptrs = k_ptr + (b * k_stride_0 + g * k_stride_1 + j * k_stride_2 + d_2 * k_stride_3)
+                            j_mask = j < row_count
+                            d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+                            hopper.gather(hopper.slot(q_ring, query), k_ptrs, j_mask & d_mask_2)
+                            if D_REST:
+                                j = (
+                                    row_start_plus_consumer
+                                    + hopper.lanes(BLOCK_J_2, 0, hopper.copy_layout(D_REST), INT)
+                                )
+                                d = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                k_ptrs = k_ptr + (b * k_stride_0 + g * k_stride_1 + j * k_stride_2 + d * k_stride_3)
+                                j_mask = j < row_count
+                                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                                hopper.gather(hopper.slot(q_ring, query, 1), k_ptrs, j_mask & d_mask)
+                            hopper.commit(q_ring, query, False)
+                    d_2 = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                    d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+                    e_2 = hopper.lanes(E_MAIN, 1, hopper.copy_layout(E_MAIN), INT)
+                    e_mask_2 = (e_2 < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_MAIN
+                    i_r_hi_minimum = tl.minimum(tl.maximum(I * R, 0), i_r_hi)
+                    for chunk in range(0, steps, BLOCK_I_R_SAMPLE):
+                        steps_ahead = chunk + hopper.lanes(BLOCK_I_R_SAMPLE, 1, hopper.STEPS_LAYOUT, INT)
+                        exists = steps_ahead < steps
+                        some = gl.zeros((1, BLOCK_I_R_SAMPLE), tl.int1, hopper.STEPS_LAYOUT)
+                        every = exists
+                        start_2 = tl.maximum(i_r_lo + steps_ahead * BLOCK_I_R, 0)
+                        for offset in range(0, BLOCK_I_R + run - 1, run):
+                            i_r_sample = tl.minimum(start_2 + tl.minimum(offset, BLOCK_I_R - 1), i_r_hi - 1)
+                            mask_row_sample_ptrs = (
+                                mask_ptr + (b * mask_stride_0 + i_r_sample // R * mask_stride_1 + mask_offset)
+                            )
+                            mask_row_sample = tl.load(mask_row_sample_ptrs, (row_sample >= 0) & exists)
+                            some, every = kl.some_and_every(some, every, (row_sample >= 0) & exists & mask_row_sample)
+                        wanted = kl.as_bits(some, hopper.lanes(BLOCK_I_R_SAMPLE, 1, hopper.STEPS_LAYOUT, INT))
+                        whole = kl.as_bits(every, hopper.lanes(BLOCK_I_R_SAMPLE, 1, hopper.STEPS_LAYOUT, INT))
+                        visits = tl.sum(tl.sum(some.to(tl.int32), 1), 0)
+                        if visits > 0:
+                            for visit in range(visits):
+                                bit, wanted = kl.take_lowest(wanted)
+                                step = chunk + bit
+                                hopper.post(step_queue, steps_done, (step, tl.cast(whole >> bit & 1 == 0, INT)))
+                                start = tl.maximum(i_r_lo + step * BLOCK_I_R, 0)
+                                hopper.wait_free(k_ring, steps_done)
+                                i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(D_MAIN), INT)
+
+                                # let h = g * R + r
+                                h = g * R + i_r_key % R
+                                q_ptrs = (
+                                    q_ptr
+                                    + (b * q_stride_0 + h * q_stride_1 + i_r_key // R * q_stride_2 + d_2 * q_stride_3)
+                                )
+                                i_r_key_mask = i_r_key < i_r_hi
+                                hopper.gather(hopper.slot(k_ring, steps_done), q_ptrs, i_r_key_mask & d_mask_2)
+                                if D_REST:
+                                    i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(D_REST), INT)
+
+                                    # let h = g * R + r
+                                    h = g * R + i_r_key % R
+                                    d = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                    q_ptrs = (
+                                        q_ptr
+                                        + (b * q_stride_0 + h * q_stride_1 + i_r_key // R * q_stride_2 + d * q_stride_3)
+                                    )
+                                    i_r_key_mask = i_r_key < i_r_hi
+                                    d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                                    hopper.gather(hopper.slot(k_ring, steps_done, 1), q_ptrs, i_r_key_mask & d_mask)
+                                hopper.commit(k_ring, steps_done, False)
+                                hopper.wait_free(v_ring, steps_done)
+                                i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(E_MAIN), INT)
+                                h = g * R + i_r_key % R
+                                do_ptrs = (
+                                    do_ptr
+                                    + (
+                                        b * do_stride_0 + h * do_stride_1 + i_r_key // R * do_stride_2
+                                        + e_2 * do_stride_3
+                                    )
+                                )
+                                i_r_key_mask = i_r_key < i_r_hi
+
+                                # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                                mask_ptrs = (
+                                    mask_ptr
+                                    + (b * mask_stride_0 + i_r_key // R * mask_stride_1 + row_start * mask_stride_2)
+                                )
+                                mask = tl.load(mask_ptrs, (row_start >= 0) & i_r_key_mask)
+                                is_seen = (i_r_key < i_r_hi_minimum) & mask
+                                mask = i_r_key_mask & e_mask_2 & (is_seen if REDO else True)
+                                hopper.gather(hopper.slot(v_ring, steps_done), do_ptrs, mask)
+                                if E_REST:
+                                    i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(E_REST), INT)
+
+                                    # let h = g * R + r
+                                    h = g * R + i_r_key % R
+                                    e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
+                                    do_ptrs = (
+                                        do_ptr
+                                        + (
+                                            b * do_stride_0 + h * do_stride_1 + i_r_key // R * do_stride_2
+                                            + e * do_stride_3
+                                        )
+                                    )
+                                    i_r_key_mask = i_r_key < i_r_hi
+                                    e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_REST
+
+                                    # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                                    mask_ptrs = (
+                                        mask_ptr
+                                        + (b * mask_stride_0 + i_r_key // R * mask_stride_1 + row_start * mask_stride_2)
+                                    )
+                                    mask = tl.load(mask_ptrs, (row_start >= 0) & i_r_key_mask)
+                                    is_seen = (i_r_key < i_r_hi_minimum) & mask
+                                    mask = i_r_key_mask & e_mask & (is_seen if REDO else True)
+                                    hopper.gather(hopper.slot(v_ring, steps_done, 1), do_ptrs, mask)
+                                hopper.commit(v_ring, steps_done, False)
+                                steps_done += 1
+                    if visits_2 == 0:
+                        hopper.post(step_queue, steps_done, (steps, tl.cast(True, INT)))
+                        start = tl.maximum(i_r_lo + steps * BLOCK_I_R, 0)
+                        hopper.wait_free(k_ring, steps_done)
+                        i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(D_MAIN), INT)
+
+                        # let h = g * R + r
+                        h = g * R + i_r_key % R
+                        q_ptrs = (
+                            q_ptr + (b * q_stride_0 + h * q_stride_1 + i_r_key // R * q_stride_2 + d_2 * q_stride_3)
+                        )
+                        i_r_key_mask = i_r_key < i_r_hi
+                        hopper.gather(hopper.slot(k_ring, steps_done), q_ptrs, i_r_key_mask & d_mask_2)
+                        if D_REST:
+                            i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(D_REST), INT)
+
+                            # let h = g * R + r
+                            h = g * R + i_r_key % R
+                            d = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                            q_ptrs = (
+                                q_ptr + (b * q_stride_0 + h * q_stride_1 + i_r_key // R * q_stride_2 + d * q_stride_3)
+                            )
+                            i_r_key_mask = i_r_key < i_r_hi
+                            d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                            hopper.gather(hopper.slot(k_ring, steps_done, 1), q_ptrs, i_r_key_mask & d_mask)
+                        hopper.commit(k_ring, steps_done, False)
+                        hopper.wait_free(v_ring, steps_done)
+                        i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(E_MAIN), INT)
+                        h = g * R + i_r_key % R
+                        do_ptrs = (
+                            do_ptr
+                            + (b * do_stride_0 + h * do_stride_1 + i_r_key // R * do_stride_2 + e_2 * do_stride_3)
+                        )
+                        i_r_key_mask = i_r_key < i_r_hi
+
+                        # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                        mask_ptrs = (
+                            mask_ptr + (b * mask_stride_0 + i_r_key // R * mask_stride_1 + row_start * mask_stride_2)
+                        )
+                        mask = tl.load(mask_ptrs, (row_start >= 0) & i_r_key_mask)
+                        is_seen = (i_r_key < i_r_hi_minimum) & mask
+                        mask = i_r_key_mask & e_mask_2 & (is_seen if REDO else True)
+                        hopper.gather(hopper.slot(v_ring, steps_done), do_ptrs, mask)
+                        if E_REST:
+                            i_r_key = start + hopper.lanes(BLOCK_I_R, 0, hopper.copy_layout(E_REST), INT)
+
+                            # let h = g * R + r
+                            h = g * R + i_r_key % R
+                            e = E_MAIN + hopper.lanes(E_REST, 1, hopper.copy_layout(E_REST), INT)
+                            do_ptrs = (
+                                do_ptr
+                                + (b * do_stride_0 + h * do_stride_1 + i_r_key // R * do_stride_2 + e * do_stride_3)
+                            )
+                            i_r_key_mask = i_r_key < i_r_hi
+                            e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_REST
+
+                            # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                            mask_ptrs = (
+                                mask_ptr
+                                + (b * mask_stride_0 + i_r_key // R * mask_stride_1 + row_start * mask_stride_2)
+                            )
+                            mask = tl.load(mask_ptrs, (row_start >= 0) & i_r_key_mask)
+                            is_seen = (i_r_key < i_r_hi_minimum) & mask
+                            mask = i_r_key_mask & e_mask & (is_seen if REDO else True)
+                            hopper.gather(hopper.slot(v_ring, steps_done, 1), do_ptrs, mask)
+                        hopper.commit(v_ring, steps_done, False)
+                        steps_done += 1
+                    tiles_done += 1
+                turn += 1
+                work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, dynamic)
+
+            # No steps: the round ends.
+            hopper.post(work_queue, tiles_done + REDO, (0,))
+
+
+@gluon.jit
+def masked_attention_backward_dv_staged_operands_hopper_consumer(
+    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, step_queue, v_ring, staging, flags,
+    saved_lse_ptr, mask_ptr, dv_ptr, bias_copy_ptr, redo_flags_ptr,
+    cap, scale,
+    saved_lse_stride_0, saved_lse_stride_1, saved_lse_stride_2, mask_stride_0, mask_stride_1, mask_stride_2,
+    dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, bias_copy_stride_0, bias_copy_stride_1, bias_copy_stride_2,
+    bias_copy_stride_3, bias_copy_stride_4,
+    I, dv_position_stride, E,
+    BLOCK_I_R: tl.constexpr, E_MAIN: tl.constexpr, PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, TMA_QUERIES: tl.constexpr, E_REST: tl.constexpr,
+    HAS_BIAS: tl.constexpr, HAS_BIAS_COPY: tl.constexpr, R: tl.constexpr, INT: tl.constexpr, HAS_CAP: tl.constexpr,
+    WEIGHT: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr,
+    TMA_RESULT: tl.constexpr, T: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
+    dv_desc,
+):
+    """Takes its share of each tile's rows through their keys."""
+    SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_I_R, 16)
+    ACC_LAYOUT: tl.constexpr = hopper.mma_layout(E_MAIN, 16)
+    tiles_done = 0
+    steps_done = 0
+    if PINGPONG and CONSUMER == CONSUMERS - 1:
+        hopper.give_turn(0)
+    round = 0
+    rounds = 1
+    while round < rounds:
+        RESULT_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+        has_nan = gl.zeros((BLOCK_J,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
+        posted = hopper.read(work_queue, tiles_done + round, 8)
+        query_2 = CONSUMERS * tiles_done + CONSUMER
+        hopper.wait_full(q_ring, query_2, TMA_QUERIES, posted[0] > 0)
+        hopper.wait_full(k_ring, steps_done, False, posted[0] > 0)
+        q_2 = hopper.tiles(q_ring, query_2)
+        k_2 = hopper.tiles(k_ring, steps_done)
+        next_qk_2 = hopper.queries_by_keys(q_2, k_2)
+        qk = hopper.wait(0, next_qk_2)
+        while posted[0] > 0:
+            hopper.release(k_ring, steps_done)
+            steps, i_r_lo, i_r_hi, work, row_start, row_count, b, g = posted
+            acc = gl.zeros((BLOCK_J, E_MAIN), tl.float32, ACC_LAYOUT)
+            acc_rest = gl.zeros((BLOCK_J, E_REST), tl.float32, hopper.mma_layout(E_REST, 16)) if E_REST else None
+            key_tile_2, is_partial_2 = hopper.read(step_queue, steps_done, 2)
+            start_2 = tl.maximum(i_r_lo + key_tile_2 * BLOCK_I_R, 0)
+            i_r_base_2 = hopper.column_base(start_2, BLOCK_I_R, SCORE_LAYOUT)
+            i_r_2 = i_r_base_2 + hopper.column_offset(BLOCK_I_R, SCORE_LAYOUT)
+            first_row = row_start + CONSUMER * BLOCK_J
+            j = first_row + hopper.lanes(BLOCK_J, 0, SCORE_LAYOUT, INT)
+            bias_copy_offset_2 = j * bias_copy_stride_3
+            bias_copy_offset_3 = (
+                b * bias_copy_stride_0 + g * bias_copy_stride_1 + i_r_2 % R * bias_copy_stride_2 + bias_copy_offset_2
+                + i_r_2 // R * bias_copy_stride_4
+            )
+            j_mask = j < row_count
+            i_r_mask_2 = i_r_2 < i_r_hi
+
+            # let s = (-30000.0 if bias[b, h, i, j] <= -30000.0 else capped + bias[b, h, i, j]) ?? capped
+            if HAS_BIAS_COPY:
+                bias_copy_2 = tl.load(bias_copy_ptr + bias_copy_offset_3, j_mask & i_r_mask_2).to(tl.float32)
+            else:
+                bias_copy_2 = 0.0
+
+            # let z = scale * sum(d: q[b, h, i, d] * k[b, g, j, d])
+            scale_term = scale / cap * 2.8853900817779268
+            z_2 = scale * qk
+
+            # let capped = cap * tanh(z / cap) ?? z
+            capped_2 = cap * (1.0 - 2.0 / (tl.exp2(scale_term * qk) + 1.0)) if HAS_CAP else z_2
+
+            # let s = (-30000.0 if bias[b, h, i, j] <= -30000.0 else capped + bias[b, h, i, j]) ?? capped
+            s_2 = tl.where(bias_copy_2 <= -30000.0, -30000.0, capped_2 + bias_copy_2) if HAS_BIAS else capped_2
+
+            # let h = g * R + r
+            h_2 = g * R + i_r_2 % R
+
+            # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+            saved_lse_ptrs_2 = (
+                saved_lse_ptr + (b * saved_lse_stride_0 + h_2 * saved_lse_stride_1 + i_r_2 // R * saved_lse_stride_2)
+            )
+            saved_lse_2 = tl.load(saved_lse_ptrs_2, i_r_mask_2)
+            shift_2 = tl.where(saved_lse_2 == float("-inf"), 0.0, saved_lse_2)
+
+            # let p = exp(s - shift)
+            p_2 = tl.exp2((s_2 - shift_2) * 1.4426950408889634)
+            weight_2 = p_2
+            if (start_2 + BLOCK_I_R > I * R) | (is_partial_2 != 0):
+                # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                i_r_hi_minimum = tl.minimum(tl.maximum(I * R, 0), i_r_hi)
+                mask_ptrs = mask_ptr + (b * mask_stride_0 + i_r_2 // R * mask_stride_1 + j * mask_stride_2)
+                mask = tl.load(mask_ptrs, j_mask & i_r_mask_2)
+                mask = (i_r_2 < i_r_hi_minimum) & mask
+                weight_2 = tl.where(mask, weight_2, 0.0)
+            p_operand = hopper.as_operand(weight_2, WEIGHT, ACC_LAYOUT)
+            query = CONSUMERS * tiles_done + CONSUMER
+            q = hopper.tiles(q_ring, query)
+            i_r_hi_minimum = tl.minimum(tl.maximum(I * R, 0), i_r_hi)
+            for step in range(1, steps):
+                hopper.wait_full(k_ring, steps_done + 1, False)
+                if PINGPONG:
+                    hopper.take_turn(CONSUMER)
+                k = hopper.tiles(k_ring, steps_done + 1)
+                next_qk = hopper.queries_by_keys(q, k)
+                hopper.wait_full(v_ring, steps_done, False)
+                pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+                if E_REST:
+                    pv_rest = hopper.wgmma(
+                        hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16)),
+                        hopper.slot(v_ring, steps_done, 1), acc_rest
+                    )
+                else:
+                    pv_rest = None
+                if PINGPONG:
+                    hopper.give_turn((CONSUMER + 1) % CONSUMERS)
+                qk = hopper.wait(E_PIECES, next_qk)
+                hopper.release(k_ring, steps_done + 1)
+                key_tile, is_partial = hopper.read(step_queue, steps_done + 1, 2)
+                start = tl.maximum(i_r_lo + key_tile * BLOCK_I_R, 0)
+                i_r_base = hopper.column_base(start, BLOCK_I_R, SCORE_LAYOUT)
+                i_r = i_r_base + hopper.column_offset(BLOCK_I_R, SCORE_LAYOUT)
+                bias_copy_offset = (
+                    b * bias_copy_stride_0 + g * bias_copy_stride_1 + i_r % R * bias_copy_stride_2 + bias_copy_offset_2
+                    + i_r // R * bias_copy_stride_4
+                )
+                i_r_mask = i_r < i_r_hi
+
+                # let s = (-30000.0 if bias[b, h, i, j] <= -30000.0 else capped + bias[b, h, i, j]) ?? capped
+                if HAS_BIAS_COPY:
+                    bias_copy = tl.load(bias_copy_ptr + bias_copy_offset, j_mask & i_r_mask).to(tl.float32)
+                else:
+                    bias_copy = 0.0
+
+                # let z = scale * sum(d: q[b, h, i, d] * k[b, g, j, d])
+                z = scale * qk
+
+                # let capped = cap * tanh(z / cap) ?? z
+                capped = cap * (1.0 - 2.0 / (tl.exp2(scale_term * qk) + 1.0)) if HAS_CAP else z
+
+                # let s = (-30000.0 if bias[b, h, i, j] <= -30000.0 else capped + bias[b, h, i, j]) ?? capped
+                s = tl.where(bias_copy <= -30000.0, -30000.0, capped + bias_copy) if HAS_BIAS else capped
+
+                # let h = g * R + r
+                h = g * R + i_r % R
+
+                # let shift = 0.0 if saved_lse[b, h, i] == -inf else saved_lse[b, h, i]
+                saved_lse_ptrs = (
+                    saved_lse_ptr + (b * saved_lse_stride_0 + h * saved_lse_stride_1 + i_r // R * saved_lse_stride_2)
+                )
+                saved_lse = tl.load(saved_lse_ptrs, i_r_mask)
+                shift = tl.where(saved_lse == float("-inf"), 0.0, saved_lse)
+
+                # let p = exp(s - shift)
+                p = tl.exp2((s - shift) * 1.4426950408889634)
+                weight = p
+                if (start + BLOCK_I_R > I * R) | (is_partial != 0):
+                    # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                    mask_ptrs = mask_ptr + (b * mask_stride_0 + i_r // R * mask_stride_1 + j * mask_stride_2)
+                    mask = tl.load(mask_ptrs, j_mask & i_r_mask)
+                    mask = (i_r < i_r_hi_minimum) & mask
+                    weight = tl.where(mask, weight, 0.0)
+                if UNDER:
+                    hopper.scheduling_barrier(steps_done)
+                acc = hopper.wait(0, pv, p_operand)
+                if E_REST:
+                    acc_rest = hopper.wait(0, pv_rest)
+                hopper.release(v_ring, steps_done)
+                p_operand = hopper.as_operand(weight, WEIGHT, ACC_LAYOUT)
+                steps_done += 1
+            hopper.release(q_ring, query)
+            tiles_done += 1
+            posted = hopper.read(work_queue, tiles_done + round, 8)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+            hopper.wait_full(v_ring, steps_done, False)
+            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+            if E_REST:
+                pv_rest = hopper.wgmma(
+                    hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16)), hopper.slot(v_ring, steps_done, 1),
+                    acc_rest
+                )
+            else:
+                pv_rest = None
+            query = CONSUMERS * tiles_done + CONSUMER
+            hopper.wait_full(q_ring, query, TMA_QUERIES, posted[0] > 0)
+            hopper.wait_full(k_ring, steps_done + 1, False, posted[0] > 0)
+            q = hopper.tiles(q_ring, query)
+            k = hopper.tiles(k_ring, steps_done + 1)
+            next_qk = hopper.queries_by_keys(q, k)
+            if PINGPONG:
+                hopper.give_turn((CONSUMER + 1) % CONSUMERS)
+            acc = hopper.wait(D_PIECES, pv, p_operand)
+            if E_REST:
+                acc_rest = hopper.wait(D_PIECES, pv_rest)
+            hopper.release(v_ring, steps_done)
+            steps_done += 1
+            acc = (hopper.side_by_side(acc, acc_rest) if E_REST else acc)
+            if MAY_LEAK:
+                has_nan |= hopper.flag_nan(acc, round == 0, redo_flags_ptr + work)
+            if TMA_RESULT:
+                # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                dv_offset = b * dv_stride_0 + g * dv_stride_1 + first_row * dv_stride_2
+                dv_at = hopper.clipped_positions(dv_desc, dv_offset, dv_position_stride, first_row, row_count, 0)
+                dv = acc.to(T)
+                hopper.tma_store(dv_desc, dv_at, dv, staging.index(CONSUMER))
+            else:
+                # dv[b, g, j, e] = sum(i, r < R if mask[b, i, j]: T(p) * do[b, h, i, e])
+                dv = acc.to(T)
+                STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+                dv = gl.convert_layout(dv, STORE_LAYOUT)
+                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+                e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
+                dv_ptrs = dv_ptr + (b * dv_stride_0 + g * dv_stride_1 + j * dv_stride_2 + e * dv_stride_3)
+                j_mask = j < row_count
+                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+                tl.store(dv_ptrs, dv, j_mask & e_mask)
+            qk = hopper.wait(0, next_qk)
+        if TMA_RESULT:
+            hopper.finish_stores()
+        if MAY_LEAK and round == 0:
+            hopper.set_flag(flags, CONSUMER, has_nan)
+            rounds += hopper.any_flag(flags).to(tl.int32)
+        round += 1
+
+
 @triton.jit(do_not_specialize=["G", "R"])
 def masked_attention_backward_dv_looped(
     do_ptr, saved_lse_ptr, q_ptr, k_ptr, mask_ptr, bias_ptr, dv_ptr,
@@ -1323,9 +2537,9 @@ def masked_attention_backward_dv_slabs_j_operands_stream(
             )
             mask = tl.load(mask_ptrs, (row_sample >= 0) & exists)
             some, every = kl.some_and_every(some, every, (row_sample >= 0) & exists & mask)
-        wanted = kl.as_bits(some)
-        whole = kl.as_bits(every)
-        visits = tl.sum(some.to(tl.int32))
+        wanted = kl.as_bits(some, tl.arange(0, BLOCK_I_R_SAMPLE).to(INT)[None, :])
+        whole = kl.as_bits(every, tl.arange(0, BLOCK_I_R_SAMPLE).to(INT)[None, :])
+        visits = tl.sum(tl.sum(some.to(tl.int32), 1), 0)
         if visits > 0:
             for visit in tl.range(visits, num_stages=STAGES):
                 bit, wanted = kl.take_lowest(wanted)
@@ -1713,4 +2927,4 @@ def masked_attention_backward_dv_slabs_j_operands_stream_merge(
     tl.store(dv_ptrs, total.to(T), g_mask & j_mask & e_mask)
 
 
-KERNEL = runtime.Kernel(masked_attention_backward_dv, DESCRIPTION, digest="cd5ae2d44da9")
+KERNEL = runtime.Kernel(masked_attention_backward_dv, DESCRIPTION, digest="51c665181faa")

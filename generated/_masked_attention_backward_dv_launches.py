@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention_backward_dv",
-    digest="cd5ae2d44da9",
+    digest="51c665181faa",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -31,14 +31,17 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="8a7de29bf921",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            digest="9a9a82dacec5",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                        " else 512) and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -47,7 +50,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -116,7 +120,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and tile.j > 16 and tile.i_r * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -148,29 +165,89 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.j == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.i_r * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) >"
+                            " stream.key_bytes and tile.j == 64 and config.warps * gpu.warp_size == 128"
+                            " and gpu.capability > 0 and 3 *"
+                            " (tile.j * stream.query_bytes + tile.i_r *"
+                            " (stream.key_bytes + (config.stages - 1) *"
+                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or J > 1)"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "split.i_r",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -195,21 +272,22 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part17 * estimate.part35 / rate.clock,"
                 " max((estimate.part37 - 1.0) * estimate.part10 + estimate.part37 * estimate.part16 * estimate.part39,"
                 " float(cdiv(estimate.part15, split.i_r)) * estimate.part39) / rate.clock, estimate.part17 *"
-                " estimate.part38 / rate.clock, float(estimate.part12 *"
-                " (stream.rows * (estimate.part21 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory)) +"
+                " estimate.part38 / rate.clock, estimate.part40 if estimate.part11 or estimate.part37 <= 1.0"
+                " else max(estimate.part40, estimate.part40 *"
+                " ((estimate.part37 - 1.0) * estimate.part36 * float(gpu.sms) / float(estimate.part13)) +"
+                " estimate.part16 * estimate.part39 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part42 * bytes_of(T)))) / rate.memory, estimate.part62, estimate.part69,"
-                " (estimate.part70 * (estimate.part71 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part40, estimate.part56))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part68 *"
-                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part61) +"
-                " max(estimate.part70 * estimate.part71 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part72) + fitted.nest_not_overlapped *"
-                " (estimate.part62 + estimate.part69 + estimate.part72) if split.i_r > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part44 * bytes_of(T)))) / rate.memory, estimate.part64, estimate.part71,"
+                " (estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part58))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part70 *"
+                " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
+                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part74) + fitted.nest_not_overlapped *"
+                " (estimate.part64 + estimate.part71 + estimate.part74) if split.i_r > 1 else 0.0)"
             ),
             terms=(
                 ("stride5.partial_sum", "B * G * J * E if split.i_r > 1 else 0"),
@@ -409,6 +487,7 @@ DESCRIPTION = runtime.Description(
                         " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"),
                 (
                     "stream.redo_launch",
@@ -576,9 +655,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part33",
                     (
                         "float((tile.j * ((stream.width + tile.i_r) * (estimate.part32 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else stream.query_bytes * estimate.part32 // 4)) + tile.i_r *"
-                        " (2 * estimate.part27 + tile.j * estimate.part29 + stream.key_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 36))"
+                        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part32 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.j))) + tile.i_r *"
+                        " (2 * estimate.part27 + tile.j * estimate.part29 + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
                     ),
                 ),
                 (
@@ -588,25 +668,26 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part35",
                     (
-                        "max(estimate.part33 - estimate.part34, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part33 - (estimate.part34 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part36",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) *"
-                        " tile.i_r * (stream.key_bytes + tile.j * estimate.part23) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part33, estimate.part34))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.j * stream.query_bytes + tile.i_r *"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
+                        " max(config.stages - 1, 1) * tile.j * estimate.part23) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part33, estimate.part34)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part37",
                     (
-                        "max(float(estimate.part13) / estimate.part36, 1.0) if estimate.part11"
-                        " else cdiv(float(estimate.part13), estimate.part36)"
+                        "max(float(estimate.part13) / (estimate.part36 * float(gpu.sms)), 1.0) if estimate.part11"
+                        " else cdiv(float(estimate.part13), estimate.part36 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part38", "estimate.part24 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -620,152 +701,159 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if estimate.part23 > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part40", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
-                ("estimate.part41", "fit(8, estimate.part40 * fit(E, config.merge) // 1024)"),
-                ("estimate.part42", "B * G * J * E"),
-                ("estimate.part43", "float(min(estimate.part42 * split.i_r, split.i_r * B * G * J * E) * 4)"),
-                ("estimate.part44", "estimate.part12 * tiles(J, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part45", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part46", "float(max(J, 1)) / float(max(J, 1))"),
-                ("estimate.part47", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part48", "1.0 * estimate.part45 * estimate.part46 * estimate.part47"),
-                ("estimate.part49", "estimate.part48 * float(max(split.i_r, 1)) * 4.0"),
                 (
-                    "estimate.part50",
+                    "estimate.part40",
+                    (
+                        "float(estimate.part12 * (stream.rows *"
+                        " (estimate.part21 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part41", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
+                ("estimate.part42", "fit(E, min(config.merge, 16384 // estimate.part41))"),
+                ("estimate.part43", "fit(8, estimate.part41 * estimate.part42 // 1024)"),
+                ("estimate.part44", "B * G * J * E"),
+                ("estimate.part45", "float(min(estimate.part44 * split.i_r, split.i_r * B * G * J * E) * 4)"),
+                ("estimate.part46", "estimate.part12 * tiles(J, 1) * tiles(E, estimate.part42)"),
+                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part42))"),
+                ("estimate.part48", "float(max(J, 1)) / float(max(J, 1))"),
+                ("estimate.part49", "float(max(G, 1)) / float(max(G, 1))"),
+                ("estimate.part50", "1.0 * estimate.part47 * estimate.part48 * estimate.part49"),
+                ("estimate.part51", "estimate.part50 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part52",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.i_r)"
                     ),
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part53",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part54",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)",
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
                 ),
                 (
-                    "estimate.part54",
+                    "estimate.part56",
                     (
-                        "max(min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part40),"
-                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part41),"
                         " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part42))"
                     ),
                 ),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(estimate.part54, estimate.part40 * fit(E, config.merge) //"
-                        " (estimate.part41 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part56", "cdiv(estimate.part41 * gpu.warp_size * estimate.part55, fit(E, config.merge))"),
                 (
                     "estimate.part57",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part41 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part55))) * cdiv(1, min(1, estimate.part56)) *"
-                        " cdiv(1, min(1, estimate.part56))"
+                        "max(min(estimate.part56, estimate.part41 * estimate.part42 //"
+                        " (estimate.part43 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part58", "estimate.part57 * cdiv(estimate.part40, min(estimate.part40, estimate.part56))"),
+                ("estimate.part58", "cdiv(estimate.part43 * gpu.warp_size * estimate.part57, estimate.part42)"),
                 (
                     "estimate.part59",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part58) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part58, estimate.part57))) + 1.0"
+                        "cdiv(estimate.part42, min(estimate.part43 * gpu.warp_size,"
+                        " cdiv(estimate.part42, estimate.part57))) * cdiv(1, min(1, estimate.part58)) *"
+                        " cdiv(1, min(1, estimate.part58))"
                     ),
                 ),
-                (
-                    "estimate.part60",
-                    "min(min(estimate.part59, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
-                ),
+                ("estimate.part60", "estimate.part59 * cdiv(estimate.part41, min(estimate.part41, estimate.part58))"),
                 (
                     "estimate.part61",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part49 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part60) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part60, estimate.part59))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part47 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part46 * (estimate.part47"
-                        " if estimate.part46 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part45 * (estimate.part46"
-                        " if estimate.part45 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part47 if stride3.dv == 1"
-                        " else 1.0), estimate.part46 * (estimate.part47 if estimate.part46 >= float(stride3.dv)"
-                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 if estimate.part45 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part49 if stride3.partial_sum == 1"
+                        " else 1.0), estimate.part48 * (estimate.part49"
+                        " if estimate.part48 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part47 * (estimate.part48"
+                        " if estimate.part47 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part49 if stride3.dv == 1"
+                        " else 1.0), estimate.part48 * (estimate.part49 if estimate.part48 >= float(stride3.dv)"
+                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part48 if estimate.part47 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
                         " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part59 - estimate.part60) * float(estimate.part41 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part61 - estimate.part62) * float(estimate.part43 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part62", "float(cdiv(estimate.part44, gpu.sms)) * estimate.part61 / rate.clock"),
-                ("estimate.part63", "gcd(16, stride4.dv, stride2.dv, stride1.dv, G)"),
-                ("estimate.part64", "gcd(16, stride4.dv, stride3.dv, stride1.dv, J)"),
-                ("estimate.part65", "gcd(16, stride4.dv, stride3.dv, stride2.dv, E)"),
-                (
-                    "estimate.part66",
-                    (
-                        "max(min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 16 // bytes_of(T))"
-                        " if stride3.dv == 1 else 1, 1), min(min(1 if estimate.part64 < 16"
-                        " else estimate.part64, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, 1),"
-                        " min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T))"
-                        " if stride1.dv == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    "min(estimate.part40, cdiv(gpu.warp_size * estimate.part55, fit(E, config.merge)))",
-                ),
+                ("estimate.part64", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part63 / rate.clock"),
+                ("estimate.part65", "gcd(16, stride4.dv, stride2.dv, stride1.dv, G)"),
+                ("estimate.part66", "gcd(16, stride4.dv, stride3.dv, stride1.dv, J)"),
+                ("estimate.part67", "gcd(16, stride4.dv, stride3.dv, stride2.dv, E)"),
                 (
                     "estimate.part68",
                     (
+                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T))"
+                        " if stride3.dv == 1 else 1, 1), min(min(1 if estimate.part66 < 16"
+                        " else estimate.part66, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, 1),"
+                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
+                        " if stride1.dv == 1 else 1, estimate.part42))"
+                    ),
+                ),
+                ("estimate.part69", "min(estimate.part41, cdiv(gpu.warp_size * estimate.part57, estimate.part42))"),
+                (
+                    "estimate.part70",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part58 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part58, estimate.part54)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part57, estimate.part66)) +"
-                        " (0.0 if min(estimate.part66, cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)) =="
-                        " estimate.part55 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part57))) / 1.0) +"
-                        " (0.0 + float(estimate.part57) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part67)) +"
-                        " (fitted.nest_across_warps if min(estimate.part40, estimate.part56) > estimate.part67"
+                        " (fitted.nest_issue * float(estimate.part60 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part60, estimate.part56)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part68)) +"
+                        " (0.0 if min(estimate.part68, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
+                        " estimate.part57 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part59))) / 1.0) +"
+                        " (0.0 + float(estimate.part59) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part69)) +"
+                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part58) > estimate.part69"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part69",
+                    "estimate.part71",
                     (
-                        "float(cdiv(estimate.part44, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part68 /"
+                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part43 * gpu.warp_size) * estimate.part70 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part72",
                     (
-                        "max(float(cdiv(estimate.part44, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part60, rate.threads) /"
-                        " float(estimate.part41 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part49), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part62, rate.threads) /"
+                        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part71", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part72", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part73", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part74", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -775,26 +863,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_density", "0.203"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -823,7 +911,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             ),
             sensible=(
                 "tile.j <= max(16, next_power_of_2(stream.rows))",
@@ -1073,7 +1161,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -1121,7 +1214,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -1141,31 +1239,973 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "masked_attention_backward_dv_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(E, fit(E, config.merge))"
-                        " if split.i_r > 1 else 0"
+                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) * fit(E, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dv", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(J, 1)", "tiles(G, 1)", "J", "E", "G", "split.i_r",
-                        "dtype(call.int)", "1", "1", "fit(E, config.merge)", "divides(fit(E, config.merge), E)",
-                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128", "config.overlap", "dtype(T)",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
+                        ),
+                        "tiles(J, 1)",
+                        "tiles(G, 1)",
+                        "J",
+                        "E",
+                        "G",
+                        "split.i_r",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), E)"
+                        ),
+                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
+            name="hopper",
+            digest="7e0b44ffad5e",
+            applies=(
+                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+                " and E <= 256 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
+                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
+                " and (((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
+                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 8 == 0"
+                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 8 == 0"
+                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 8 == 0"
+                " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
+                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
+                " and (((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
+                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 8 == 0"
+                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 8 == 0"
+                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 8 == 0"
+                " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                " and (1 if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do)"
+                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do) == 1"
+                " and (((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 16 == 0"
+                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 16 == 0"
+                " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 8 == 0"
+                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 8 == 0"
+                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 8 == 0"
+                " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+            ),
+            preferred="max(J, 1) > 64 and max(I * R, 1) > 32",
+            knobs=(
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
+                        " and E >= 16 and E <= 256 and aligned.k and stride1.k == 1"
+                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
+                        " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                        " and aligned.q and stride1.q == 1"
+                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
+                        " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                        " and aligned.do and stride1.do == 1"
+                        " and (stride4.do % 16 == 0 and stride3.do % 16 == 0 and stride2.do % 16 == 0"
+                        " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
+                        " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                        " and R > 0 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
+                            " if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
+                            " and E >= 16 and E <= 256 and aligned.k and stride1.k == 1"
+                            " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
+                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
+                            " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                            " and aligned.q and stride1.q == 1"
+                            " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
+                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
+                            " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                            " and aligned.do and stride1.do == 1"
+                            " and (stride4.do % 16 == 0 and stride3.do % 16 == 0 and stride2.do % 16 == 0"
+                            " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
+                            " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                            " and R > 0 else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.j",
+                    (128,),
+                    "128",
+                    alternatives=(
+                        "192 if stream.width <= 64 else 128",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.i_r",
+                    (32, 64, 128, 256),
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 and R > 64 else 64",
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4),
+                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.i_r <= 64 else 2",
+                ),
+                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("pingpong", ("on", "off"), "'off'"),
+                runtime.Knob(
+                    "grid",
+                    ("static", "dynamic"),
+                    (
+                        "'dynamic' if tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
+                        " and (stream.mean_seen + 64 < stream.most_seen or J > 1) else 'static'"
+                    ),
+                    is_fragile=True,
+                ),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * J * D)) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * D)) * float(bytes_of(T)) / rate.memory"
+                " if config.operands == 'aligned' and not"
+                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * E)) * float(bytes_of(T)) / rate.memory"
+                " if config.operands == 'aligned' and not"
+                " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0.0) +"
+                " ((fitted.stream_hopper_launch + estimate.part6 *"
+                " (fitted.stream_hopper_tile + float(tile.j) *"
+                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+                " else fitted.stream_hopper_store) + float(tile.i_r) * fitted.stream_hopper_first_step) / rate.lanes +"
+                " estimate.part7) + estimate.part7 +"
+                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+                " overlapped(0.0 + estimate.part11 * (estimate.part16 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " estimate.part11 * (estimate.part17 * fitted.stream_hopper_lanes) / rate.clock, estimate.part11 *"
+                " ((estimate.part16 * fitted.stream_consumer_mma + estimate.part17 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.j) + fitted.stream_consumer_step +"
+                " (fitted.stream_bias_latency if estimate.part18 > 0 else 0.0)) / rate.clock, estimate.part11 *"
+                " (float(tile.i_r * (estimate.part20 + min(tile.j, stream.rows) * estimate.part18)) * fitted.stream_l2"
+                " * float(gpu.sms) * rate.clock / rate.l2 * fitted.stream_hopper_pointers +"
+                " float(tile.i_r * stream.widened) * fitted.stream_hopper_widening / rate.lanes) / rate.clock,"
+                " estimate.part11 * (float(tile.j * tile.i_r) *"
+                " ((float(estimate.part21) * fitted.stream_narrow if estimate.part21 > 0"
+                " else float((1 if given.bias else 0) + 1) * fitted.stream_unaligned_bias) +"
+                " fitted.stream_hopper_blocks) / rate.lanes) / rate.clock,"
+                " float(estimate.part4 * (stream.rows * (estimate.part19 + stream.width * 2) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part20)) / rate.memory))"
+            ),
+            terms=(
+                ("aligned.k_aligned", "True"),
+                ("bytes.k_aligned", "bytes_of(T)"),
+                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
+                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "bytes_of(T)"),
+                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
+                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
+                ("aligned.do_aligned", "True"),
+                ("bytes.do_aligned", "bytes_of(T)"),
+                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
+                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
+                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
+                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
+                    ),
+                ),
+                (
+                    "operands.span.k",
+                    (
+                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
+                    ),
+                ),
+                (
+                    "operands.stride4.k",
+                    (
+                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
+                    ),
+                ),
+                (
+                    "operands.stride3.k",
+                    (
+                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
+                    ),
+                ),
+                (
+                    "operands.stride2.k",
+                    (
+                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
+                    ),
+                ),
+                (
+                    "operands.stride1.k",
+                    (
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
+                    ),
+                ),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride4.q",
+                    (
+                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
+                (
+                    "operands.aligned.do",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
+                    ),
+                ),
+                (
+                    "operands.span.do",
+                    (
+                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
+                    ),
+                ),
+                (
+                    "operands.stride4.do",
+                    (
+                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
+                    ),
+                ),
+                (
+                    "operands.stride3.do",
+                    (
+                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
+                    ),
+                ),
+                (
+                    "operands.stride2.do",
+                    (
+                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
+                    ),
+                ),
+                (
+                    "operands.stride1.do",
+                    (
+                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
+                    ),
+                ),
+                ("stream.rows", "max(J, 1)"),
+                ("stream.columns", "max(I * R, 1)"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and operands.stride4.k % 8 == 0 and operands.stride3.k % 8 == 0"
+                        " and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
+                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
+                        " and operands.stride4.do % 8 == 0 and operands.stride3.do % 8 == 0"
+                        " and operands.stride2.do % 8 == 0 and stride4.dv % 8 == 0 and stride3.dv % 8 == 0"
+                        " and stride2.dv % 8 == 0 else 1"
+                    ),
+                ),
+                ("stream.width", "main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T))"),
+                ("stream.query_bytes", "2 * (main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)))"),
+                (
+                    "stream.key_bytes",
+                    (
+                        "2 * (main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T))) + 2 *"
+                        " (main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)))"
+                    ),
+                ),
+                ("stream.widened", "0"),
+                (
+                    "stream.query_slots",
+                    (
+                        "min(2, (gpu.shared_bytes - 2048 - tile.i_r *"
+                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.j *"
+                        " min(max(next_power_of_2(E), 16), 128)) // (tile.j * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.tma_queries",
+                    (
+                        "operands.aligned.k and operands.stride1.k == 1 and D > 0"
+                        " and describable(256, operands.stride2.k, bytes.k) and describable(1, 0, bytes.k)"
+                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
+                        " and operands.stride2.k * bytes.k % 16 == 0"
+                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and D * bytes.k % 16 == 0"
+                    ),
+                ),
+                (
+                    "stream.tma_result",
+                    (
+                        "aligned.dv and stride1.dv == 1 and E > 0 and describable(256, stride2.dv, bytes.dv)"
+                        " and describable(1, 0, bytes.dv) and stride4.dv * bytes.dv % 16 == 0"
+                        " and stride3.dv * bytes.dv % 16 == 0 and stride2.dv * bytes.dv % 16 == 0"
+                        " and (span.dv + 256 * stride2.dv) * bytes.dv < 17179869184"
+                        " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90) and E * bytes.dv % 16 == 0"
+                        " and tile.j * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) *"
+                        " bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.i_r *"
+                        " (config.stages * stream.key_bytes + 2 * stream.widened)"
+                    ),
+                ),
+                ("stream.consumers", "tile.j // 64"),
+                ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1)"),
+                ("stream.first_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
+                ("stream.middle_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
+                ("stream.last_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
+                ("estimate.part0", "float(B * G) * float(J) * float(D)"),
+                ("estimate.part1", "float(B) * float(G * R) * float(I)"),
+                ("estimate.part2", "B * G * R * I"),
+                ("estimate.part3", "stream.mean_seen + 64 < stream.most_seen or J > 1"),
+                ("estimate.part4", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part5", "max(estimate.part4 * tiles(stream.rows, tile.j), 1)"),
+                (
+                    "estimate.part6",
+                    (
+                        "max(float(estimate.part5) / float(gpu.sms), 1.0) if estimate.part3"
+                        " else float(cdiv(estimate.part5, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part7", "float(cdiv(stream.columns, 2048)) * fitted.stream_search"),
+                ("estimate.part8", "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"),
+                ("estimate.part9", "float(cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.i_r))"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(((max(float(stream.mean_seen) * fitted.stream_density,"
+                        " float(min(stream.mean_seen, 128))) if J > 1 else float(stream.mean_seen)) +"
+                        " float(max(min(tile.j, stream.rows), tile.i_r) + estimate.part8) / 2.0) / float(tile.i_r),"
+                        " estimate.part9) / 1.0, 1.0) if estimate.part3 else estimate.part9"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "max((estimate.part6 + (fitted.stream_imbalance if estimate.part3 else 0.0)) *"
+                        " estimate.part10, estimate.part9)"
+                    ),
+                ),
+                ("estimate.part12", "main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T))"),
+                ("estimate.part13", "6 if bytes_of(T) == 4 else 1"),
+                ("estimate.part14", "main_tile(E, 32 // bytes_of(T))"),
+                ("estimate.part15", "rest_tile(E, 32 // bytes_of(T))"),
+                (
+                    "estimate.part16",
+                    (
+                        "float(2 * tile.j * (max(tile.i_r, 32 + tile.i_r // 2) * estimate.part12 * estimate.part13 +"
+                        " tile.i_r * (estimate.part14 + estimate.part15) * estimate.part13)) / rate.mma *"
+                        " float(stream.key_bytes) / float(2 * (estimate.part12 + estimate.part14 + estimate.part15))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "(float(tile.j * tile.i_r) * (float(11 +"
+                        " (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1)) *"
+                        " fitted.stream_score + 3.0 * fitted.stream_mask *"
+                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part10, 1.0) + 1.0 + 0.0"
+                        " * fitted.stream_softmax) + float(tile.j * tile.i_r) * fitted.stream_hopper_maximum) /"
+                        " rate.lanes"
+                    ),
+                ),
+                ("estimate.part18", "(bytes_of(T) if given.bias else 0) + 1"),
+                ("estimate.part19", "bytes_of(T) * min(D, estimate.part12)"),
+                ("estimate.part20", "estimate.part19 + bytes_of(T) * min(E, estimate.part14 + estimate.part15)"),
+                (
+                    "estimate.part21",
+                    "((0 if stride1.bias == 1 else 1) if given.bias else 0) + (0 if stride1.mask == 1 else 1)",
+                ),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_hopper_tile", "31.5"),
+                ("fitted.stream_hopper_tma_store", "13.4"),
+                ("fitted.stream_hopper_store", "17.5"),
+                ("fitted.stream_hopper_first_step", "0.336"),
+                ("fitted.stream_clear_counter", "6300.0"),
+                ("fitted.stream_hopper_wgmma", "0.888"),
+                ("fitted.stream_hopper_lanes", "2.44"),
+                ("fitted.stream_consumer_mma", "1.04"),
+                ("fitted.stream_consumer_lanes", "0.93"),
+                ("fitted.stream_consumer_step", "767.0"),
+                ("fitted.stream_bias_latency", "505.0"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_hopper_pointers", "2.09"),
+                ("fitted.stream_hopper_widening", "15.4"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_unaligned_bias", "62.0"),
+                ("fitted.stream_hopper_blocks", "65.0"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_density", "0.203"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_hopper_maximum", "1.05"),
+                ("invariance.batch", "B + G + R + J"),
+                ("invariance.is_requested", "False"),
+            ),
+            legal=(
+                "1 <= stream.query_slots",
+                "2 * stream.width + 3 * tile.i_r <= (896 if stream.consumers == 2 else 544)",
+                (
+                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+                    " and E <= 256 and operands.aligned.k and operands.stride1.k == 1"
+                    " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+                    " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                    " and operands.aligned.q and operands.stride1.q == 1"
+                    " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
+                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                    " and operands.aligned.do and operands.stride1.do == 1"
+                    " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
+                    " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                ),
+            ),
+            sensible=(
+                "stream.rows >= 32",
+                "tile.i_r >= 64 or stream.width > 128",
+                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
+                ),
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "k_aligned",
+                    "T",
+                    ("B", "G", "J", "cdiv(D, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    ),
+                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="k",
+                ),
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
+                runtime.Tensor(
+                    "do_aligned",
+                    "T",
+                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
+                    ),
+                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+                    otherwise="do",
+                ),
+                runtime.Tensor(
+                    "tile_counter",
+                    "i32",
+                    ("1",),
+                    role="scratch",
+                    exists="config.grid == 'dynamic'",
+                    cleared="True",
+                    otherwise="redo_flags",
+                ),
+                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "masked_attention_backward_dv_stream_align",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("k", "k_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
+                        ),
+                        "J",
+                        "D",
+                        "G",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
+                        ),
+                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
+                        (
+                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "masked_attention_backward_dv_stream_align_2",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
+                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
+                        (
+                            "tiles(G * R, fit(G * R, 2048 //"
+                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
+                        ),
+                        "I",
+                        "D",
+                        "G",
+                        "R",
+                        "dtype(call.int)",
+                        (
+                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "masked_attention_backward_dv_stream_align_3",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
+                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
+                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
+                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
+                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "do_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
+                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
+                        (
+                            "tiles(G * R, fit(G * R, 2048 //"
+                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
+                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
+                        ),
+                        "I",
+                        "E",
+                        "G",
+                        "R",
+                        "dtype(call.int)",
+                        (
+                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
+                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
+                        ),
+                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
+                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
+                        (
+                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                            " and cdiv(E, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
+                            " stride3.do_aligned, stride2.do_aligned)"
+                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
+                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "masked_attention_backward_dv_hopper",
+                    programs="min(tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "bias", "dv", "redo_flags",
+                        "tile_counter",
+                    ),
+                    scalars=("cap", "scale"),
+                    values=(
+                        "J",
+                        "I",
+                        "operands.stride2.k",
+                        "D",
+                        "E",
+                        "stride2.dv",
+                        "tiles(J, tile.j)",
+                        "tiles(B, 1) * tiles(G, 1)",
+                        "config.group",
+                        "tiles(G, 1)",
+                        "1 if config.grid == 'dynamic' else 0",
+                        "stream.head_multiple",
+                        "stream.consumers",
+                        "dtype(call.int)",
+                        "rest_tile(D, 32 // bytes_of(T))",
+                        "dtype(T)",
+                        "stream.query_slots",
+                        "64",
+                        "main_tile(D, 32 // bytes_of(T))",
+                        "stream.tma_queries",
+                        "config.stages",
+                        "tile.i_r",
+                        "rest_tile(E, 32 // bytes_of(T))",
+                        "main_tile(E, 32 // bytes_of(T))",
+                        "stream.tma_result",
+                        "max(next_power_of_2(E), 16)",
+                        "config.overlap",
+                        "True",
+                        "tile.j",
+                        "R",
+                        "64",
+                        "min(next_power_of_2(cdiv(tile.j - 1, max(min(0, tile.j), 1)) + 1), tile.j)",
+                        "max(min(0, tile.j), 1)",
+                        "main_tile(D, 32 // bytes_of(T)) <= D",
+                        "main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)) <= D",
+                        "main_tile(E, 32 // bytes_of(T)) <= E",
+                        "main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)) <= E",
+                        "config.pingpong == 'on'",
+                        "given.bias",
+                        "given.cap",
+                        "dtype(T if T == 'f16' or T == 'bf16' else 'f16')",
+                        "min(main_tile(E, 32 // bytes_of(T)), 1) + min(rest_tile(E, 32 // bytes_of(T)), 1)",
+                        "config.weights == 'under'",
+                        "min(main_tile(D, 32 // bytes_of(T)), 1) + min(rest_tile(D, 32 // bytes_of(T)), 1)",
+                        "max(next_power_of_2(E), 16) <= E",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k_aligned",
+                            when="stream.tma_queries and main_tile(D, 32 // bytes_of(T)) > 0",
+                            shape=("1073741825", "2147483647", "64", "1", "D"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "0",
+                                "operands.stride1.k",
+                            ),
+                            block=("1", "1", "64", "1", "main_tile(D, 32 // bytes_of(T))"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "k_aligned",
+                            when="stream.tma_queries and rest_tile(D, 32 // bytes_of(T)) > 0",
+                            shape=("1073741825", "2147483647", "64", "1", "D"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "0",
+                                "operands.stride1.k",
+                            ),
+                            block=("1", "1", "64", "1", "rest_tile(D, 32 // bytes_of(T))"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dv",
+                            when="stream.tma_result",
+                            shape=("1073741825", "2147483647", "64", "1", "E"),
+                            strides=("17179869168 // bytes.dv", "16 // bytes.dv", "stride2.dv", "0", "stride1.dv"),
+                            block=("1", "1", "64", "1", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="staged_operands_stream",
-            digest="ceb0e9985dd5",
+            digest="e4d467f5fe2e",
             applies=(
                 "(B * G * R * J * I if given.bias else 0) <= 16 *"
                 " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I *"
-                " J + B * G * J * E, 262144) and D <= 1024 and E <= 512 and R > 0"
+                " J + B * G * J * E, 262144) and D <= 1024"
+                " and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
             ),
             preferred=(
                 "not ((B * G * R * J * I if given.bias else 0) > 16 *"
@@ -1244,7 +2284,10 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                        " else 512) and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -1253,7 +2296,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -1322,7 +2366,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and tile.j > 16 and tile.i_r * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -1354,29 +2411,89 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.j == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.i_r * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) >"
+                            " stream.key_bytes and tile.j == 64 and config.warps * gpu.warp_size == 128"
+                            " and gpu.capability > 0 and 3 *"
+                            " (tile.j * stream.query_bytes + tile.i_r *"
+                            " (stream.key_bytes + (config.stages - 1) *"
+                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or J > 1)"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "split.i_r",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -1415,21 +2532,22 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part17 * estimate.part35 / rate.clock,"
                 " max((estimate.part37 - 1.0) * estimate.part10 + estimate.part37 * estimate.part16 * estimate.part39,"
                 " float(cdiv(estimate.part15, split.i_r)) * estimate.part39) / rate.clock, estimate.part17 *"
-                " estimate.part38 / rate.clock, float(estimate.part12 *"
-                " (stream.rows * (estimate.part21 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory)) +"
+                " estimate.part38 / rate.clock, estimate.part40 if estimate.part11 or estimate.part37 <= 1.0"
+                " else max(estimate.part40, estimate.part40 *"
+                " ((estimate.part37 - 1.0) * estimate.part36 * float(gpu.sms) / float(estimate.part13)) +"
+                " estimate.part16 * estimate.part39 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part42 * bytes_of(T)))) / rate.memory, estimate.part62, estimate.part69,"
-                " (estimate.part70 * (estimate.part71 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part40, estimate.part56))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part68 *"
-                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part61) +"
-                " max(estimate.part70 * estimate.part71 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part72) + fitted.nest_not_overlapped *"
-                " (estimate.part62 + estimate.part69 + estimate.part72) if split.i_r > 1 else 0.0))"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part44 * bytes_of(T)))) / rate.memory, estimate.part64, estimate.part71,"
+                " (estimate.part72 * (estimate.part73 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part58))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part70 *"
+                " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
+                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part74) + fitted.nest_not_overlapped *"
+                " (estimate.part64 + estimate.part71 + estimate.part74) if split.i_r > 1 else 0.0))"
             ),
             terms=(
                 ("aligned.bias_copy", "True"),
@@ -1833,6 +2951,7 @@ DESCRIPTION = runtime.Description(
                         " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"),
                 (
                     "stream.redo_launch",
@@ -1997,9 +3116,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part33",
                     (
                         "float((tile.j * ((stream.width + tile.i_r) * (estimate.part32 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else stream.query_bytes * estimate.part32 // 4)) + tile.i_r *"
-                        " (2 * estimate.part27 + tile.j * estimate.part29 + stream.key_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 36))"
+                        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part32 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.j))) + tile.i_r *"
+                        " (2 * estimate.part27 + tile.j * estimate.part29 + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
                     ),
                 ),
                 (
@@ -2009,25 +3129,26 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part35",
                     (
-                        "max(estimate.part33 - estimate.part34, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part33 - (estimate.part34 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part36",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) *"
-                        " tile.i_r * (stream.key_bytes + tile.j * estimate.part23) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part33, estimate.part34))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.j * stream.query_bytes + tile.i_r *"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
+                        " max(config.stages - 1, 1) * tile.j * estimate.part23) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part33, estimate.part34)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part37",
                     (
-                        "max(float(estimate.part13) / estimate.part36, 1.0) if estimate.part11"
-                        " else cdiv(float(estimate.part13), estimate.part36)"
+                        "max(float(estimate.part13) / (estimate.part36 * float(gpu.sms)), 1.0) if estimate.part11"
+                        " else cdiv(float(estimate.part13), estimate.part36 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part38", "estimate.part24 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -2041,172 +3162,179 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if estimate.part23 > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part40", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
-                ("estimate.part41", "fit(8, estimate.part40 * fit(E, config.merge) // 1024)"),
-                ("estimate.part42", "B * G * J * E"),
-                ("estimate.part43", "float(min(estimate.part42 * split.i_r, split.i_r * B * G * J * E) * 4)"),
-                ("estimate.part44", "estimate.part12 * tiles(J, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part45", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part46", "float(max(J, 1)) / float(max(J, 1))"),
-                ("estimate.part47", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part48", "1.0 * estimate.part45 * estimate.part46 * estimate.part47"),
-                ("estimate.part49", "estimate.part48 * float(max(split.i_r, 1)) * 4.0"),
                 (
-                    "estimate.part50",
+                    "estimate.part40",
+                    (
+                        "float(estimate.part12 * (stream.rows *"
+                        " (estimate.part21 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part41", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
+                ("estimate.part42", "fit(E, min(config.merge, 16384 // estimate.part41))"),
+                ("estimate.part43", "fit(8, estimate.part41 * estimate.part42 // 1024)"),
+                ("estimate.part44", "B * G * J * E"),
+                ("estimate.part45", "float(min(estimate.part44 * split.i_r, split.i_r * B * G * J * E) * 4)"),
+                ("estimate.part46", "estimate.part12 * tiles(J, 1) * tiles(E, estimate.part42)"),
+                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part42))"),
+                ("estimate.part48", "float(max(J, 1)) / float(max(J, 1))"),
+                ("estimate.part49", "float(max(G, 1)) / float(max(G, 1))"),
+                ("estimate.part50", "1.0 * estimate.part47 * estimate.part48 * estimate.part49"),
+                ("estimate.part51", "estimate.part50 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part52",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.i_r)"
                     ),
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part53",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part54",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)",
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
                 ),
                 (
-                    "estimate.part54",
+                    "estimate.part56",
                     (
-                        "max(min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part40),"
-                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part41),"
                         " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part42))"
                     ),
                 ),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(estimate.part54, estimate.part40 * fit(E, config.merge) //"
-                        " (estimate.part41 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part56", "cdiv(estimate.part41 * gpu.warp_size * estimate.part55, fit(E, config.merge))"),
                 (
                     "estimate.part57",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part41 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part55))) * cdiv(1, min(1, estimate.part56)) *"
-                        " cdiv(1, min(1, estimate.part56))"
+                        "max(min(estimate.part56, estimate.part41 * estimate.part42 //"
+                        " (estimate.part43 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part58", "estimate.part57 * cdiv(estimate.part40, min(estimate.part40, estimate.part56))"),
+                ("estimate.part58", "cdiv(estimate.part43 * gpu.warp_size * estimate.part57, estimate.part42)"),
                 (
                     "estimate.part59",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part58) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part58, estimate.part57))) + 1.0"
+                        "cdiv(estimate.part42, min(estimate.part43 * gpu.warp_size,"
+                        " cdiv(estimate.part42, estimate.part57))) * cdiv(1, min(1, estimate.part58)) *"
+                        " cdiv(1, min(1, estimate.part58))"
                     ),
                 ),
-                (
-                    "estimate.part60",
-                    "min(min(estimate.part59, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
-                ),
+                ("estimate.part60", "estimate.part59 * cdiv(estimate.part41, min(estimate.part41, estimate.part58))"),
                 (
                     "estimate.part61",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part49 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part60) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part60, estimate.part59))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part47 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part46 * (estimate.part47"
-                        " if estimate.part46 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part45 * (estimate.part46"
-                        " if estimate.part45 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part47 if stride3.dv == 1"
-                        " else 1.0), estimate.part46 * (estimate.part47 if estimate.part46 >= float(stride3.dv)"
-                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 if estimate.part45 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part49 if stride3.partial_sum == 1"
+                        " else 1.0), estimate.part48 * (estimate.part49"
+                        " if estimate.part48 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part47 * (estimate.part48"
+                        " if estimate.part47 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part49 if stride3.dv == 1"
+                        " else 1.0), estimate.part48 * (estimate.part49 if estimate.part48 >= float(stride3.dv)"
+                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part48 if estimate.part47 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
                         " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part59 - estimate.part60) * float(estimate.part41 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part61 - estimate.part62) * float(estimate.part43 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part62", "float(cdiv(estimate.part44, gpu.sms)) * estimate.part61 / rate.clock"),
-                ("estimate.part63", "gcd(16, stride4.dv, stride2.dv, stride1.dv, G)"),
-                ("estimate.part64", "gcd(16, stride4.dv, stride3.dv, stride1.dv, J)"),
-                ("estimate.part65", "gcd(16, stride4.dv, stride3.dv, stride2.dv, E)"),
-                (
-                    "estimate.part66",
-                    (
-                        "max(min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 16 // bytes_of(T))"
-                        " if stride3.dv == 1 else 1, 1), min(min(1 if estimate.part64 < 16"
-                        " else estimate.part64, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, 1),"
-                        " min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T))"
-                        " if stride1.dv == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    "min(estimate.part40, cdiv(gpu.warp_size * estimate.part55, fit(E, config.merge)))",
-                ),
+                ("estimate.part64", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part63 / rate.clock"),
+                ("estimate.part65", "gcd(16, stride4.dv, stride2.dv, stride1.dv, G)"),
+                ("estimate.part66", "gcd(16, stride4.dv, stride3.dv, stride1.dv, J)"),
+                ("estimate.part67", "gcd(16, stride4.dv, stride3.dv, stride2.dv, E)"),
                 (
                     "estimate.part68",
                     (
+                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T))"
+                        " if stride3.dv == 1 else 1, 1), min(min(1 if estimate.part66 < 16"
+                        " else estimate.part66, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, 1),"
+                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
+                        " if stride1.dv == 1 else 1, estimate.part42))"
+                    ),
+                ),
+                ("estimate.part69", "min(estimate.part41, cdiv(gpu.warp_size * estimate.part57, estimate.part42))"),
+                (
+                    "estimate.part70",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part58 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part58, estimate.part54)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part57, estimate.part66)) +"
-                        " (0.0 if min(estimate.part66, cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)) =="
-                        " estimate.part55 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part57))) / 1.0) +"
-                        " (0.0 + float(estimate.part57) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part67)) +"
-                        " (fitted.nest_across_warps if min(estimate.part40, estimate.part56) > estimate.part67"
+                        " (fitted.nest_issue * float(estimate.part60 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part60, estimate.part56)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part68)) +"
+                        " (0.0 if min(estimate.part68, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
+                        " estimate.part57 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part59))) / 1.0) +"
+                        " (0.0 + float(estimate.part59) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part69)) +"
+                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part58) > estimate.part69"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part69",
+                    "estimate.part71",
                     (
-                        "float(cdiv(estimate.part44, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part68 /"
+                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part43 * gpu.warp_size) * estimate.part70 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part72",
                     (
-                        "max(float(cdiv(estimate.part44, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part60, rate.threads) /"
-                        " float(estimate.part41 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part49), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part62, rate.threads) /"
+                        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part71", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part72", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part73", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part74", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_density", "0.203"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
@@ -2230,7 +3358,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
                 "max(launch.elements_1, 1) <= 65536",
                 "config.warps_1 * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap_1 == 'none'",
@@ -2544,7 +3672,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -2593,7 +3726,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -2614,32 +3752,1338 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "masked_attention_backward_dv_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(E, fit(E, config.merge))"
-                        " if split.i_r > 1 else 0"
+                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) * fit(E, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dv", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(J, 1)", "tiles(G, 1)", "J", "E", "G", "split.i_r",
-                        "dtype(call.int)", "1", "1", "fit(E, config.merge)", "divides(fit(E, config.merge), E)",
-                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128", "config.overlap", "dtype(T)",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
+                        ),
+                        "tiles(J, 1)",
+                        "tiles(G, 1)",
+                        "J",
+                        "E",
+                        "G",
+                        "split.i_r",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), E)"
+                        ),
+                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
+            name="staged_operands_hopper",
+            digest="80ad8c358fcc",
+            applies=(
+                "(B * G * R * J * I if given.bias else 0) <= 16 *"
+                " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I *"
+                " J + B * G * J * E, 262144) and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16"
+                " and D <= 256 and E >= 16 and E <= 256"
+                " and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
+                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k) == 1"
+                " and (((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 16 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 16 == 0"
+                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 8 == 0"
+                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 8 == 0"
+                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 8 == 0"
+                " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
+                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
+                " and (((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 16 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 16 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 16 == 0"
+                " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 8 == 0"
+                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 8 == 0"
+                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 8 == 0"
+                " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                " and (1 if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do)"
+                " and ((1 if cdiv(E, 16) * 16 > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do) == 1"
+                " and (((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 16 == 0"
+                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 16 == 0"
+                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 16 == 0"
+                " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                " and ((G * J * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k) % 8 == 0"
+                " and ((J * cdiv(D, 16) * 16 if G > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if J > 1 else 0)"
+                " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k) % 8 == 0"
+                " and ((G * R * I * cdiv(D, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q) % 8 == 0"
+                " and ((I * cdiv(D, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q) % 8 == 0"
+                " and ((cdiv(D, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q) % 8 == 0"
+                " and ((G * R * I * cdiv(E, 16) * 16 if B > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do) % 8 == 0"
+                " and ((I * cdiv(E, 16) * 16 if G * R > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do) % 8 == 0"
+                " and ((cdiv(E, 16) * 16 if I > 1 else 0)"
+                " if not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do) % 8 == 0"
+                " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+            ),
+            preferred=(
+                "max(J, 1) > 64 and max(I * R, 1) > 32"
+                " and not ((B * G * R * J * I if given.bias else 0) > 16 *"
+                " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I *"
+                " J + B * G * J * E, 262144) or (B * G * R * J * I if given.bias else 0) > 134217728 and J >= 512)"
+            ),
+            knobs=(
+                runtime.Knob(
+                    "tile.i_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64))",
+                    alternatives=(
+                        (
+                            "fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64"
+                            " if 8 * I >= 448 * cdiv(I, 64) else 32 if 8 * I >= 224 * cdiv(I, 32) else 16)"
+                            " if 5 * I < 4 * fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64)) *"
+                            " cdiv(I, fit(I, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64)))"
+                            " else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)), 64))"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "cache_1",
+                    ("default", "stream", "bypass"),
+                    "'stream' if 0.0 + float(B * G * R * J * I * bytes_of(T)) <= rate.l2_bytes else 'default'",
+                    group="_1",
+                ),
+                runtime.Knob("order_1", ("inner", "outer"), "'inner'", group="_1"),
+                runtime.Knob(
+                    "tile.j_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1)",
+                    alternatives=(
+                        (
+                            "fit(J, min(min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1, 64)"
+                            " if 5 * J < 4 * fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
+                            " tile.i_1) * cdiv(J, fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)))"
+                            " // tile.i_1)) else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
+                            " tile.i_1)"
+                        ),
+                        (
+                            "fit(J, min(min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // tile.i_1, 64"
+                            " if 8 * J >= 448 * cdiv(J, 64) else 32 if 8 * J >= 224 * cdiv(J, 32) else 16)"
+                            " if 5 * J < 4 * fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
+                            " tile.i_1) * cdiv(J, fit(J, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms)))"
+                            " // tile.i_1)) else min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) //"
+                            " tile.i_1)"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.r_1",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "fit(R, min(gpu.tile, max(512, B * G * R * J * I // (2 * gpu.sms))) // (tile.j_1 * tile.i_1))",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "warps_1",
+                    (1, 2, 4, 8, 16, 32),
+                    "fit(16, max(launch.elements_1 // 512, min(launch.elements_1 // 128, 4)))",
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "overlap_1",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "('late' if B * G * cdiv(R, tile.r_1) * cdiv(J, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 *"
+                        " tile.j_1 * tile.i_1 > 16384 * gpu.sms"
+                        " and B * G * cdiv(R, tile.r_1) * cdiv(J, tile.j_1) * cdiv(I, tile.i_1) * tile.r_1 * tile.j_1"
+                        " * tile.i_1 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "operands",
+                    ("given", "aligned"),
+                    (
+                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
+                        " and E >= 16 and E <= 256 and aligned.k and stride1.k == 1"
+                        " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
+                        " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                        " and aligned.q and stride1.q == 1"
+                        " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
+                        " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
+                        " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                        " and aligned.do and stride1.do == 1"
+                        " and (stride4.do % 16 == 0 and stride3.do % 16 == 0 and stride2.do % 16 == 0"
+                        " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                        " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                        " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
+                        " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                        " and R > 0 else 'aligned'"
+                    ),
+                    alternatives=(
+                        (
+                            "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                            " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                            " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                            " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                            " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                            " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
+                            " if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
+                            " and E >= 16 and E <= 256 and aligned.k and stride1.k == 1"
+                            " and (stride4.k % 16 == 0 and stride3.k % 16 == 0 and stride2.k % 16 == 0"
+                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
+                            " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                            " and aligned.q and stride1.q == 1"
+                            " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
+                            " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
+                            " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                            " and aligned.do and stride1.do == 1"
+                            " and (stride4.do % 16 == 0 and stride3.do % 16 == 0 and stride2.do % 16 == 0"
+                            " and E % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
+                            " and E % 8 == 0 and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
+                            " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
+                            " and stride4.do % 8 == 0 and stride3.do % 8 == 0 and stride2.do % 8 == 0"
+                            " and stride4.dv % 8 == 0 and stride3.dv % 8 == 0 and stride2.dv % 8 == 0 else 1) > 1)"
+                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                            " and R > 0 else 'aligned'"
+                        ),
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.j",
+                    (128,),
+                    "128",
+                    alternatives=(
+                        "192 if stream.width <= 64 else 128",
+                    ),
+                ),
+                runtime.Knob(
+                    "tile.i_r",
+                    (32, 64, 128, 256),
+                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 and R > 64 else 64",
+                ),
+                runtime.Knob(
+                    "stages",
+                    (2, 3, 4),
+                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.i_r <= 64 else 2",
+                ),
+                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob("pingpong", ("on", "off"), "'off'"),
+                runtime.Knob(
+                    "grid",
+                    ("static", "dynamic"),
+                    (
+                        "'dynamic' if tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) > 2 * gpu.sms"
+                        " and (stream.mean_seen + 64 < stream.most_seen or J > 1) else 'static'"
+                    ),
+                    is_fragile=True,
+                ),
+                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+            ),
+            estimate=(
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 +"
+                " (float(min(estimate.part0_1, B * G * R * I * J) * bytes_of(T)) if given.bias else 0.0) +"
+                " (0.0 + (float(estimate.part0_1 * bytes_of(T)) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes *"
+                " (fitted.nest_l2_bypassed if config.cache_1 == 'bypass' else 1.0) /"
+                " max(float(estimate.part0_1 * bytes_of(T)), 1.0), 0.0) if given.bias else 0.0))) / rate.memory,"
+                " estimate.part18_1, estimate.part24_1,"
+                " (estimate.part25_1 * (estimate.part26_1 * fitted.nest_memory_latency + 0.0 *"
+                " fitted.nest_shuffle_latency + estimate.part23_1 *"
+                " max(float(config.warps_1) / 4.0, fitted.nest_instruction_latency) + estimate.part17_1) +"
+                " max(estimate.part25_1 * estimate.part26_1 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part27_1) + fitted.nest_not_overlapped *"
+                " (estimate.part18_1 + estimate.part24_1 + estimate.part27_1) if given.bias else 0.0) +"
+                " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part0 if abs(estimate.part0) >= 4.611686018427388e+18 else float(B * G * J * D)) *"
+                " float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * D)) * float(bytes_of(T)) / rate.memory"
+                " if config.operands == 'aligned' and not"
+                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0.0) +"
+                " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
+                " (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
+                " else float(estimate.part2 * E)) * float(bytes_of(T)) / rate.memory"
+                " if config.operands == 'aligned' and not"
+                " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0.0) +"
+                " ((fitted.stream_hopper_launch + estimate.part6 *"
+                " (fitted.stream_hopper_tile + float(tile.j) *"
+                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+                " else fitted.stream_hopper_store) + float(tile.i_r) * fitted.stream_hopper_first_step) / rate.lanes +"
+                " estimate.part7) + estimate.part7 +"
+                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
+                " overlapped(0.0 + estimate.part11 * (estimate.part16 * fitted.stream_hopper_wgmma) / rate.clock,"
+                " estimate.part11 * (estimate.part17 * fitted.stream_hopper_lanes) / rate.clock, estimate.part11 *"
+                " ((estimate.part16 * fitted.stream_consumer_mma + estimate.part17 * fitted.stream_consumer_lanes) *"
+                " 64.0 / float(tile.j) + fitted.stream_consumer_step +"
+                " (fitted.stream_bias_latency if estimate.part18 > 0 else 0.0)) / rate.clock, estimate.part11 *"
+                " (float(tile.i_r * (estimate.part20 + min(tile.j, stream.rows) * estimate.part18)) * fitted.stream_l2"
+                " * float(gpu.sms) * rate.clock / rate.l2 * fitted.stream_hopper_pointers +"
+                " float(tile.i_r * stream.widened) * fitted.stream_hopper_widening / rate.lanes) / rate.clock,"
+                " estimate.part11 * (float(tile.j * tile.i_r) *"
+                " ((float(estimate.part21) * fitted.stream_narrow if estimate.part21 > 0"
+                " else float((1 if given.bias else 0) + 1) * fitted.stream_unaligned_bias) +"
+                " fitted.stream_hopper_blocks) / rate.lanes) / rate.clock,"
+                " float(estimate.part4 * (stream.rows * (estimate.part19 + stream.width * 2) +"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part20)) / rate.memory)))"
+            ),
+            terms=(
+                ("aligned.bias_copy", "True"),
+                ("bytes.bias_copy", "bytes_of(T)"),
+                ("stride5.bias_copy", "G * R * J * cdiv(I, 16) * 16 if B > 1 else 0"),
+                ("stride4.bias_copy", "R * J * cdiv(I, 16) * 16 if G > 1 else 0"),
+                ("stride3.bias_copy", "J * cdiv(I, 16) * 16 if R > 1 else 0"),
+                ("stride2.bias_copy", "cdiv(I, 16) * 16 if J > 1 else 0"),
+                ("stride1.bias_copy", "1 if I > 1 else 0"),
+                ("span.bias_copy", "B * G * R * J * cdiv(I, 16) * 16"),
+                ("launch.elements_1", "tile.r_1 * tile.j_1 * tile.i_1"),
+                ("estimate.part0_1", "B * G * R * J * I"),
+                (
+                    "estimate.part1_1",
+                    "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(J, tile.j_1) * tiles(I, tile.i_1)",
+                ),
+                ("estimate.part2_1", "float(max(I, 1)) / float(cdiv(max(I, 1), tile.i_1))"),
+                ("estimate.part3_1", "float(max(J, 1)) / float(cdiv(max(J, 1), tile.j_1))"),
+                ("estimate.part4_1", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_1))"),
+                (
+                    "estimate.part5_1",
+                    "1.0 * estimate.part2_1 * estimate.part3_1 * estimate.part4_1 * float(bytes_of(T))",
+                ),
+                (
+                    "estimate.part6_1",
+                    (
+                        "gcd(16, stride4.bias if given.bias else 0, stride2.bias if given.bias else 0, stride1.bias"
+                        " if given.bias else 0, R)"
+                    ),
+                ),
+                (
+                    "estimate.part7_1",
+                    (
+                        "gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
+                        " else 0, stride2.bias if given.bias else 0, stride5.bias_copy if given.bias"
+                        " else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy if given.bias"
+                        " else 0, stride2.bias_copy if given.bias else 0)"
+                    ),
+                ),
+                ("estimate.part8_1", "max(estimate.part7_1 if estimate.part7_1 < 16 else 1, 1)"),
+                (
+                    "estimate.part9_1",
+                    (
+                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride1.bias"
+                        " if given.bias else 0, I)"
+                    ),
+                ),
+                (
+                    "estimate.part10_1",
+                    (
+                        "gcd(16, stride4.bias if given.bias else 0, stride3.bias if given.bias else 0, stride2.bias"
+                        " if given.bias else 0, J)"
+                    ),
+                ),
+                (
+                    "estimate.part11_1",
+                    (
+                        "max(min(min(estimate.part8_1 if estimate.part6_1 < 16"
+                        " else estimate.part6_1, gcd(16, R), 16 // bytes_of(T)) if stride3.bias == 1"
+                        " else 1, tile.r_1), min(min(estimate.part8_1 if estimate.part9_1 < 16"
+                        " else estimate.part9_1, 16, 16 // bytes_of(T)) if stride2.bias == 1 else 1, tile.i_1),"
+                        " min(min(estimate.part8_1 if estimate.part10_1 < 16"
+                        " else estimate.part10_1, 16, 16 // bytes_of(T)) if stride1.bias == 1 else 1, tile.j_1))"
+                    ),
+                ),
+                (
+                    "estimate.part12_1",
+                    (
+                        "max(min(estimate.part11_1 if given.bias"
+                        " else 0, tile.r_1 * tile.j_1 * tile.i_1 // (config.warps_1 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part13_1",
+                    (
+                        "cdiv(tile.r_1, min(tile.r_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1,"
+                        " tile.j_1 * tile.i_1)))"
+                    ),
+                ),
+                (
+                    "estimate.part14_1",
+                    (
+                        "cdiv(tile.i_1, min(config.warps_1 * gpu.warp_size, cdiv(tile.i_1, estimate.part12_1))) *"
+                        " cdiv(tile.j_1, min(tile.j_1, cdiv(config.warps_1 * gpu.warp_size * estimate.part12_1,"
+                        " tile.i_1))) * estimate.part13_1"
+                    ),
+                ),
+                (
+                    "estimate.part15_1",
+                    (
+                        "16.0 + (0.0 + ((float(bytes_of(T)) / 4.0 if estimate.part11_1 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part14_1) if given.bias else 0.0) + 0.0"
+                        " + fitted.nest_registers * float(estimate.part14_1)) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part16_1",
+                    "min(min(estimate.part15_1, 255.0), rate.registers / float(config.warps_1 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part17_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (estimate.part5_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part4_1 if stride3.bias == 1"
+                        " else 1.0), estimate.part2_1 * (estimate.part4_1"
+                        " if estimate.part2_1 >= float(stride3.bias) else 1.0) if stride2.bias == 1 else 1.0),"
+                        " estimate.part3_1 * (estimate.part2_1 if estimate.part3_1 >= float(stride2.bias) else 1.0)"
+                        " if stride1.bias == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0) * 1.0 / 1.0 +"
+                        " (estimate.part5_1 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part4_1 if stride3.bias_copy == 1 else 1.0), estimate.part3_1 *"
+                        " (estimate.part4_1 if estimate.part3_1 >= float(stride3.bias_copy) else 1.0)"
+                        " if stride2.bias_copy == 1 else 1.0), estimate.part2_1 *"
+                        " (estimate.part3_1 if estimate.part2_1 >= float(stride2.bias_copy) else 1.0)"
+                        " if stride1.bias_copy == 1 else 1.0) * float(bytes_of(T)))) if given.bias else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part15_1 - estimate.part16_1) *"
+                        " float(config.warps_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part18_1", "float(cdiv(estimate.part1_1, gpu.sms)) * estimate.part17_1 / rate.clock"),
+                (
+                    "estimate.part19_1",
+                    (
+                        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
+                        " else 0, stride2.bias_copy if given.bias else 0, stride1.bias_copy if given.bias else 0, R)"
+                    ),
+                ),
+                (
+                    "estimate.part20_1",
+                    (
+                        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
+                        " else 0, stride3.bias_copy if given.bias else 0, stride1.bias_copy if given.bias else 0, J)"
+                    ),
+                ),
+                (
+                    "estimate.part21_1",
+                    (
+                        "gcd(16, stride5.bias_copy if given.bias else 0, stride4.bias_copy if given.bias"
+                        " else 0, stride3.bias_copy if given.bias else 0, stride2.bias_copy if given.bias else 0, I)"
+                    ),
+                ),
+                (
+                    "estimate.part22_1",
+                    (
+                        "max(min(min(estimate.part8_1 if estimate.part19_1 < 16"
+                        " else estimate.part19_1, 16, 16 // bytes_of(T)) if stride3.bias_copy == 1 else 1, tile.r_1),"
+                        " min(min(estimate.part8_1 if estimate.part20_1 < 16"
+                        " else estimate.part20_1, 16, 16 // bytes_of(T)) if stride2.bias_copy == 1 else 1, tile.j_1),"
+                        " min(min(estimate.part8_1 if estimate.part21_1 < 16"
+                        " else estimate.part21_1, 16, 16 // bytes_of(T)) if stride1.bias_copy == 1 else 1, tile.i_1))"
+                    ),
+                ),
+                (
+                    "estimate.part23_1",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(1 + estimate.part13_1 + estimate.part14_1) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part14_1, estimate.part11_1)) / 1.0"
+                        " if given.bias else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part14_1, estimate.part22_1)) +"
+                        " (0.0 if min(estimate.part22_1, cdiv(tile.i_1 * tile.j_1 * tile.r_1, config.warps_1 *"
+                        " gpu.warp_size)) == estimate.part12_1"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part14_1))) / 1.0"
+                        " if given.bias else 0.0)) + 0.0 + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part24_1",
+                    (
+                        "float(cdiv(estimate.part1_1, gpu.sms) * config.warps_1 * gpu.warp_size) * estimate.part23_1 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part25_1",
+                    (
+                        "max(float(cdiv(estimate.part1_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part16_1, rate.threads) /"
+                        " float(config.warps_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (estimate.part5_1 if given.bias else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part26_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part27_1", "float(estimate.part1_1) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("aligned.k_aligned", "True"),
+                ("bytes.k_aligned", "bytes_of(T)"),
+                ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.k_aligned", "J * cdiv(D, 16) * 16 if G > 1 else 0"),
+                ("stride2.k_aligned", "cdiv(D, 16) * 16 if J > 1 else 0"),
+                ("stride1.k_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
+                ("aligned.q_aligned", "True"),
+                ("bytes.q_aligned", "bytes_of(T)"),
+                ("stride4.q_aligned", "G * R * I * cdiv(D, 16) * 16 if B > 1 else 0"),
+                ("stride3.q_aligned", "I * cdiv(D, 16) * 16 if G * R > 1 else 0"),
+                ("stride2.q_aligned", "cdiv(D, 16) * 16 if I > 1 else 0"),
+                ("stride1.q_aligned", "1 if cdiv(D, 16) * 16 > 1 else 0"),
+                ("aligned.do_aligned", "True"),
+                ("bytes.do_aligned", "bytes_of(T)"),
+                ("stride4.do_aligned", "G * R * I * cdiv(E, 16) * 16 if B > 1 else 0"),
+                ("stride3.do_aligned", "I * cdiv(E, 16) * 16 if G * R > 1 else 0"),
+                ("stride2.do_aligned", "cdiv(E, 16) * 16 if I > 1 else 0"),
+                ("stride1.do_aligned", "1 if cdiv(E, 16) * 16 > 1 else 0"),
+                (
+                    "operands.aligned.k",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k"
+                    ),
+                ),
+                (
+                    "operands.span.k",
+                    (
+                        "B * G * J * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else span.k"
+                    ),
+                ),
+                (
+                    "operands.stride4.k",
+                    (
+                        "(G * J * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride4.k"
+                    ),
+                ),
+                (
+                    "operands.stride3.k",
+                    (
+                        "(J * cdiv(D, 16) * 16 if G > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride3.k"
+                    ),
+                ),
+                (
+                    "operands.stride2.k",
+                    (
+                        "(cdiv(D, 16) * 16 if J > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride2.k"
+                    ),
+                ),
+                (
+                    "operands.stride1.k",
+                    (
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else stride1.k"
+                    ),
+                ),
+                (
+                    "operands.aligned.q",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q"
+                    ),
+                ),
+                (
+                    "operands.span.q",
+                    (
+                        "B * G * R * I * cdiv(D, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else span.q"
+                    ),
+                ),
+                (
+                    "operands.stride4.q",
+                    (
+                        "(G * R * I * cdiv(D, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride4.q"
+                    ),
+                ),
+                (
+                    "operands.stride3.q",
+                    (
+                        "(I * cdiv(D, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride3.q"
+                    ),
+                ),
+                (
+                    "operands.stride2.q",
+                    (
+                        "(cdiv(D, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride2.q"
+                    ),
+                ),
+                (
+                    "operands.stride1.q",
+                    (
+                        "(1 if cdiv(D, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else stride1.q"
+                    ),
+                ),
+                (
+                    "operands.aligned.do",
+                    (
+                        "1 if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else aligned.do"
+                    ),
+                ),
+                (
+                    "operands.span.do",
+                    (
+                        "B * G * R * I * cdiv(E, 16) * 16 if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else span.do"
+                    ),
+                ),
+                (
+                    "operands.stride4.do",
+                    (
+                        "(G * R * I * cdiv(E, 16) * 16 if B > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride4.do"
+                    ),
+                ),
+                (
+                    "operands.stride3.do",
+                    (
+                        "(I * cdiv(E, 16) * 16 if G * R > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride3.do"
+                    ),
+                ),
+                (
+                    "operands.stride2.do",
+                    (
+                        "(cdiv(E, 16) * 16 if I > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride2.do"
+                    ),
+                ),
+                (
+                    "operands.stride1.do",
+                    (
+                        "(1 if cdiv(E, 16) * 16 > 1 else 0) if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else stride1.do"
+                    ),
+                ),
+                ("stream.rows", "max(J, 1)"),
+                ("stream.columns", "max(I * R, 1)"),
+                (
+                    "stream.head_multiple",
+                    (
+                        "8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
+                        " and operands.stride4.k % 8 == 0 and operands.stride3.k % 8 == 0"
+                        " and operands.stride2.k % 8 == 0 and operands.stride4.q % 8 == 0"
+                        " and operands.stride3.q % 8 == 0 and operands.stride2.q % 8 == 0"
+                        " and operands.stride4.do % 8 == 0 and operands.stride3.do % 8 == 0"
+                        " and operands.stride2.do % 8 == 0 and stride4.dv % 8 == 0 and stride3.dv % 8 == 0"
+                        " and stride2.dv % 8 == 0 else 1"
+                    ),
+                ),
+                ("stream.width", "main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T))"),
+                ("stream.query_bytes", "2 * (main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)))"),
+                (
+                    "stream.key_bytes",
+                    (
+                        "2 * (main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T))) + 2 *"
+                        " (main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)))"
+                    ),
+                ),
+                ("stream.widened", "0"),
+                (
+                    "stream.query_slots",
+                    (
+                        "min(2, (gpu.shared_bytes - 2048 - tile.i_r *"
+                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.j *"
+                        " min(max(next_power_of_2(E), 16), 128)) // (tile.j * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.tma_queries",
+                    (
+                        "operands.aligned.k and operands.stride1.k == 1 and D > 0"
+                        " and describable(256, operands.stride2.k, bytes.k) and describable(1, 0, bytes.k)"
+                        " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
+                        " and operands.stride2.k * bytes.k % 16 == 0"
+                        " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
+                        " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and D * bytes.k % 16 == 0"
+                    ),
+                ),
+                (
+                    "stream.tma_result",
+                    (
+                        "aligned.dv and stride1.dv == 1 and E > 0 and describable(256, stride2.dv, bytes.dv)"
+                        " and describable(1, 0, bytes.dv) and stride4.dv * bytes.dv % 16 == 0"
+                        " and stride3.dv * bytes.dv % 16 == 0 and stride2.dv * bytes.dv % 16 == 0"
+                        " and (span.dv + 256 * stride2.dv) * bytes.dv < 17179869184"
+                        " and (span.dv * bytes.dv >= 262144 or gpu.capability <= 90) and E * bytes.dv % 16 == 0"
+                        " and tile.j * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) *"
+                        " bytes_of(T)) <= gpu.shared_bytes - 2048 - tile.i_r *"
+                        " (config.stages * stream.key_bytes + 2 * stream.widened)"
+                    ),
+                ),
+                ("stream.consumers", "tile.j // 64"),
+                ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1)"),
+                ("stream.first_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
+                ("stream.middle_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
+                ("stream.last_row_sees", "max(min(max(I * R, 0), stream.columns), 1)"),
+                (
+                    "stream.mean_seen",
+                    (
+                        "(stream.first_row_sees + stream.middle_row_sees + stream.last_row_sees +"
+                        " stream.middle_row_sees) // 4"
+                    ),
+                ),
+                ("stream.most_seen", "max(stream.first_row_sees, stream.middle_row_sees, stream.last_row_sees)"),
+                ("estimate.part0", "float(B * G) * float(J) * float(D)"),
+                ("estimate.part1", "float(B) * float(G * R) * float(I)"),
+                ("estimate.part2", "B * G * R * I"),
+                ("estimate.part3", "stream.mean_seen + 64 < stream.most_seen or J > 1"),
+                ("estimate.part4", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part5", "max(estimate.part4 * tiles(stream.rows, tile.j), 1)"),
+                (
+                    "estimate.part6",
+                    (
+                        "max(float(estimate.part5) / float(gpu.sms), 1.0) if estimate.part3"
+                        " else float(cdiv(estimate.part5, gpu.sms))"
+                    ),
+                ),
+                ("estimate.part7", "float(cdiv(stream.columns, 2048)) * fitted.stream_search"),
+                ("estimate.part8", "min(tile.j, stream.rows) if stream.most_seen < stream.columns else 0"),
+                ("estimate.part9", "float(cdiv(min(stream.most_seen + estimate.part8, stream.columns), tile.i_r))"),
+                (
+                    "estimate.part10",
+                    (
+                        "max(min(((max(float(stream.mean_seen) * fitted.stream_density,"
+                        " float(min(stream.mean_seen, 128))) if J > 1 else float(stream.mean_seen)) +"
+                        " float(max(min(tile.j, stream.rows), tile.i_r) + estimate.part8) / 2.0) / float(tile.i_r),"
+                        " estimate.part9) / 1.0, 1.0) if estimate.part3 else estimate.part9"
+                    ),
+                ),
+                (
+                    "estimate.part11",
+                    (
+                        "max((estimate.part6 + (fitted.stream_imbalance if estimate.part3 else 0.0)) *"
+                        " estimate.part10, estimate.part9)"
+                    ),
+                ),
+                ("estimate.part12", "main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T))"),
+                ("estimate.part13", "6 if bytes_of(T) == 4 else 1"),
+                ("estimate.part14", "main_tile(E, 32 // bytes_of(T))"),
+                ("estimate.part15", "rest_tile(E, 32 // bytes_of(T))"),
+                (
+                    "estimate.part16",
+                    (
+                        "float(2 * tile.j * (max(tile.i_r, 32 + tile.i_r // 2) * estimate.part12 * estimate.part13 +"
+                        " tile.i_r * (estimate.part14 + estimate.part15) * estimate.part13)) / rate.mma *"
+                        " float(stream.key_bytes) / float(2 * (estimate.part12 + estimate.part14 + estimate.part15))"
+                    ),
+                ),
+                (
+                    "estimate.part17",
+                    (
+                        "(float(tile.j * tile.i_r) * (float(11 +"
+                        " (4 + (20 if given.cap else 1) if given.bias else 20 if given.cap else 1)) *"
+                        " fitted.stream_score + 3.0 * fitted.stream_mask *"
+                        " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part10, 1.0) + 1.0 + 0.0"
+                        " * fitted.stream_softmax) + float(tile.j * tile.i_r) * fitted.stream_hopper_maximum) /"
+                        " rate.lanes"
+                    ),
+                ),
+                ("estimate.part18", "(bytes_of(T) if given.bias else 0) + 1"),
+                ("estimate.part19", "bytes_of(T) * min(D, estimate.part12)"),
+                ("estimate.part20", "estimate.part19 + bytes_of(T) * min(E, estimate.part14 + estimate.part15)"),
+                ("estimate.part21", "(1 if given.bias else 0) + (0 if stride1.mask == 1 else 1)"),
+                ("fitted.planner_copy_launch", "2500.0"),
+                ("fitted.planner_copy", "1.25"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_hopper_tile", "31.5"),
+                ("fitted.stream_hopper_tma_store", "13.4"),
+                ("fitted.stream_hopper_store", "17.5"),
+                ("fitted.stream_hopper_first_step", "0.336"),
+                ("fitted.stream_clear_counter", "6300.0"),
+                ("fitted.stream_hopper_wgmma", "0.888"),
+                ("fitted.stream_hopper_lanes", "2.44"),
+                ("fitted.stream_consumer_mma", "1.04"),
+                ("fitted.stream_consumer_lanes", "0.93"),
+                ("fitted.stream_consumer_step", "767.0"),
+                ("fitted.stream_bias_latency", "505.0"),
+                ("fitted.stream_l2", "0.514"),
+                ("fitted.stream_hopper_pointers", "2.09"),
+                ("fitted.stream_hopper_widening", "15.4"),
+                ("fitted.stream_narrow", "123.0"),
+                ("fitted.stream_unaligned_bias", "62.0"),
+                ("fitted.stream_hopper_blocks", "65.0"),
+                ("fitted.stream_search", "1030.0"),
+                ("fitted.stream_density", "0.203"),
+                ("fitted.stream_imbalance", "0.13"),
+                ("fitted.stream_score", "0.421"),
+                ("fitted.stream_mask", "1.31"),
+                ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_hopper_maximum", "1.05"),
+                (
+                    "invariance.outgrows_plan",
+                    (
+                        "(B * G * R * J * I if given.bias else 0) > 16 *"
+                        " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E +"
+                        " B * I * J + B * G * J * E, 262144)"
+                    ),
+                ),
+                ("invariance.batch", "B + G + R + J"),
+                ("invariance.is_requested", "False"),
+            ),
+            legal=(
+                "1 <= stream.query_slots",
+                "2 * stream.width + 3 * tile.i_r <= (896 if stream.consumers == 2 else 544)",
+                (
+                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
+                    " and E <= 256 and operands.aligned.k and operands.stride1.k == 1"
+                    " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
+                    " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                    " and operands.aligned.q and operands.stride1.q == 1"
+                    " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
+                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                    " and operands.aligned.do and operands.stride1.do == 1"
+                    " and (operands.stride4.do % 16 == 0 and operands.stride3.do % 16 == 0"
+                    " and operands.stride2.do % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                ),
+                "max(launch.elements_1, 1) <= 65536",
+                "config.warps_1 * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap_1 == 'none'",
+            ),
+            sensible=(
+                "stream.rows >= 32",
+                "tile.i_r >= 64 or stream.width > 128",
+                "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+                (
+                    "config.operands == 'given' or not"
+                    " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                    " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    " or not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                    " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                    " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
+                ),
+                "tile.i_1 <= next_power_of_2(I)",
+                "tile.j_1 <= next_power_of_2(J)",
+                "tile.r_1 <= next_power_of_2(R)",
+                "min(64, next_power_of_2(I) * next_power_of_2(J) * next_power_of_2(R)) <= launch.elements_1",
+                "config.warps_1 == 1 or 2 * config.warps_1 * gpu.warp_size <= launch.elements_1",
+                "launch.elements_1 <= 128 * config.warps_1 * gpu.warp_size",
+            ),
+            scratch=(
+                runtime.Tensor(
+                    "bias_copy",
+                    "T",
+                    ("B", "G", "R", "J", "I"),
+                    role="scratch",
+                    exists="given.bias",
+                    strides=(
+                        "G * R * J * cdiv(I, 16) * 16", "R * J * cdiv(I, 16) * 16", "J * cdiv(I, 16) * 16",
+                        "cdiv(I, 16) * 16", "1",
+                    ),
+                ),
+                runtime.Tensor(
+                    "k_aligned",
+                    "T",
+                    ("B", "G", "J", "cdiv(D, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
+                    ),
+                    strides=("G * J * cdiv(D, 16) * 16", "J * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="k",
+                ),
+                runtime.Tensor(
+                    "q_aligned",
+                    "T",
+                    ("B", "G * R", "I", "cdiv(D, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
+                    ),
+                    strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
+                    otherwise="q",
+                ),
+                runtime.Tensor(
+                    "do_aligned",
+                    "T",
+                    ("B", "G * R", "I", "cdiv(E, 16) * 16"),
+                    role="scratch",
+                    exists=(
+                        "config.operands == 'aligned' and not"
+                        " (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
+                    ),
+                    strides=("G * R * I * cdiv(E, 16) * 16", "I * cdiv(E, 16) * 16", "cdiv(E, 16) * 16", "1"),
+                    otherwise="do",
+                ),
+                runtime.Tensor(
+                    "tile_counter",
+                    "i32",
+                    ("1",),
+                    role="scratch",
+                    exists="config.grid == 'dynamic'",
+                    cleared="True",
+                    otherwise="redo_flags",
+                ),
+                runtime.Tensor("redo_flags", "i32", ("stream.works",), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "masked_attention_backward_dv_bias_copy_tiled",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, 1) * tiles(R, tile.r_1) * tiles(J, tile.j_1) * tiles(I, tile.i_1)"
+                        " if given.bias else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("bias", "bias_copy"),
+                    scalars=(),
+                    values=(
+                        "tiles(B, 1)",
+                        "tiles(I, tile.i_1)",
+                        "tiles(J, tile.j_1)",
+                        "tiles(R, tile.r_1)",
+                        "tiles(G, 1)",
+                        "J",
+                        "I",
+                        "R",
+                        "config.order_1 == 'outer'",
+                        "dtype(call.int)",
+                        "tile.r_1",
+                        "tile.j_1",
+                        (
+                            "gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
+                            " else 0, stride2.bias if given.bias else 0, stride5.bias_copy if given.bias"
+                            " else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy if given.bias"
+                            " else 0, stride2.bias_copy if given.bias else 0)"
+                            " if gcd(16, J, I, stride4.bias if given.bias else 0, stride3.bias if given.bias"
+                            " else 0, stride2.bias if given.bias else 0, stride5.bias_copy if given.bias"
+                            " else 0, stride4.bias_copy if given.bias else 0, stride3.bias_copy if given.bias"
+                            " else 0, stride2.bias_copy if given.bias else 0) < 16 else 1"
+                        ),
+                        "divides(tile.j_1, J)",
+                        "tile.i_1",
+                        "divides(tile.i_1, I)",
+                        "config.overlap_1",
+                        "gpu.sms * (64 // config.warps_1)",
+                        "given.bias",
+                        "cdiv(tile.j_1, 16)",
+                        "given.bias",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "masked_attention_backward_dv_stream_align",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 2048 //"
+                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                        " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))) *"
+                        " tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                        " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("k", "k_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "tiles(J, fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))",
+                        (
+                            "tiles(G, fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)))))"
+                        ),
+                        "J",
+                        "D",
+                        "G",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64) *"
+                            " fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))))"
+                        ),
+                        "fit(J, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64)",
+                        (
+                            "0 if stride1.k == 1 and stride1.k_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride4.k, stride3.k, stride2.k, stride4.k_aligned,"
+                            " stride3.k_aligned, stride2.k_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), cdiv(D, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.k == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "masked_attention_backward_dv_stream_align_2",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
+                        " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                        " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))) *"
+                        " tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))) *"
+                        " tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                        " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("q", "q_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(D, 16) * 16, fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "tiles(I, fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))",
+                        (
+                            "tiles(G * R, fit(G * R, 2048 //"
+                            " (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)))))"
+                        ),
+                        "I",
+                        "D",
+                        "G",
+                        "R",
+                        "dtype(call.int)",
+                        (
+                            "fit(G * R, 2048 // (fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64) *"
+                            " fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))))"
+                        ),
+                        "fit(I, 2048 // fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64))",
+                        "fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64)",
+                        (
+                            "0 if stride1.q == 1 and stride1.q_aligned == 1 and cdiv(D, 16) * 16 > 0"
+                            " and cdiv(D, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned)"
+                            " if gcd(16, cdiv(D, 16) * 16, stride4.q, stride3.q, stride2.q, stride4.q_aligned,"
+                            " stride3.q_aligned, stride2.q_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), cdiv(D, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(D, 16) * 16, 2048 if stride1.q == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "masked_attention_backward_dv_stream_align_3",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, fit(G * R, 2048 //"
+                        " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
+                        " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))) *"
+                        " tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))) *"
+                        " tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))"
+                        " if config.operands == 'aligned'"
+                        " and not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
+                        " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("do", "do_aligned"),
+                    scalars=(),
+                    values=(
+                        "tiles(cdiv(E, 16) * 16, fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
+                        "tiles(I, fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))",
+                        (
+                            "tiles(G * R, fit(G * R, 2048 //"
+                            " (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
+                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)))))"
+                        ),
+                        "I",
+                        "E",
+                        "G",
+                        "R",
+                        "dtype(call.int)",
+                        (
+                            "fit(G * R, 2048 // (fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64) *"
+                            " fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))))"
+                        ),
+                        "fit(I, 2048 // fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64))",
+                        "fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64)",
+                        (
+                            "0 if stride1.do == 1 and stride1.do_aligned == 1 and cdiv(E, 16) * 16 > 0"
+                            " and cdiv(E, 16) * 16 % 2 == 1"
+                            " else gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
+                            " stride3.do_aligned, stride2.do_aligned)"
+                            " if gcd(16, cdiv(E, 16) * 16, stride4.do, stride3.do, stride2.do, stride4.do_aligned,"
+                            " stride3.do_aligned, stride2.do_aligned) < 16 else 1"
+                        ),
+                        "divides(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), cdiv(E, 16) * 16)",
+                        "config.overlap",
+                        "gpu.sms * 16",
+                        "cdiv(fit(cdiv(E, 16) * 16, 2048 if stride1.do == 1 else 64), 16)",
+                    ),
+                ),
+                runtime.Launch(
+                    "masked_attention_backward_dv_staged_operands_hopper",
+                    programs="min(tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
+                    warps="4",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "do_aligned", "saved_lse", "q_aligned", "k_aligned", "mask", "dv", "redo_flags", "tile_counter",
+                        "bias_copy",
+                    ),
+                    scalars=("cap", "scale"),
+                    values=(
+                        "J",
+                        "I",
+                        "operands.stride2.k",
+                        "D",
+                        "E",
+                        "stride2.dv",
+                        "tiles(J, tile.j)",
+                        "tiles(B, 1) * tiles(G, 1)",
+                        "config.group",
+                        "tiles(G, 1)",
+                        "1 if config.grid == 'dynamic' else 0",
+                        "stream.head_multiple",
+                        "stream.consumers",
+                        "dtype(call.int)",
+                        "rest_tile(D, 32 // bytes_of(T))",
+                        "dtype(T)",
+                        "stream.query_slots",
+                        "64",
+                        "main_tile(D, 32 // bytes_of(T))",
+                        "stream.tma_queries",
+                        "config.stages",
+                        "tile.i_r",
+                        "rest_tile(E, 32 // bytes_of(T))",
+                        "main_tile(E, 32 // bytes_of(T))",
+                        "stream.tma_result",
+                        "max(next_power_of_2(E), 16)",
+                        "config.overlap",
+                        "True",
+                        "tile.j",
+                        "R",
+                        "64",
+                        "min(next_power_of_2(cdiv(tile.j - 1, max(min(0, tile.j), 1)) + 1), tile.j)",
+                        "max(min(0, tile.j), 1)",
+                        "main_tile(D, 32 // bytes_of(T)) <= D",
+                        "main_tile(D, 32 // bytes_of(T)) + rest_tile(D, 32 // bytes_of(T)) <= D",
+                        "main_tile(E, 32 // bytes_of(T)) <= E",
+                        "main_tile(E, 32 // bytes_of(T)) + rest_tile(E, 32 // bytes_of(T)) <= E",
+                        "config.pingpong == 'on'",
+                        "given.bias",
+                        "given.bias",
+                        "given.cap",
+                        "dtype(T if T == 'f16' or T == 'bf16' else 'f16')",
+                        "min(main_tile(E, 32 // bytes_of(T)), 1) + min(rest_tile(E, 32 // bytes_of(T)), 1)",
+                        "config.weights == 'under'",
+                        "min(main_tile(D, 32 // bytes_of(T)), 1) + min(rest_tile(D, 32 // bytes_of(T)), 1)",
+                        "max(next_power_of_2(E), 16) <= E",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k_aligned",
+                            when="stream.tma_queries and main_tile(D, 32 // bytes_of(T)) > 0",
+                            shape=("1073741825", "2147483647", "64", "1", "D"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "0",
+                                "operands.stride1.k",
+                            ),
+                            block=("1", "1", "64", "1", "main_tile(D, 32 // bytes_of(T))"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "k_aligned",
+                            when="stream.tma_queries and rest_tile(D, 32 // bytes_of(T)) > 0",
+                            shape=("1073741825", "2147483647", "64", "1", "D"),
+                            strides=(
+                                "17179869168 // bytes.k", "16 // bytes.k", "operands.stride2.k", "0",
+                                "operands.stride1.k",
+                            ),
+                            block=("1", "1", "64", "1", "rest_tile(D, 32 // bytes_of(T))"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dv",
+                            when="stream.tma_result",
+                            shape=("1073741825", "2147483647", "64", "1", "E"),
+                            strides=("17179869168 // bytes.dv", "16 // bytes.dv", "stride2.dv", "0", "stride1.dv"),
+                            block=("1", "1", "64", "1", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168 if stream.consumers == 2 else 128"),
+                    ),
+                ),
+            ),
+            is_portable=False,
+        ),
+        runtime.Variant(
             name="looped",
             digest="95eefd9dfd2c",
             applies=(
-                "not (D <= 1024 and E <= 512 and R > 0"
-                " or (B * G * R * J * I if given.bias else 0) <= 16 *"
+                "not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                " and R > 0 or (B * G * R * J * I if given.bias else 0) <= 16 *"
                 " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I *"
-                " J + B * G * J * E, 262144) and D <= 1024 and E <= 512 and R > 0)"
+                " J + B * G * J * E, 262144) and D <= 1024"
+                " and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0)"
             ),
             preferred="True",
             knobs=(
@@ -3253,11 +5697,12 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="slabs_j_operands_stream",
-            digest="34e3fa5f7a8a",
+            digest="9eeea9230d09",
             applies=(
                 "(B * G * R * j_slab_length * I if given.bias else 0) <= 16 *"
                 " max(B * G * R * I * E + B * G * R * I + B * G * R * I * D + B * G * J * D + B * G * J * E + B * I *"
-                " J + B * G * J * E, 262144) and D <= 1024 and E <= 512 and R > 0"
+                " J + B * G * J * E, 262144) and D <= 1024"
+                " and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
             ),
             preferred=(
                 "(B * G * R * J * I if given.bias else 0) > 16 *"
@@ -3351,7 +5796,10 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                        " else 512) and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -3360,7 +5808,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -3429,7 +5878,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and tile.j > 16 and tile.i_r * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -3461,29 +5923,89 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.j == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.i_r * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1) >"
+                            " stream.key_bytes and tile.j == 64 and config.warps * gpu.warp_size == 128"
+                            " and gpu.capability > 0 and 3 *"
+                            " (tile.j * stream.query_bytes + tile.i_r *"
+                            " (stream.key_bytes + (config.stages - 1) *"
+                            " (stream.key_bytes + tile.j * ((bytes_of(T) if given.bias else 0) + 1)))) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or j_slab_length > 1)"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "split.i_r",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -3522,22 +6044,23 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part17 * estimate.part35 / rate.clock,"
                 " max((estimate.part37 - 1.0) * estimate.part10 + estimate.part37 * estimate.part16 * estimate.part39,"
                 " float(cdiv(estimate.part15, split.i_r)) * estimate.part39) / rate.clock, estimate.part17 *"
-                " estimate.part38 / rate.clock, float(estimate.part12 *"
-                " (stream.rows * (estimate.part21 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory)) +"
+                " estimate.part38 / rate.clock, estimate.part40 if estimate.part11 or estimate.part37 <= 1.0"
+                " else max(estimate.part40, estimate.part40 *"
+                " ((estimate.part37 - 1.0) * estimate.part36 * float(gpu.sms) / float(estimate.part13)) +"
+                " estimate.part16 * estimate.part39 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part43 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) +"
-                " (0.0 + float(min(estimate.part42, B * G * J * E) * bytes_of(T)))) / rate.memory, estimate.part62,"
-                " estimate.part69, (estimate.part70 *"
-                " (estimate.part71 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part40, estimate.part56))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part68 *"
-                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part61) +"
-                " max(estimate.part70 * estimate.part71 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part72) + fitted.nest_not_overlapped *"
-                " (estimate.part62 + estimate.part69 + estimate.part72) if split.i_r > 1 else 0.0)))"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) +"
+                " (0.0 + float(min(estimate.part44, B * G * J * E) * bytes_of(T)))) / rate.memory, estimate.part64,"
+                " estimate.part71, (estimate.part72 *"
+                " (estimate.part73 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part58))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part70 *"
+                " max(float(estimate.part43) / 4.0, fitted.nest_instruction_latency) + estimate.part63) +"
+                " max(estimate.part72 * estimate.part73 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part74) + fitted.nest_not_overlapped *"
+                " (estimate.part64 + estimate.part71 + estimate.part74) if split.i_r > 1 else 0.0)))"
             ),
             slabs="slab.count",
             terms=(
@@ -3952,6 +6475,7 @@ DESCRIPTION = runtime.Description(
                         " max(next_power_of_2(E), 16) * (8 if bytes_of(T) == 4 else 2)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(j_slab_length, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"),
                 (
                     "stream.redo_launch",
@@ -4116,9 +6640,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part33",
                     (
                         "float((tile.j * ((stream.width + tile.i_r) * (estimate.part32 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else stream.query_bytes * estimate.part32 // 4)) + tile.i_r *"
-                        " (2 * estimate.part27 + tile.j * estimate.part29 + stream.key_bytes // 8)) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 36))"
+                        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part32 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.j))) + tile.i_r *"
+                        " (2 * estimate.part27 + tile.j * estimate.part29 + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
                     ),
                 ),
                 (
@@ -4128,25 +6653,26 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part35",
                     (
-                        "max(estimate.part33 - estimate.part34, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part33 - (estimate.part34 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part36",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) *"
-                        " tile.i_r * (stream.key_bytes + tile.j * estimate.part23) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part33, estimate.part34))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.j * stream.query_bytes + tile.i_r *"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
+                        " max(config.stages - 1, 1) * tile.j * estimate.part23) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part33, estimate.part34)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part37",
                     (
-                        "max(float(estimate.part13) / estimate.part36, 1.0) if estimate.part11"
-                        " else cdiv(float(estimate.part13), estimate.part36)"
+                        "max(float(estimate.part13) / (estimate.part36 * float(gpu.sms)), 1.0) if estimate.part11"
+                        " else cdiv(float(estimate.part13), estimate.part36 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part38", "estimate.part24 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -4160,178 +6686,185 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if estimate.part23 > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part40", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
-                ("estimate.part41", "fit(8, estimate.part40 * fit(E, config.merge) // 1024)"),
-                ("estimate.part42", "B * G * j_slab_length * E"),
                 (
-                    "estimate.part43",
-                    "float(min(estimate.part42 * split.i_r, split.i_r * B * G * j_slab_length * E) * 4)",
+                    "estimate.part40",
+                    (
+                        "float(estimate.part12 * (stream.rows *"
+                        " (estimate.part21 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
+                    ),
                 ),
-                ("estimate.part44", "estimate.part12 * tiles(j_slab_length, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part45", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part46", "float(max(j_slab_length, 1)) / float(max(j_slab_length, 1))"),
-                ("estimate.part47", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part48", "1.0 * estimate.part45 * estimate.part46 * estimate.part47"),
-                ("estimate.part49", "estimate.part48 * float(max(split.i_r, 1)) * 4.0"),
+                ("estimate.part41", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
+                ("estimate.part42", "fit(E, min(config.merge, 16384 // estimate.part41))"),
+                ("estimate.part43", "fit(8, estimate.part41 * estimate.part42 // 1024)"),
+                ("estimate.part44", "B * G * j_slab_length * E"),
                 (
-                    "estimate.part50",
+                    "estimate.part45",
+                    "float(min(estimate.part44 * split.i_r, split.i_r * B * G * j_slab_length * E) * 4)",
+                ),
+                ("estimate.part46", "estimate.part12 * tiles(j_slab_length, 1) * tiles(E, estimate.part42)"),
+                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part42))"),
+                ("estimate.part48", "float(max(j_slab_length, 1)) / float(max(j_slab_length, 1))"),
+                ("estimate.part49", "float(max(G, 1)) / float(max(G, 1))"),
+                ("estimate.part50", "1.0 * estimate.part47 * estimate.part48 * estimate.part49"),
+                ("estimate.part51", "estimate.part50 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part52",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.i_r)"
                     ),
                 ),
                 (
-                    "estimate.part51",
+                    "estimate.part53",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part54",
                     (
                         "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum,"
                         " j_slab_length)"
                     ),
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
                 ),
                 (
-                    "estimate.part54",
+                    "estimate.part56",
                     (
-                        "max(min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part40),"
-                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part41),"
                         " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part42))"
                     ),
                 ),
-                (
-                    "estimate.part55",
-                    (
-                        "max(min(estimate.part54, estimate.part40 * fit(E, config.merge) //"
-                        " (estimate.part41 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part56", "cdiv(estimate.part41 * gpu.warp_size * estimate.part55, fit(E, config.merge))"),
                 (
                     "estimate.part57",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part41 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part55))) * cdiv(1, min(1, estimate.part56)) *"
-                        " cdiv(1, min(1, estimate.part56))"
+                        "max(min(estimate.part56, estimate.part41 * estimate.part42 //"
+                        " (estimate.part43 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part58", "estimate.part57 * cdiv(estimate.part40, min(estimate.part40, estimate.part56))"),
+                ("estimate.part58", "cdiv(estimate.part43 * gpu.warp_size * estimate.part57, estimate.part42)"),
                 (
                     "estimate.part59",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part58) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part58, estimate.part57))) + 1.0"
+                        "cdiv(estimate.part42, min(estimate.part43 * gpu.warp_size,"
+                        " cdiv(estimate.part42, estimate.part57))) * cdiv(1, min(1, estimate.part58)) *"
+                        " cdiv(1, min(1, estimate.part58))"
                     ),
                 ),
-                (
-                    "estimate.part60",
-                    "min(min(estimate.part59, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
-                ),
+                ("estimate.part60", "estimate.part59 * cdiv(estimate.part41, min(estimate.part41, estimate.part58))"),
                 (
                     "estimate.part61",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part49 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part60) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part60, estimate.part59))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part62",
+                    "min(min(estimate.part61, 255.0), rate.registers / float(estimate.part43 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part63",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part47 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part46 * (estimate.part47"
-                        " if estimate.part46 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part45 * (estimate.part46"
-                        " if estimate.part45 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part47 if stride3.dv == 1"
-                        " else 1.0), estimate.part46 * (estimate.part47 if estimate.part46 >= float(stride3.dv)"
-                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part46 if estimate.part45 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part49 if stride3.partial_sum == 1"
+                        " else 1.0), estimate.part48 * (estimate.part49"
+                        " if estimate.part48 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part47 * (estimate.part48"
+                        " if estimate.part47 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part50 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part49 if stride3.dv == 1"
+                        " else 1.0), estimate.part48 * (estimate.part49 if estimate.part48 >= float(stride3.dv)"
+                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part48 if estimate.part47 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
                         " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part59 - estimate.part60) * float(estimate.part41 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part61 - estimate.part62) * float(estimate.part43 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part62", "float(cdiv(estimate.part44, gpu.sms)) * estimate.part61 / rate.clock"),
-                ("estimate.part63", "gcd(16, stride4.dv, stride2.dv, stride1.dv, G)"),
-                ("estimate.part64", "gcd(16, stride4.dv, stride3.dv, stride1.dv, j_slab_length)"),
-                ("estimate.part65", "gcd(16, stride4.dv, stride3.dv, stride2.dv, E)"),
-                (
-                    "estimate.part66",
-                    (
-                        "max(min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 16 // bytes_of(T))"
-                        " if stride3.dv == 1 else 1, 1), min(min(1 if estimate.part64 < 16"
-                        " else estimate.part64, gcd(16, j_slab_start), 16 // bytes_of(T)) if stride2.dv == 1"
-                        " else 1, 1), min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T))"
-                        " if stride1.dv == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part67",
-                    "min(estimate.part40, cdiv(gpu.warp_size * estimate.part55, fit(E, config.merge)))",
-                ),
+                ("estimate.part64", "float(cdiv(estimate.part46, gpu.sms)) * estimate.part63 / rate.clock"),
+                ("estimate.part65", "gcd(16, stride4.dv, stride2.dv, stride1.dv, G)"),
+                ("estimate.part66", "gcd(16, stride4.dv, stride3.dv, stride1.dv, j_slab_length)"),
+                ("estimate.part67", "gcd(16, stride4.dv, stride3.dv, stride2.dv, E)"),
                 (
                     "estimate.part68",
                     (
+                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 16 // bytes_of(T))"
+                        " if stride3.dv == 1 else 1, 1), min(min(1 if estimate.part66 < 16"
+                        " else estimate.part66, gcd(16, j_slab_start), 16 // bytes_of(T)) if stride2.dv == 1"
+                        " else 1, 1), min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 16 // bytes_of(T))"
+                        " if stride1.dv == 1 else 1, estimate.part42))"
+                    ),
+                ),
+                ("estimate.part69", "min(estimate.part41, cdiv(gpu.warp_size * estimate.part57, estimate.part42))"),
+                (
+                    "estimate.part70",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part56)) + estimate.part58 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part58, estimate.part54)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part57, estimate.part66)) +"
-                        " (0.0 if min(estimate.part66, cdiv(fit(E, config.merge), estimate.part41 * gpu.warp_size)) =="
-                        " estimate.part55 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part57))) / 1.0) +"
-                        " (0.0 + float(estimate.part57) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part67)) +"
-                        " (fitted.nest_across_warps if min(estimate.part40, estimate.part56) > estimate.part67"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part58)) + estimate.part60 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part60, estimate.part56)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part59, estimate.part68)) +"
+                        " (0.0 if min(estimate.part68, cdiv(estimate.part42, estimate.part43 * gpu.warp_size)) =="
+                        " estimate.part57 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part59))) / 1.0) +"
+                        " (0.0 + float(estimate.part59) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part69)) +"
+                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part58) > estimate.part69"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part69",
+                    "estimate.part71",
                     (
-                        "float(cdiv(estimate.part44, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part68 /"
+                        "float(cdiv(estimate.part46, gpu.sms) * estimate.part43 * gpu.warp_size) * estimate.part70 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part72",
                     (
-                        "max(float(cdiv(estimate.part44, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part60, rate.threads) /"
-                        " float(estimate.part41 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part49), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part46, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part62, rate.threads) /"
+                        " float(estimate.part43 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part51), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part71", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part72", "float(estimate.part44) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part73", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part74", "float(estimate.part46) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_tail", "0.733"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_density", "0.203"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
@@ -4370,7 +6903,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
                 "max(launch.elements_1, 1) <= 65536",
                 "config.warps_1 * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap_1 == 'none'",
@@ -4689,7 +7222,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "j_slab_length",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -4739,7 +7277,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "j_slab_length",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -4760,21 +7303,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "masked_attention_backward_dv_slabs_j_operands_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(j_slab_length, 1) * tiles(E, fit(E, config.merge))"
-                        " if split.i_r > 1 else 0"
+                        "tiles(B, 1) * tiles(G, 1) * tiles(j_slab_length, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) * fit(E, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dv", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(j_slab_length, 1)", "tiles(G, 1)", "j_slab_length",
-                        "E", "j_slab_start", "G", "split.i_r", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
-                        "config.overlap", "dtype(T)",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
+                        ),
+                        "tiles(j_slab_length, 1)",
+                        "tiles(G, 1)",
+                        "j_slab_length",
+                        "E",
+                        "j_slab_start",
+                        "G",
+                        "split.i_r",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), E)"
+                        ),
+                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention_forward",
-    digest="70420f6cadc6",
+    digest="69942030cbe4",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -33,14 +33,17 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="bfa2039e657e",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            digest="3551f4cf3cab",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                        " else 512) and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -49,7 +52,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -118,7 +122,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -150,10 +167,34 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1) >"
+                            " stream.key_bytes and tile.i == 64 and config.warps * gpu.warp_size == 128"
+                            " and gpu.capability > 0 and 3 *"
+                            " (tile.i * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) *"
+                            " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -162,23 +203,61 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(4 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(6 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(8 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -201,30 +280,31 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part17 * estimate.part36 / rate.clock,"
                 " max((estimate.part38 - 1.0) * estimate.part10 + estimate.part38 * estimate.part16 * estimate.part40,"
                 " float(cdiv(estimate.part15, split.j)) * estimate.part40) / rate.clock, estimate.part17 *"
-                " estimate.part39 / rate.clock, float(estimate.part11 *"
-                " (stream.rows * (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory)) +"
+                " estimate.part39 / rate.clock, estimate.part41 if stream.mean_seen + 64 < stream.most_seen"
+                " or estimate.part38 <= 1.0 else max(estimate.part41, estimate.part41 *"
+                " ((estimate.part38 - 1.0) * estimate.part37 * float(gpu.sms) / float(estimate.part12)) +"
+                " estimate.part16 * estimate.part40 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 + estimate.part45 + estimate.part46 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part86, estimate.part96,"
-                " (estimate.part97 * (estimate.part98 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part99 + estimate.part99 + estimate.part99)) *"
-                " fitted.nest_shuffle_latency + estimate.part95 *"
-                " max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) + estimate.part85) +"
-                " max(estimate.part97 * estimate.part98 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part100) + fitted.nest_not_overlapped *"
-                " (estimate.part86 + estimate.part96 + estimate.part100) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part101)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 + estimate.part45 +"
-                " (0.0 + float(estimate.part2 * 4))) / rate.memory, estimate.part118, estimate.part124,"
-                " (estimate.part125 * (estimate.part98 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part126 + estimate.part126)) * fitted.nest_shuffle_latency +"
-                " estimate.part123 * max(float(estimate.part101) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part117) + max(estimate.part125 * estimate.part98 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part127) + fitted.nest_not_overlapped *"
-                " (estimate.part118 + estimate.part124 + estimate.part127) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part44)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part47 + estimate.part47 + estimate.part48 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part48, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part88, estimate.part98,"
+                " (estimate.part99 * (estimate.part100 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part101 + estimate.part101 + estimate.part101)) *"
+                " fitted.nest_shuffle_latency + estimate.part97 *"
+                " max(float(estimate.part44) / 4.0, fitted.nest_instruction_latency) + estimate.part87) +"
+                " max(estimate.part99 * estimate.part100 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part102) + fitted.nest_not_overlapped *"
+                " (estimate.part88 + estimate.part98 + estimate.part102) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part104)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part47 + estimate.part47 +"
+                " (0.0 + float(estimate.part2 * 4))) / rate.memory, estimate.part121, estimate.part127,"
+                " (estimate.part128 * (estimate.part100 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part129 + estimate.part129)) * fitted.nest_shuffle_latency +"
+                " estimate.part126 * max(float(estimate.part104) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part120) + max(estimate.part128 * estimate.part100 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part130) + fitted.nest_not_overlapped *"
+                " (estimate.part121 + estimate.part127 + estimate.part130) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -446,6 +526,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -609,10 +690,11 @@ DESCRIPTION = runtime.Description(
                     "estimate.part34",
                     (
                         "float((tile.i * ((stream.width + tile.j) * (estimate.part33 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else stream.query_bytes * estimate.part33 // 4)) + tile.j *"
+                        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part33 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.i))) + tile.j *"
                         " (2 * estimate.part28 + tile.i * estimate.part30 +"
-                        " (0 if config.loads == 'tma' else stream.key_bytes // 8))) // (config.warps * gpu.warp_size)"
-                        " + (66 if estimate.part19 else 36))"
+                        " (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
                     ),
                 ),
                 (
@@ -622,26 +704,27 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part36",
                     (
-                        "max(estimate.part34 - estimate.part35, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part34 - (estimate.part35 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part37",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) *"
-                        " tile.j * (stream.key_bytes + tile.i * estimate.part23) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part34, estimate.part35))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i * stream.query_bytes + tile.j *"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
+                        " max(config.stages - 1, 1) * tile.i * estimate.part23) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part34, estimate.part35)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part38",
                     (
-                        "max(float(estimate.part12) / estimate.part37, 1.0)"
+                        "max(float(estimate.part12) / (estimate.part37 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part12), estimate.part37)"
+                        " else cdiv(float(estimate.part12), estimate.part37 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part39", "estimate.part24 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -655,392 +738,399 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if estimate.part23 > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part41", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part42", "fit(8, estimate.part41 * fit(E, config.merge) // 1024)"),
-                ("estimate.part43", "split.j * B * G * R * I"),
-                ("estimate.part44", "float(min(estimate.part2 * split.j, estimate.part43) * 4)"),
                 (
-                    "estimate.part45",
+                    "estimate.part41",
                     (
-                        "estimate.part44 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0),"
+                        "float(estimate.part11 * (stream.rows *"
+                        " (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part42", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part43", "fit(E, min(config.merge, 16384 // estimate.part42))"),
+                ("estimate.part44", "fit(8, estimate.part42 * estimate.part43 // 1024)"),
+                ("estimate.part45", "split.j * B * G * R * I"),
+                ("estimate.part46", "float(min(estimate.part2 * split.j, estimate.part45) * 4)"),
+                (
+                    "estimate.part47",
+                    (
+                        "estimate.part46 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part46", "float(min(estimate.part2 * E * split.j, estimate.part43 * E) * 4)"),
-                ("estimate.part47", "tiles(B, 1) * tiles(G * R, 1)"),
-                ("estimate.part48", "estimate.part47 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part49", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part50", "float(max(G * R, 1))"),
+                ("estimate.part48", "float(min(estimate.part2 * E * split.j, estimate.part45 * E) * 4)"),
+                ("estimate.part49", "tiles(B, 1) * tiles(G * R, 1)"),
+                ("estimate.part50", "estimate.part49 * tiles(I, 1) * tiles(E, estimate.part43)"),
+                ("estimate.part51", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part52", "float(max(G * R, 1))"),
                 (
-                    "estimate.part51",
-                    "1.0 * estimate.part49 * (estimate.part50 / estimate.part50) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part53",
+                    "1.0 * estimate.part51 * (estimate.part52 / estimate.part52) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part52", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
-                ("estimate.part53", "fitted.nest_l1_hit if estimate.part44 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part54", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
-                ("estimate.part55", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part56", "1.0 * estimate.part55 * estimate.part49 * (estimate.part50 / estimate.part50)"),
-                ("estimate.part57", "estimate.part56 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part58", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                (
-                    "estimate.part59",
-                    (
-                        "min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part41)"
-                    ),
-                ),
-                ("estimate.part60", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part54", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
+                ("estimate.part55", "fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part56", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
+                ("estimate.part57", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part43))"),
+                ("estimate.part58", "1.0 * estimate.part57 * estimate.part51 * (estimate.part52 / estimate.part52)"),
+                ("estimate.part59", "estimate.part58 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part60", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
                 (
                     "estimate.part61",
                     (
                         "min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part42)"
+                    ),
+                ),
+                ("estimate.part62", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                (
+                    "estimate.part63",
+                    (
+                        "min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part62", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
-                (
-                    "estimate.part63",
-                    "min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride1.partial_max == 1 else 1",
-                ),
-                ("estimate.part64", "max(estimate.part59, estimate.part61, min(estimate.part63, 1))"),
+                ("estimate.part64", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
                 (
                     "estimate.part65",
+                    "min(1 if estimate.part64 < 16 else estimate.part64, 16, 4) if stride1.partial_max == 1 else 1",
+                ),
+                ("estimate.part66", "max(estimate.part61, estimate.part63, min(estimate.part65, 1))"),
+                (
+                    "estimate.part67",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part66",
+                    "estimate.part68",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part67",
+                    "estimate.part69",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part68",
+                    "estimate.part70",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part69",
+                    "estimate.part71",
                     (
-                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part42),"
                         " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part43))"
                     ),
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part72",
                     (
-                        "max(min(estimate.part69, estimate.part41 * fit(E, config.merge) //"
-                        " (estimate.part42 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part71, estimate.part42 * estimate.part43 //"
+                        " (estimate.part44 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part71", "cdiv(estimate.part42 * gpu.warp_size * estimate.part70, fit(E, config.merge))"),
-                ("estimate.part72", "cdiv(1, min(1, estimate.part71)) * cdiv(1, min(1, estimate.part71))"),
-                ("estimate.part73", "estimate.part72 * cdiv(estimate.part41, min(estimate.part41, estimate.part71))"),
-                ("estimate.part74", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                (
-                    "estimate.part75",
-                    (
-                        "min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part41)"
-                    ),
-                ),
-                ("estimate.part76", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part73", "cdiv(estimate.part44 * gpu.warp_size * estimate.part72, estimate.part43)"),
+                ("estimate.part74", "cdiv(1, min(1, estimate.part73)) * cdiv(1, min(1, estimate.part73))"),
+                ("estimate.part75", "estimate.part74 * cdiv(estimate.part42, min(estimate.part42, estimate.part73))"),
+                ("estimate.part76", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
                 (
                     "estimate.part77",
                     (
                         "min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part42)"
+                    ),
+                ),
+                ("estimate.part78", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                (
+                    "estimate.part79",
+                    (
+                        "min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part78", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part79",
-                    "min(1 if estimate.part78 < 16 else estimate.part78, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                ("estimate.part80", "max(estimate.part75, estimate.part77, min(estimate.part79, 1))"),
+                ("estimate.part80", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
                     "estimate.part81",
-                    (
-                        "cdiv(fit(E, config.merge), min(estimate.part42 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part70))) * cdiv(1, min(1, estimate.part71)) *"
-                        " cdiv(1, min(1, estimate.part71))"
-                    ),
+                    "min(1 if estimate.part80 < 16 else estimate.part80, 16, 4) if stride1.partial_sum == 1 else 1",
                 ),
-                ("estimate.part82", "estimate.part81 * cdiv(estimate.part41, min(estimate.part41, estimate.part71))"),
+                ("estimate.part82", "max(estimate.part77, estimate.part79, min(estimate.part81, 1))"),
                 (
                     "estimate.part83",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part73) + (1.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part73) + (1.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part82) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part73, estimate.part82, estimate.part81))) + 1.0"
+                        "cdiv(estimate.part43, min(estimate.part44 * gpu.warp_size,"
+                        " cdiv(estimate.part43, estimate.part72))) * cdiv(1, min(1, estimate.part73)) *"
+                        " cdiv(1, min(1, estimate.part73))"
                     ),
                 ),
-                (
-                    "estimate.part84",
-                    "min(min(estimate.part83, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
-                ),
+                ("estimate.part84", "estimate.part83 * cdiv(estimate.part42, min(estimate.part42, estimate.part73))"),
                 (
                     "estimate.part85",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part51 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part52, estimate.part50 / estimate.part50"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part50 / estimate.part50 if estimate.part49 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part53 / 1.0 +"
-                        " estimate.part51 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part54, estimate.part50 / estimate.part50 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part49 * (estimate.part50 / estimate.part50"
-                        " if estimate.part49 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * estimate.part53 / 1.0 + estimate.part57 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part66 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part75) + (1.0 if estimate.part82 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part75) + (1.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part84) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part75, estimate.part84, estimate.part83))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part86",
+                    "min(min(estimate.part85, 255.0), rate.registers / float(estimate.part44 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part53 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part54, estimate.part52 / estimate.part52"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part51 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part51 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part55 / 1.0 +"
+                        " estimate.part53 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(estimate.part56, estimate.part52 / estimate.part52 if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part51 * (estimate.part52 / estimate.part52"
+                        " if estimate.part51 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * estimate.part55 / 1.0 + estimate.part59 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride5.partial_acc == 1 else 1.0), estimate.part50 / estimate.part50"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part50 / estimate.part50 if estimate.part49 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part55 *"
-                        " (estimate.part49 if estimate.part55 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part56 *"
+                        " if stride5.partial_acc == 1 else 1.0), estimate.part52 / estimate.part52"
+                        " if stride3.partial_acc == 1 else 1.0), estimate.part51 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part51 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part57 *"
+                        " (estimate.part51 if estimate.part57 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part58 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part50 / estimate.part50 if stride3.o == 1 else 1.0),"
-                        " estimate.part49 * (estimate.part50 / estimate.part50"
-                        " if estimate.part49 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part55 * (estimate.part49 if estimate.part55 >= float(stride2.o) else 1.0)"
+                        " (max(max(max(1.0, estimate.part52 / estimate.part52 if stride3.o == 1 else 1.0),"
+                        " estimate.part51 * (estimate.part52 / estimate.part52"
+                        " if estimate.part51 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part57 * (estimate.part51 if estimate.part57 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part83 - estimate.part84) * float(estimate.part42 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part85 - estimate.part86) * float(estimate.part44 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part86", "float(cdiv(estimate.part48, gpu.sms)) * estimate.part85 / rate.clock"),
-                ("estimate.part87", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part73)"),
-                ("estimate.part88", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part89", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part90", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part91",
-                    (
-                        "max(min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 16 // bytes_of(T))"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part89 < 16"
-                        " else estimate.part89, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 16 // bytes_of(T))"
-                        " if stride1.o == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part92",
-                    "min(estimate.part41, cdiv(gpu.warp_size * estimate.part70, fit(E, config.merge)))",
-                ),
+                ("estimate.part88", "float(cdiv(estimate.part50, gpu.sms)) * estimate.part87 / rate.clock"),
+                ("estimate.part89", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part75)"),
+                ("estimate.part90", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part91", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part92", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
                     "estimate.part93",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part92)) +"
-                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part71) > estimate.part92"
-                        " else 0.0)"
+                        "max(min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 16 // bytes_of(T))"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part91 < 16"
+                        " else estimate.part91, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part92 < 16 else estimate.part92, 16, 16 // bytes_of(T))"
+                        " if stride1.o == 1 else 1, estimate.part43))"
                     ),
                 ),
-                ("estimate.part94", "float(estimate.part72) * estimate.part93 * 1.0"),
+                ("estimate.part94", "min(estimate.part42, cdiv(gpu.warp_size * estimate.part72, estimate.part43))"),
                 (
                     "estimate.part95",
                     (
+                        "fitted.nest_shuffle * log2(float(estimate.part94)) +"
+                        " (fitted.nest_across_warps if min(estimate.part42, estimate.part73) > estimate.part94"
+                        " else 0.0)"
+                    ),
+                ),
+                ("estimate.part96", "float(estimate.part74) * estimate.part95 * 1.0"),
+                (
+                    "estimate.part97",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part81 * 9 + estimate.part72 * 2 + estimate.part73 * 16"
-                        " + estimate.part82 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part73, estimate.part64)) +"
-                        " (0.0 if min(estimate.part64, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) == 0"
-                        " else estimate.part87)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part73, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) == 0"
-                        " else estimate.part87)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part82, estimate.part69)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part81, estimate.part91)) +"
-                        " (0.0 if min(estimate.part91, cdiv(fit(E, config.merge), estimate.part42 * gpu.warp_size)) =="
-                        " estimate.part70 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part81))) / 1.0) +"
-                        " (0.0 + estimate.part94 + estimate.part94 + float(estimate.part81) * estimate.part93 * 1.0) +"
+                        " (fitted.nest_issue * float(estimate.part83 * 9 + estimate.part74 * 2 + estimate.part75 * 16"
+                        " + estimate.part84 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part66)) +"
+                        " (0.0 if min(estimate.part66, cdiv(estimate.part42, estimate.part44 * gpu.warp_size)) == 0"
+                        " else estimate.part89)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part75, estimate.part82)) +"
+                        " (0.0 if min(estimate.part82, cdiv(estimate.part42, estimate.part44 * gpu.warp_size)) == 0"
+                        " else estimate.part89)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part84, estimate.part71)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part83, estimate.part93)) +"
+                        " (0.0 if min(estimate.part93, cdiv(estimate.part43, estimate.part44 * gpu.warp_size)) =="
+                        " estimate.part72 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part83))) / 1.0) +"
+                        " (0.0 + estimate.part96 + estimate.part96 + float(estimate.part83) * estimate.part95 * 1.0) +"
                         " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part96",
+                    "estimate.part98",
                     (
-                        "float(cdiv(estimate.part48, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part95 /"
+                        "float(cdiv(estimate.part50, gpu.sms) * estimate.part44 * gpu.warp_size) * estimate.part97 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part97",
+                    "estimate.part99",
                     (
-                        "max(float(cdiv(estimate.part48, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part84, rate.threads) /"
-                        " float(estimate.part42 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part51 + estimate.part51 + estimate.part57), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part50, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part86, rate.threads) /"
+                        " float(estimate.part44 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part53 + estimate.part53 + estimate.part59), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part98", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part99", "log2(float(min(estimate.part41, estimate.part71))) * 1.0"),
-                ("estimate.part100", "float(estimate.part48) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part101", "fit(8, estimate.part41 * fit(I, config.merge) // 1024)"),
-                ("estimate.part102", "estimate.part47 * tiles(I, fit(I, config.merge))"),
-                ("estimate.part103", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
-                ("estimate.part104", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part105", "1.0 * estimate.part103 * (estimate.part50 / estimate.part50) * estimate.part104"),
-                ("estimate.part106", "estimate.part105 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part107", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
-                (
-                    "estimate.part108",
-                    (
-                        "max(estimate.part59, min(min(1 if estimate.part107 < 16 else estimate.part107, 16, 4)"
-                        " if stride3.partial_max == 1 else 1, 1), estimate.part61,"
-                        " min(estimate.part63, fit(I, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part109",
-                    (
-                        "max(min(estimate.part108, estimate.part41 * fit(I, config.merge) //"
-                        " (estimate.part101 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part110", "cdiv(estimate.part101 * gpu.warp_size * estimate.part109, fit(I, config.merge))"),
+                ("estimate.part100", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part101", "log2(float(min(estimate.part42, estimate.part73))) * 1.0"),
+                ("estimate.part102", "float(estimate.part50) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part103", "fit(I, min(config.merge, 16384 // estimate.part42))"),
+                ("estimate.part104", "fit(8, estimate.part42 * estimate.part103 // 1024)"),
+                ("estimate.part105", "cdiv(estimate.part49 * tiles(I, estimate.part103), gpu.sms)"),
+                ("estimate.part106", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part103))"),
+                ("estimate.part107", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part108", "1.0 * estimate.part106 * (estimate.part52 / estimate.part52) * estimate.part107"),
+                ("estimate.part109", "estimate.part108 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part110", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
                 (
                     "estimate.part111",
                     (
-                        "cdiv(fit(I, config.merge), min(estimate.part101 * gpu.warp_size,"
-                        " cdiv(fit(I, config.merge), estimate.part109))) * cdiv(1, min(1, estimate.part110)) *"
-                        " cdiv(1, min(1, estimate.part110))"
+                        "max(estimate.part61, min(min(1 if estimate.part110 < 16 else estimate.part110, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, 1), estimate.part63,"
+                        " min(estimate.part65, estimate.part103))"
                     ),
                 ),
                 (
                     "estimate.part112",
-                    "estimate.part111 * cdiv(estimate.part41, min(estimate.part41, estimate.part110))",
+                    (
+                        "max(min(estimate.part111, estimate.part42 * estimate.part103 //"
+                        " (estimate.part104 * gpu.warp_size)), 1)"
+                    ),
                 ),
-                ("estimate.part113", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
+                ("estimate.part113", "cdiv(estimate.part104 * gpu.warp_size * estimate.part112, estimate.part103)"),
                 (
                     "estimate.part114",
                     (
-                        "max(estimate.part75, min(min(1 if estimate.part113 < 16 else estimate.part113, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1), estimate.part77,"
-                        " min(estimate.part79, fit(I, config.merge)))"
+                        "cdiv(estimate.part103, min(estimate.part104 * gpu.warp_size,"
+                        " cdiv(estimate.part103, estimate.part112))) * cdiv(1, min(1, estimate.part113)) *"
+                        " cdiv(1, min(1, estimate.part113))"
                     ),
                 ),
                 (
                     "estimate.part115",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part108 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part112) + (1.0 if estimate.part114 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part112) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part112, estimate.part111))) + 1.0"
-                    ),
+                    "estimate.part114 * cdiv(estimate.part42, min(estimate.part42, estimate.part113))",
                 ),
-                (
-                    "estimate.part116",
-                    "min(min(estimate.part115, 255.0), rate.registers / float(estimate.part101 * gpu.warp_size))",
-                ),
+                ("estimate.part116", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
                 (
                     "estimate.part117",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part106 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part52, estimate.part104 *"
-                        " (float(max(split.j, 1)) if estimate.part104 >= float(stride4.partial_max) else 1.0)"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part50 / estimate.part50 *"
-                        " (estimate.part104 if estimate.part50 / estimate.part50 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part103 *"
-                        " (estimate.part50 / estimate.part50 if estimate.part103 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part106 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part54, estimate.part104 *"
-                        " (float(max(split.j, 1)) if estimate.part104 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part50 / estimate.part50 *"
-                        " (estimate.part104 if estimate.part50 / estimate.part50 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part103 *"
-                        " (estimate.part50 / estimate.part50 if estimate.part103 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part105 * 4.0"
-                        " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part104 if stride3.saved_lse == 1 else 1.0), estimate.part50 /"
-                        " estimate.part50 * (estimate.part104"
-                        " if estimate.part50 / estimate.part50 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part103 *"
-                        " (estimate.part50 / estimate.part50 if estimate.part103 >= float(stride2.saved_lse) else 1.0)"
-                        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part115 - estimate.part116) * float(estimate.part101 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        "max(estimate.part77, min(min(1 if estimate.part116 < 16 else estimate.part116, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, 1), estimate.part79,"
+                        " min(estimate.part81, estimate.part103))"
                     ),
                 ),
-                ("estimate.part118", "float(cdiv(estimate.part102, gpu.sms)) * estimate.part117 / rate.clock"),
-                ("estimate.part119", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
+                (
+                    "estimate.part118",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part111 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part115) + (1.0 if estimate.part117 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part115) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part115, estimate.part114))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part119",
+                    "min(min(estimate.part118, 255.0), rate.registers / float(estimate.part104 * gpu.warp_size))",
+                ),
                 (
                     "estimate.part120",
                     (
+                        "(0.0 + 1.0 * (0.0 + estimate.part109 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part54, estimate.part107 *"
+                        " (float(max(split.j, 1)) if estimate.part107 >= float(stride4.partial_max) else 1.0)"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part52 / estimate.part52 *"
+                        " (estimate.part107 if estimate.part52 / estimate.part52 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part106 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part106 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part109 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part56, estimate.part107 *"
+                        " (float(max(split.j, 1)) if estimate.part107 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part52 / estimate.part52 *"
+                        " (estimate.part107 if estimate.part52 / estimate.part52 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part106 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part106 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part108 * 4.0"
+                        " * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part107 if stride3.saved_lse == 1 else 1.0), estimate.part52 /"
+                        " estimate.part52 * (estimate.part107"
+                        " if estimate.part52 / estimate.part52 >= float(stride3.saved_lse) else 1.0)"
+                        " if stride2.saved_lse == 1 else 1.0), estimate.part106 *"
+                        " (estimate.part52 / estimate.part52 if estimate.part106 >= float(stride2.saved_lse) else 1.0)"
+                        " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part118 - estimate.part119) * float(estimate.part104 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part121", "float(estimate.part105) * estimate.part120 / rate.clock"),
+                ("estimate.part122", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
+                (
+                    "estimate.part123",
+                    (
                         "max(min(min(1 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
                         " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part119 < 16 else estimate.part119, 16, 4)"
+                        " else 1, 1), min(min(1 if estimate.part122 < 16 else estimate.part122, 16, 4)"
                         " if stride2.saved_lse == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
                         " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, fit(I, config.merge)))"
+                        " else 1, estimate.part103))"
                     ),
                 ),
+                ("estimate.part124", "min(estimate.part42, cdiv(gpu.warp_size * estimate.part112, estimate.part103))"),
                 (
-                    "estimate.part121",
-                    "min(estimate.part41, cdiv(gpu.warp_size * estimate.part109, fit(I, config.merge)))",
-                ),
-                (
-                    "estimate.part122",
+                    "estimate.part125",
                     (
-                        "float(estimate.part111) * (fitted.nest_shuffle * log2(float(estimate.part121)) +"
-                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part110) > estimate.part121"
+                        "float(estimate.part114) * (fitted.nest_shuffle * log2(float(estimate.part124)) +"
+                        " (fitted.nest_across_warps if min(estimate.part42, estimate.part113) > estimate.part124"
                         " else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part123",
+                    "estimate.part126",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part111 * 22 + estimate.part112 * 16) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part112, estimate.part108)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part112, estimate.part114)) +"
-                        " (0.0 if min(estimate.part114, cdiv(fit(I, config.merge) * estimate.part41, estimate.part101"
-                        " * gpu.warp_size)) == estimate.part109"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part112))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part111, estimate.part120)) +"
-                        " (0.0 if min(estimate.part120, cdiv(fit(I, config.merge), estimate.part101 * gpu.warp_size))"
-                        " == estimate.part109 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part111))) / 1.0) + (0.0 + estimate.part122 + estimate.part122) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part114 * 22 + estimate.part115 * 16) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part115, estimate.part111)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part115, estimate.part117)) +"
+                        " (0.0 if min(estimate.part117, cdiv(estimate.part103 * estimate.part42, estimate.part104 *"
+                        " gpu.warp_size)) == estimate.part112"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part115))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part114, estimate.part123)) +"
+                        " (0.0 if min(estimate.part123, cdiv(estimate.part103, estimate.part104 * gpu.warp_size)) =="
+                        " estimate.part112 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part114))) / 1.0) + (0.0 + estimate.part125 + estimate.part125) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part124",
+                    "estimate.part127",
                     (
-                        "float(cdiv(estimate.part102, gpu.sms) * estimate.part101 * gpu.warp_size) * estimate.part123"
-                        " / rate.lanes / rate.clock"
+                        "float(estimate.part105 * estimate.part104 * gpu.warp_size) * estimate.part126 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part125",
+                    "estimate.part128",
                     (
-                        "max(float(cdiv(estimate.part102, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part116, rate.threads) /"
-                        " float(estimate.part101 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part106 + estimate.part106), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part105) / max(min(min(min(rate.registers / estimate.part119,"
+                        " rate.threads) / float(estimate.part104 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part109 + estimate.part109), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part126", "log2(float(min(estimate.part41, estimate.part110))) * 1.0"),
-                ("estimate.part127", "float(estimate.part102) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part129", "log2(float(min(estimate.part42, estimate.part113))) * 1.0"),
+                (
+                    "estimate.part130",
+                    "float(estimate.part49 * tiles(I, estimate.part103)) * fitted.nest_dispatch / rate.clock",
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1050,25 +1140,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_scalar_registers", "1.6"),
@@ -1100,7 +1190,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -1363,7 +1453,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "I",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1442,7 +1537,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "I",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1463,17 +1563,23 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "masked_attention_forward_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"
-                        " if split.j > 1 else 0"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
                         "tiles(I, 1)",
                         "tiles(G * R, 1)",
                         "E",
@@ -1484,8 +1590,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(T)",
@@ -1493,17 +1602,40 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "masked_attention_forward_stream_merge_2",
-                    programs="tiles(B, 1) * tiles(G * R, 1) * tiles(I, fit(I, config.merge)) if split.j > 1 else 0",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I,"
+                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 else 0"
+                    ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(I, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("saved_lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(I, fit(I, config.merge))", "tiles(G * R, 1)", "B", "G", "R", "I", "split.j",
-                        "dtype(call.int)", "1", "1", "fit(I, config.merge)", "divides(fit(I, config.merge), I)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap",
+                        (
+                            "tiles(I, fit(I, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(G * R, 1)",
+                        "B",
+                        "G",
+                        "R",
+                        "I",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(I, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), I)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
                     ),
                 ),
             ),
@@ -1511,7 +1643,9 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="ceb4f6e7dab3",
-            applies="not (D <= 1024 and E <= 512 and R > 0)",
+            applies=(
+                "not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0)"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="masked_attention",
-    digest="8283d5fa5f11",
+    digest="0bbe0aaea368",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -48,14 +48,17 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="afd0bfe1fd16",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            digest="6cb89fa4bccc",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                        " else 512) and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -64,7 +67,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -133,7 +137,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -165,10 +182,34 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1) >"
+                            " stream.key_bytes and tile.i == 64 and config.warps * gpu.warp_size == 128"
+                            " and gpu.capability > 0 and 3 *"
+                            " (tile.i * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) *"
+                            " (stream.key_bytes + tile.i * ((bytes_of(T) if given.bias else 0) + 1)))) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -177,23 +218,61 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(4 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(6 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(8 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -216,21 +295,22 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part17 * estimate.part36 / rate.clock,"
                 " max((estimate.part38 - 1.0) * estimate.part10 + estimate.part38 * estimate.part16 * estimate.part40,"
                 " float(cdiv(estimate.part15, split.j)) * estimate.part40) / rate.clock, estimate.part17 *"
-                " estimate.part39 / rate.clock, float(estimate.part11 *"
-                " (stream.rows * (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory)) +"
+                " estimate.part39 / rate.clock, estimate.part41 if stream.mean_seen + 64 < stream.most_seen"
+                " or estimate.part38 <= 1.0 else max(estimate.part41, estimate.part41 *"
+                " ((estimate.part38 - 1.0) * estimate.part37 * float(gpu.sms) / float(estimate.part12)) +"
+                " estimate.part16 * estimate.part40 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part45 + estimate.part45 + estimate.part46 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part77, estimate.part87,"
-                " (estimate.part88 * (estimate.part89 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part90 + estimate.part90 + estimate.part90)) *"
-                " fitted.nest_shuffle_latency + estimate.part86 *"
-                " max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) + estimate.part76) +"
-                " max(estimate.part88 * estimate.part89 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part91) + fitted.nest_not_overlapped *"
-                " (estimate.part77 + estimate.part87 + estimate.part91) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part44)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part47 + estimate.part47 + estimate.part48 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part48, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part79, estimate.part89,"
+                " (estimate.part90 * (estimate.part91 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part92 + estimate.part92 + estimate.part92)) *"
+                " fitted.nest_shuffle_latency + estimate.part88 *"
+                " max(float(estimate.part44) / 4.0, fitted.nest_instruction_latency) + estimate.part78) +"
+                " max(estimate.part90 * estimate.part91 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part93) + fitted.nest_not_overlapped *"
+                " (estimate.part79 + estimate.part89 + estimate.part93) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -452,6 +532,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -615,10 +696,11 @@ DESCRIPTION = runtime.Description(
                     "estimate.part34",
                     (
                         "float((tile.i * ((stream.width + tile.j) * (estimate.part33 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else stream.query_bytes * estimate.part33 // 4)) + tile.j *"
+                        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part33 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.i))) + tile.j *"
                         " (2 * estimate.part28 + tile.i * estimate.part30 +"
-                        " (0 if config.loads == 'tma' else stream.key_bytes // 8))) // (config.warps * gpu.warp_size)"
-                        " + (66 if estimate.part19 else 36))"
+                        " (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
                     ),
                 ),
                 (
@@ -628,26 +710,27 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part36",
                     (
-                        "max(estimate.part34 - estimate.part35, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part34 - (estimate.part35 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part37",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) *"
-                        " tile.j * (stream.key_bytes + tile.i * estimate.part23) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part34, estimate.part35))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i * stream.query_bytes + tile.j *"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
+                        " max(config.stages - 1, 1) * tile.i * estimate.part23) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part34, estimate.part35)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part38",
                     (
-                        "max(float(estimate.part12) / estimate.part37, 1.0)"
+                        "max(float(estimate.part12) / (estimate.part37 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part12), estimate.part37)"
+                        " else cdiv(float(estimate.part12), estimate.part37 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part39", "estimate.part24 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -661,228 +744,235 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if estimate.part23 > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part41", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part42", "fit(8, estimate.part41 * fit(E, config.merge) // 1024)"),
-                ("estimate.part43", "split.j * B * G * R * I"),
-                ("estimate.part44", "float(min(estimate.part2 * split.j, estimate.part43) * 4)"),
                 (
-                    "estimate.part45",
+                    "estimate.part41",
                     (
-                        "estimate.part44 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0),"
+                        "float(estimate.part11 * (stream.rows *"
+                        " (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part42", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part43", "fit(E, min(config.merge, 16384 // estimate.part42))"),
+                ("estimate.part44", "fit(8, estimate.part42 * estimate.part43 // 1024)"),
+                ("estimate.part45", "split.j * B * G * R * I"),
+                ("estimate.part46", "float(min(estimate.part2 * split.j, estimate.part45) * 4)"),
+                (
+                    "estimate.part47",
+                    (
+                        "estimate.part46 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part46", "float(min(estimate.part2 * E * split.j, estimate.part43 * E) * 4)"),
-                ("estimate.part47", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part48", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part49", "float(max(G * R, 1))"),
+                ("estimate.part48", "float(min(estimate.part2 * E * split.j, estimate.part45 * E) * 4)"),
+                ("estimate.part49", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part43)"),
+                ("estimate.part50", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part51", "float(max(G * R, 1))"),
                 (
-                    "estimate.part50",
-                    "1.0 * estimate.part48 * (estimate.part49 / estimate.part49) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part52",
+                    "1.0 * estimate.part50 * (estimate.part51 / estimate.part51) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part51", "fitted.nest_l1_hit if estimate.part44 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part52", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part53", "1.0 * estimate.part52 * estimate.part48 * (estimate.part49 / estimate.part49)"),
-                ("estimate.part54", "estimate.part53 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part55", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part57", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
+                ("estimate.part53", "fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part54", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part43))"),
+                ("estimate.part55", "1.0 * estimate.part54 * estimate.part50 * (estimate.part51 / estimate.part51)"),
+                ("estimate.part56", "estimate.part55 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part57", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part58", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part59", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
                 (
-                    "estimate.part58",
+                    "estimate.part60",
                     (
-                        "max(min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        "max(min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part42),"
+                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
+                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part61",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part62",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part63",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part64",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part65",
                     (
-                        "max(min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part42),"
                         " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part43))"
                     ),
                 ),
                 (
-                    "estimate.part64",
+                    "estimate.part66",
                     (
-                        "max(min(estimate.part63, estimate.part41 * fit(E, config.merge) //"
-                        " (estimate.part42 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part65, estimate.part42 * estimate.part43 //"
+                        " (estimate.part44 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part65", "cdiv(estimate.part42 * gpu.warp_size * estimate.part64, fit(E, config.merge))"),
-                ("estimate.part66", "cdiv(1, min(1, estimate.part65)) * cdiv(1, min(1, estimate.part65))"),
-                ("estimate.part67", "estimate.part66 * cdiv(estimate.part41, min(estimate.part41, estimate.part65))"),
-                ("estimate.part68", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part69", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part70", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                ("estimate.part67", "cdiv(estimate.part44 * gpu.warp_size * estimate.part66, estimate.part43)"),
+                ("estimate.part68", "cdiv(1, min(1, estimate.part67)) * cdiv(1, min(1, estimate.part67))"),
+                ("estimate.part69", "estimate.part68 * cdiv(estimate.part42, min(estimate.part42, estimate.part67))"),
+                ("estimate.part70", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part71", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part72", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part71",
+                    "estimate.part73",
                     (
-                        "max(min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        "max(min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part42),"
+                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part72",
-                    (
-                        "cdiv(fit(E, config.merge), min(estimate.part42 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part64))) * cdiv(1, min(1, estimate.part65)) *"
-                        " cdiv(1, min(1, estimate.part65))"
-                    ),
-                ),
-                ("estimate.part73", "estimate.part72 * cdiv(estimate.part41, min(estimate.part41, estimate.part65))"),
-                (
                     "estimate.part74",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part58 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part67) + (1.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part67) + (1.0 if estimate.part63 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part73) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part67, estimate.part73, estimate.part72))) + 1.0"
+                        "cdiv(estimate.part43, min(estimate.part44 * gpu.warp_size,"
+                        " cdiv(estimate.part43, estimate.part66))) * cdiv(1, min(1, estimate.part67)) *"
+                        " cdiv(1, min(1, estimate.part67))"
                     ),
                 ),
-                (
-                    "estimate.part75",
-                    "min(min(estimate.part74, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
-                ),
+                ("estimate.part75", "estimate.part74 * cdiv(estimate.part42, min(estimate.part42, estimate.part67))"),
                 (
                     "estimate.part76",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part50 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part69) + (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part69) + (1.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part75) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part69, estimate.part75, estimate.part74))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part77",
+                    "min(min(estimate.part76, 255.0), rate.registers / float(estimate.part44 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part78",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_max == 1 else 1.0), estimate.part49 / estimate.part49"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 +"
-                        " estimate.part50 * (1.0 + fitted.nest_load_run /"
+                        " if stride4.partial_max == 1 else 1.0), estimate.part51 / estimate.part51"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part53 / 1.0 +"
+                        " estimate.part52 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
-                        " estimate.part49 / estimate.part49 if stride2.partial_sum == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 +"
-                        " estimate.part54 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part51 / estimate.part51 if stride2.partial_sum == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part53 / 1.0 +"
+                        " estimate.part56 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0),"
-                        " estimate.part49 / estimate.part49 if stride3.partial_acc == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part52 *"
-                        " (estimate.part48 if estimate.part52 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part53 *"
+                        " estimate.part51 / estimate.part51 if stride3.partial_acc == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part54 *"
+                        " (estimate.part50 if estimate.part54 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part55 *"
                         " float(bytes_of(T)) * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part49 / estimate.part49 if stride3.o == 1 else 1.0),"
-                        " estimate.part48 * (estimate.part49 / estimate.part49"
-                        " if estimate.part48 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
-                        " estimate.part52 * (estimate.part48 if estimate.part52 >= float(stride2.o) else 1.0)"
+                        " (max(max(max(1.0, estimate.part51 / estimate.part51 if stride3.o == 1 else 1.0),"
+                        " estimate.part50 * (estimate.part51 / estimate.part51"
+                        " if estimate.part50 >= float(stride3.o) else 1.0) if stride2.o == 1 else 1.0),"
+                        " estimate.part54 * (estimate.part50 if estimate.part54 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part74 - estimate.part75) * float(estimate.part42 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part76 - estimate.part77) * float(estimate.part44 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part77", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part76 / rate.clock"),
-                ("estimate.part78", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part67)"),
-                ("estimate.part79", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part80", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part81", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part82",
-                    (
-                        "max(min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 16 // bytes_of(T))"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part80 < 16"
-                        " else estimate.part80, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 16 // bytes_of(T))"
-                        " if stride1.o == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part83",
-                    "min(estimate.part41, cdiv(gpu.warp_size * estimate.part64, fit(E, config.merge)))",
-                ),
+                ("estimate.part79", "float(cdiv(estimate.part49, gpu.sms)) * estimate.part78 / rate.clock"),
+                ("estimate.part80", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part69)"),
+                ("estimate.part81", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part82", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part83", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
                     "estimate.part84",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part83)) +"
-                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part65) > estimate.part83"
-                        " else 0.0)"
+                        "max(min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 16 // bytes_of(T))"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part82 < 16"
+                        " else estimate.part82, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 16 // bytes_of(T))"
+                        " if stride1.o == 1 else 1, estimate.part43))"
                     ),
                 ),
-                ("estimate.part85", "float(estimate.part66) * estimate.part84 * 1.0"),
+                ("estimate.part85", "min(estimate.part42, cdiv(gpu.warp_size * estimate.part66, estimate.part43))"),
                 (
                     "estimate.part86",
                     (
+                        "fitted.nest_shuffle * log2(float(estimate.part85)) +"
+                        " (fitted.nest_across_warps if min(estimate.part42, estimate.part67) > estimate.part85"
+                        " else 0.0)"
+                    ),
+                ),
+                ("estimate.part87", "float(estimate.part68) * estimate.part86 * 1.0"),
+                (
+                    "estimate.part88",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part72 * 9 + estimate.part66 * 2 + estimate.part67 * 16"
-                        " + estimate.part73 * 4) + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part67, estimate.part58)) +"
-                        " (0.0 if min(estimate.part58, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) == 0"
-                        " else estimate.part78)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part67, estimate.part71)) +"
-                        " (0.0 if min(estimate.part71, cdiv(estimate.part41, estimate.part42 * gpu.warp_size)) == 0"
-                        " else estimate.part78)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part73, estimate.part63)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part72, estimate.part82)) +"
-                        " (0.0 if min(estimate.part82, cdiv(fit(E, config.merge), estimate.part42 * gpu.warp_size)) =="
-                        " estimate.part64 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part72))) / 1.0) +"
-                        " (0.0 + estimate.part85 + estimate.part85 + float(estimate.part72) * estimate.part84 * 1.0) +"
+                        " (fitted.nest_issue * float(estimate.part74 * 9 + estimate.part68 * 2 + estimate.part69 * 16"
+                        " + estimate.part75 * 4) + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part69, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, cdiv(estimate.part42, estimate.part44 * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part69, estimate.part73)) +"
+                        " (0.0 if min(estimate.part73, cdiv(estimate.part42, estimate.part44 * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part75, estimate.part65)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part74, estimate.part84)) +"
+                        " (0.0 if min(estimate.part84, cdiv(estimate.part43, estimate.part44 * gpu.warp_size)) =="
+                        " estimate.part66 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part74))) / 1.0) +"
+                        " (0.0 + estimate.part87 + estimate.part87 + float(estimate.part74) * estimate.part86 * 1.0) +"
                         " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part87",
+                    "estimate.part89",
                     (
-                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part86 /"
+                        "float(cdiv(estimate.part49, gpu.sms) * estimate.part44 * gpu.warp_size) * estimate.part88 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part88",
+                    "estimate.part90",
                     (
-                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part75, rate.threads) /"
-                        " float(estimate.part42 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part50 + estimate.part50 + estimate.part54), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part49, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part77, rate.threads) /"
+                        " float(estimate.part44 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part52 + estimate.part52 + estimate.part56), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part89", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part90", "log2(float(min(estimate.part41, estimate.part65))) * 1.0"),
-                ("estimate.part91", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part91", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part92", "log2(float(min(estimate.part42, estimate.part67))) * 1.0"),
+                ("estimate.part93", "float(estimate.part49) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -892,25 +982,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_scalar_registers", "1.6"),
@@ -941,7 +1031,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -1204,7 +1294,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "I",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1283,7 +1378,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "I",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1304,20 +1404,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "masked_attention_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"
-                        " if split.j > 1 else 0"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(I, 1)", "tiles(G * R, 1)", "E", "G", "R", "I",
-                        "split.j", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)", "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap", "dtype(T)",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(I, 1)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "G",
+                        "R",
+                        "I",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
@@ -1325,7 +1446,9 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="3f8223f7bdf9",
-            applies="not (D <= 1024 and E <= 512 and R > 0)",
+            applies=(
+                "not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0)"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob(

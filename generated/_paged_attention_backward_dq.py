@@ -1345,4 +1345,4 @@ def paged_attention_backward_dq_looped(
         tl.store(dq_ptrs, dq_out, t_mask & h_mask & d_mask_2, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention_backward_dq, DESCRIPTION, digest="cb80fc686e3b")
+KERNEL = runtime.Kernel(paged_attention_backward_dq, DESCRIPTION, digest="426fa17b73f9")

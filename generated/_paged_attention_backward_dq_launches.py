@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention_backward_dq",
-    digest="cb80fc686e3b",
+    digest="426fa17b73f9",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -47,21 +47,24 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="d9fd3439368b",
-            applies="max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
+            digest="471ada0c3328",
+            applies="max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and E > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 and E > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                             " and stride3.q * bytes.q % 16 == 0)"
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
-                            " and stride3.do * bytes.do % 16 == 0) else 'given' if max(D, E) <= 1024 and D <= 512"
-                            " and R > 0 and E > 0 else 'aligned'"
+                            " and stride3.do * bytes.do % 16 == 0) else 'given' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and E > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -107,7 +110,19 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.t == 16"
+                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
+                            " else 8 if tile.t * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -137,29 +152,86 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.t == 16"
                         " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.t == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.t * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.t == 16"
+                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                        " and float(min(tiles(G, 1) * B, 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -179,24 +251,23 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part13 * estimate.part28 / rate.clock,"
                 " max((estimate.part31 - 1.0) * estimate.part6 + estimate.part31 * estimate.part12 * estimate.part33,"
                 " float(cdiv(estimate.part11, split.j)) * estimate.part33) / rate.clock, estimate.part13 *"
-                " estimate.part32 / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 *"
-                " min(E, main_tile(E, 16)) + 2 * min(E, rest_tile(E, 16)) + stream.width *"
-                " (4 * split.j if split.j > 1 else 2)) + min(stream.most_seen + stream.rows, stream.columns) *"
-                " estimate.part17)) / rate.memory)) +"
+                " estimate.part32 / rate.clock, estimate.part34 if estimate.part7 or estimate.part31 <= 1.0"
+                " else max(estimate.part34, estimate.part34 *"
+                " ((estimate.part31 - 1.0) * estimate.part30 * float(gpu.sms) / float(estimate.part8)) +"
+                " estimate.part12 * estimate.part33 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part38 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0), 0.0) +"
-                " (0.0 + float(min(estimate.part37, estimate.part2) * 2))) / rate.memory, estimate.part57,"
-                " estimate.part62, (estimate.part63 *"
-                " (estimate.part64 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part34, estimate.part51))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part61 *"
-                " max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part56) +"
-                " max(estimate.part63 * estimate.part64 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part65) + fitted.nest_not_overlapped *"
-                " (estimate.part57 + estimate.part62 + estimate.part65) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part37)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part38 + estimate.part40 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
+                " (0.0 + float(min(estimate.part39, estimate.part2) * 2))) / rate.memory, estimate.part59,"
+                " estimate.part64, (estimate.part65 *"
+                " (estimate.part66 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35, estimate.part53))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part63 *"
+                " max(float(estimate.part37) / 4.0, fitted.nest_instruction_latency) + estimate.part58) +"
+                " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part67) + fitted.nest_not_overlapped *"
+                " (estimate.part59 + estimate.part64 + estimate.part67) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_sum", "G * R * N * D if split.j > 1 else 0"),
@@ -320,6 +391,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("stream.decodes", "N <= B and R > 0 and R <= tile.t"),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "(N if stream.decodes else N * R // tile.t + B + 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -533,9 +605,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.t * ((stream.width + tile.j + tile.j // 2) *"
                         " (estimate.part25 if estimate.part14 else 1) +"
-                        " (0 if estimate.part14 else stream.query_bytes * estimate.part25 // 4)) + tile.j *"
-                        " (2 * estimate.part21 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " (66 if estimate.part14 else 36))"
+                        " (0 if estimate.part14 else min(stream.query_bytes * estimate.part25 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.t))) + tile.j * (2 * estimate.part21 + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part14 else 48))"
                     ),
                 ),
                 (
@@ -545,8 +617,8 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part28",
                     (
-                        "max(estimate.part26 - estimate.part27, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part26 - (estimate.part27 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 ("estimate.part29", "max((config.stages - 1) // 2, 1)"),
@@ -554,17 +626,17 @@ DESCRIPTION = runtime.Description(
                     "estimate.part30",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (estimate.part29 + (1 if estimate.part14 else 0)) * tile.j *"
-                        " stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part26, estimate.part27))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.t * stream.query_bytes + tile.j * (estimate.part29 + (1 if estimate.part14 else 0)) *"
+                        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part26, estimate.part27)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part31",
                     (
-                        "max(float(estimate.part8) / estimate.part30, 1.0) if estimate.part7"
-                        " else cdiv(float(estimate.part8), estimate.part30)"
+                        "max(float(estimate.part8) / (estimate.part30 * float(gpu.sms)), 1.0) if estimate.part7"
+                        " else cdiv(float(estimate.part8), estimate.part30 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -580,142 +652,149 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part21 > 0 else estimate.part29) + estimate.part32) + 0.0"
                     ),
                 ),
-                ("estimate.part34", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part35", "fit(8, estimate.part34 * fit(D, config.merge) // 1024)"),
-                ("estimate.part36", "float(min(1, B + 1) * 4)"),
-                ("estimate.part37", "G * R * D * N"),
-                ("estimate.part38", "float(min(estimate.part37 * split.j, split.j * G * R * N * D) * 4)"),
-                ("estimate.part39", "tiles(N, 1) * tiles(G * R, 1) * tiles(D, fit(D, config.merge))"),
-                ("estimate.part40", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge)))"),
-                ("estimate.part41", "float(max(G * R, 1))"),
-                ("estimate.part42", "float(max(N, 1)) / float(max(N, 1))"),
-                ("estimate.part43", "1.0 * estimate.part40 * (estimate.part41 / estimate.part41) * estimate.part42"),
-                ("estimate.part44", "estimate.part43 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part45", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part46", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part47", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, N)"),
-                ("estimate.part48", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
                 (
-                    "estimate.part49",
+                    "estimate.part34",
                     (
-                        "max(min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part34),"
-                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "float(tiles(G, 1) * B * (stream.rows *"
+                        " (2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + 2 * min(E, main_tile(E, 16))"
+                        " + 2 * min(E, rest_tile(E, 16)) + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part17)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part35", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part36", "fit(D, min(config.merge, 16384 // estimate.part35))"),
+                ("estimate.part37", "fit(8, estimate.part35 * estimate.part36 // 1024)"),
+                ("estimate.part38", "float(min(1, B + 1) * 4)"),
+                ("estimate.part39", "G * R * D * N"),
+                ("estimate.part40", "float(min(estimate.part39 * split.j, split.j * G * R * N * D) * 4)"),
+                ("estimate.part41", "tiles(N, 1) * tiles(G * R, 1) * tiles(D, estimate.part36)"),
+                ("estimate.part42", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part36))"),
+                ("estimate.part43", "float(max(G * R, 1))"),
+                ("estimate.part44", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part45", "1.0 * estimate.part42 * (estimate.part43 / estimate.part43) * estimate.part44"),
+                ("estimate.part46", "estimate.part45 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part47", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part48", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part49", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, N)"),
+                ("estimate.part50", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
+                (
+                    "estimate.part51",
+                    (
+                        "max(min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part35),"
                         " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part36))"
                     ),
                 ),
-                (
-                    "estimate.part50",
-                    (
-                        "max(min(estimate.part49, estimate.part34 * fit(D, config.merge) //"
-                        " (estimate.part35 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part51", "cdiv(estimate.part35 * gpu.warp_size * estimate.part50, fit(D, config.merge))"),
                 (
                     "estimate.part52",
                     (
-                        "cdiv(fit(D, config.merge), min(estimate.part35 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge), estimate.part50))) * cdiv(1, min(1, estimate.part51)) *"
-                        " cdiv(1, min(1, estimate.part51))"
+                        "max(min(estimate.part51, estimate.part35 * estimate.part36 //"
+                        " (estimate.part37 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part53", "estimate.part52 * cdiv(estimate.part34, min(estimate.part34, estimate.part51))"),
+                ("estimate.part53", "cdiv(estimate.part37 * gpu.warp_size * estimate.part52, estimate.part36)"),
                 (
                     "estimate.part54",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) * float(estimate.part53) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part53, estimate.part52))) + 1.0"
+                        "cdiv(estimate.part36, min(estimate.part37 * gpu.warp_size,"
+                        " cdiv(estimate.part36, estimate.part52))) * cdiv(1, min(1, estimate.part53)) *"
+                        " cdiv(1, min(1, estimate.part53))"
                     ),
                 ),
-                (
-                    "estimate.part55",
-                    "min(min(estimate.part54, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
-                ),
+                ("estimate.part55", "estimate.part54 * cdiv(estimate.part35, min(estimate.part35, estimate.part53))"),
                 (
                     "estimate.part56",
                     (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part55) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part55, estimate.part54))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part57",
+                    "min(min(estimate.part56, 255.0), rate.registers / float(estimate.part37 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part58",
+                    (
                         "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part44 * (1.0 + fitted.nest_load_run /"
+                        " (fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part46 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
-                        " estimate.part41 / estimate.part41 *"
-                        " (float(max(split.j, 1)) if estimate.part41 / estimate.part41 >= float(stride4.partial_sum)"
-                        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part42 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part42 if estimate.part40 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part43 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42 if stride3.dq == 1"
-                        " else 1.0), estimate.part41 / estimate.part41 *"
-                        " (estimate.part42 if estimate.part41 / estimate.part41 >= float(stride3.dq) else 1.0)"
-                        " if stride2.dq == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part40 >= float(stride2.dq) else 1.0)"
+                        " estimate.part43 / estimate.part43 *"
+                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride4.partial_sum)"
+                        " else 1.0) if stride3.partial_sum == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part44 if estimate.part42 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part45 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part44 if stride3.dq == 1"
+                        " else 1.0), estimate.part43 / estimate.part43 *"
+                        " (estimate.part44 if estimate.part43 / estimate.part43 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part42 >= float(stride2.dq) else 1.0)"
                         " if stride1.dq == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part54 - estimate.part55) * float(estimate.part35 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part56 - estimate.part57) * float(estimate.part37 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part57", "float(cdiv(estimate.part39, gpu.sms)) * estimate.part56 / rate.clock"),
-                ("estimate.part58", "gcd(16, stride3.dq, stride1.dq, G * R)"),
-                (
-                    "estimate.part59",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.dq, stride1.dq, N) < 16"
-                        " else gcd(16, stride2.dq, stride1.dq, N), 16, 8) if stride3.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 8) if stride2.dq == 1"
-                        " else 1, 1), min(min(1 if gcd(16, stride3.dq, stride2.dq, D) < 16"
-                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 8) if stride1.dq == 1"
-                        " else 1, fit(D, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part60",
-                    "min(estimate.part34, cdiv(gpu.warp_size * estimate.part50, fit(D, config.merge)))",
-                ),
+                ("estimate.part59", "float(cdiv(estimate.part41, gpu.sms)) * estimate.part58 / rate.clock"),
+                ("estimate.part60", "gcd(16, stride3.dq, stride1.dq, G * R)"),
                 (
                     "estimate.part61",
                     (
+                        "max(min(min(1 if gcd(16, stride2.dq, stride1.dq, N) < 16"
+                        " else gcd(16, stride2.dq, stride1.dq, N), 16, 8) if stride3.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 8) if stride2.dq == 1"
+                        " else 1, 1), min(min(1 if gcd(16, stride3.dq, stride2.dq, D) < 16"
+                        " else gcd(16, stride3.dq, stride2.dq, D), 16, 8) if stride1.dq == 1 else 1, estimate.part36))"
+                    ),
+                ),
+                ("estimate.part62", "min(estimate.part35, cdiv(gpu.warp_size * estimate.part52, estimate.part36))"),
+                (
+                    "estimate.part63",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part51)) + 1 + estimate.part52 * 2 +"
-                        " estimate.part53 * 3) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part53, estimate.part49)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part52, estimate.part59)) +"
-                        " (0.0 if min(estimate.part59, cdiv(fit(D, config.merge), estimate.part35 * gpu.warp_size)) =="
-                        " estimate.part50 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part52))) / 1.0) +"
-                        " (0.0 + float(estimate.part52) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part60)) +"
-                        " (fitted.nest_across_warps if min(estimate.part34, estimate.part51) > estimate.part60"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part53)) + 1 + estimate.part54 * 2 +"
+                        " estimate.part55 * 3) + (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part55, estimate.part51)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part54, estimate.part61)) +"
+                        " (0.0 if min(estimate.part61, cdiv(estimate.part36, estimate.part37 * gpu.warp_size)) =="
+                        " estimate.part52 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part54))) / 1.0) +"
+                        " (0.0 + float(estimate.part54) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part62)) +"
+                        " (fitted.nest_across_warps if min(estimate.part35, estimate.part53) > estimate.part62"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part64",
                     (
-                        "float(cdiv(estimate.part39, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part61 /"
+                        "float(cdiv(estimate.part41, gpu.sms) * estimate.part37 * gpu.warp_size) * estimate.part63 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part65",
                     (
-                        "max(float(cdiv(estimate.part39, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part55, rate.threads) /"
-                        " float(estimate.part35 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part44), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part41, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part57, rate.threads) /"
+                        " float(estimate.part37 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part46), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part64", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part65", "float(estimate.part39) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part66", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part67", "float(estimate.part41) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -725,25 +804,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -773,7 +852,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and E > 0",
             ),
             sensible=(
                 "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
@@ -970,7 +1049,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "B",
                         "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.t < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "2 * config.warps * gpu.warp_size",
                         "gpu.capability == 90 and tile.t >= 64",
                         "given.window",
@@ -1033,7 +1117,12 @@ DESCRIPTION = runtime.Description(
                         "W",
                         "P",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.t < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "R",
                         "tile.t",
@@ -1061,19 +1150,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "paged_attention_backward_dq_stream_merge",
                     programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(D, fit(D, config.merge)) if split.j > 1 and 0 < N"
-                        " and 0 < G * R and 0 < D else 0"
+                        "tiles(N, 1) * tiles(G * R, 1) * tiles(D,"
+                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and 0 < N and 0 < G * R and 0 < D else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(D, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("cu_q", "dq", "partial_sum"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge))", "tiles(G * R, 1)", "G", "R", "D", "N", "split.j", "B",
-                        "dtype(call.int)", "1", "1", "fit(D, config.merge)", "divides(fit(D, config.merge), D)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(G * R, 1)",
+                        "G",
+                        "R",
+                        "D",
+                        "N",
+                        "split.j",
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(D, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(D, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), D)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
@@ -1081,7 +1192,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="408987e6da3d",
-            applies="not (max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0)",
+            applies="not (max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and E > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob(

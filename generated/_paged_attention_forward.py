@@ -1001,11 +1001,11 @@ def paged_attention_forward_stream_merge(
 
     # o[t, h, e] = mixed * kept * (v_scale ?? 1.0)
     v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
-    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    row_max = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max, float("-inf")), 0, kl.max)
     row_max_finite_or_zero = kl.finite_or_zero(row_max)
     partial_max_exp = tl.exp(partial_max - row_max_finite_or_zero)
-    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
+    partial_max_times_partial_sum = partial_max_exp * partial_sum
+    total = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max_times_partial_sum, 0.0), 0, tl.sum)
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # let mixed = attend(j < lens[b] if seen: s, T(vc[table[b, j // S], j % S, h // R, e]))
@@ -1089,17 +1089,19 @@ def paged_attention_forward_hopper(
     o_stride_0, o_stride_1, o_stride_2,
     saved_mixed_stride_0, saved_mixed_stride_1, saved_mixed_stride_2,
     saved_lse_stride_0, saved_lse_stride_1, redo_flags_stride_0, tile_counter_stride_0,
-    D, E, row_tiles, batch_count, group, B, N, W, P, dynamic, checkers, checks_end, points, checks_end_2, points_2,
-    points_3, b_count,
+    q_position_stride, D, E, row_tiles, batch_count, group, B, N, W, P, dynamic, checkers, checks_end, points,
+    checks_end_2, points_2, points_3, b_count,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_J: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr,
-    R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
-    EVEN_D_REST: tl.constexpr, S: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
-    BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr,
-    HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, TMA_QUERIES: tl.constexpr,
+    C: tl.constexpr, WIDEN_K: tl.constexpr, STAGES: tl.constexpr, BLOCK_J: tl.constexpr, E_REST: tl.constexpr,
+    WIDEN_V: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr, R: tl.constexpr,
+    BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr,
+    S: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr,
+    PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_K_SCALE: tl.constexpr, HAS_TANH: tl.constexpr, E_PIECES: tl.constexpr, SPECULATES: tl.constexpr,
     UNDER: tl.constexpr, D_PIECES: tl.constexpr, HAS_V_SCALE: tl.constexpr, HAS_SINK: tl.constexpr,
     EVEN_E: tl.constexpr,
+    q_desc, q_rest_desc,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o,
     saved_mixed, saved_lse."""
@@ -1122,30 +1124,39 @@ def paged_attention_forward_hopper(
             hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_REST)
         )
         if D_REST else (hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_MAIN),),
-        False, 1
+        TMA_QUERIES, 1
     )
-    k_ring = hopper.make_ring(
-        (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN), hopper.allocate(T, STAGES, BLOCK_J, D_REST)) if D_REST
-        else (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN),),
-        False, CONSUMERS
+    k_loaded = hopper.make_ring(
+        (
+            hopper.allocate(C, 2 if WIDEN_K else STAGES, BLOCK_J, D_MAIN),
+            hopper.allocate(C, 2 if WIDEN_K else STAGES, BLOCK_J, D_REST)
+        )
+        if D_REST else (hopper.allocate(C, 2 if WIDEN_K else STAGES, BLOCK_J, D_MAIN),),
+        False, 1 if WIDEN_K else CONSUMERS
     )
-    v_ring = hopper.make_ring(
-        (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN), hopper.allocate(T, STAGES, BLOCK_J, E_REST)) if E_REST
-        else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
-        False, CONSUMERS
+    k_ring = hopper.make_wide_ring(k_loaded, T, STAGES, CONSUMERS) if WIDEN_K else k_loaded
+    v_loaded = hopper.make_ring(
+        (
+            hopper.allocate(C, 2 if WIDEN_V else STAGES, BLOCK_J, E_MAIN),
+            hopper.allocate(C, 2 if WIDEN_V else STAGES, BLOCK_J, E_REST)
+        )
+        if E_REST else (hopper.allocate(C, 2 if WIDEN_V else STAGES, BLOCK_J, E_MAIN),),
+        False, 1 if WIDEN_V else CONSUMERS
     )
+    v_ring = hopper.make_wide_ring(v_loaded, T, STAGES, CONSUMERS) if WIDEN_V else v_loaded
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
             (
                 paged_attention_forward_hopper_producer,
                 (
-                    flags, work_queue, q_ring, k_ring, v_ring, q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr,
-                    redo_flags_ptr, tile_counter_ptr, window, q_stride_0, q_stride_1, q_stride_2, kc_stride_0,
-                    kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2, vc_stride_3,
-                    cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, D, E, row_tiles, batch_count, group,
-                    B, N, W, P, dynamic, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW, BLOCK_J, CONSUMERS, BLOCK_ROW, D_MAIN,
-                    HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, S, E_MAIN, EVEN_E_MAIN, E_REST, EVEN_E_REST
+                    flags, work_queue, q_ring, k_loaded, v_loaded, k_ring, v_ring, q_ptr, kc_ptr, vc_ptr, cu_q_ptr,
+                    lens_ptr, table_ptr, redo_flags_ptr, tile_counter_ptr, window, q_stride_0, q_stride_1, q_stride_2,
+                    kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1, vc_stride_2,
+                    vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1, q_position_stride, D, E,
+                    row_tiles, batch_count, group, B, N, W, P, dynamic, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW, BLOCK_J,
+                    CONSUMERS, TMA_QUERIES, D_REST, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, EVEN_D_REST, S,
+                    E_MAIN, EVEN_E_MAIN, E_REST, EVEN_E_REST, WIDEN_K, WIDEN_V, q_desc, q_rest_desc
                 )
             ),
             (
@@ -1157,9 +1168,9 @@ def paged_attention_forward_hopper(
                     sink_stride_0, o_stride_0, o_stride_1, o_stride_2, saved_mixed_stride_0, saved_mixed_stride_1,
                     saved_mixed_stride_2, saved_lse_stride_0, saved_lse_stride_1, E, checkers, checks_end, points, N,
                     checks_end_2, points_2, W, points_3, b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J,
-                    E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
-                    E_REST, HAS_TANH, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE,
-                    EVEN_E
+                    E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA_QUERIES, WIDEN_K, BLOCK_T, R, HAS_SLOPE,
+                    HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, WIDEN_V, E_PIECES, SPECULATES, UNDER, D_PIECES, MAY_LEAK,
+                    HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
@@ -1171,9 +1182,9 @@ def paged_attention_forward_hopper(
                     sink_stride_0, o_stride_0, o_stride_1, o_stride_2, saved_mixed_stride_0, saved_mixed_stride_1,
                     saved_mixed_stride_2, saved_lse_stride_0, saved_lse_stride_1, E, checkers, checks_end, points, N,
                     checks_end_2, points_2, W, points_3, b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J,
-                    E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
-                    E_REST, HAS_TANH, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE,
-                    EVEN_E
+                    E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA_QUERIES, WIDEN_K, BLOCK_T, R, HAS_SLOPE,
+                    HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, WIDEN_V, E_PIECES, SPECULATES, UNDER, D_PIECES, MAY_LEAK,
+                    HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE, EVEN_E
                 )
             ),
             (
@@ -1185,9 +1196,9 @@ def paged_attention_forward_hopper(
                     sink_stride_0, o_stride_0, o_stride_1, o_stride_2, saved_mixed_stride_0, saved_mixed_stride_1,
                     saved_mixed_stride_2, saved_lse_stride_0, saved_lse_stride_1, E, checkers, checks_end, points, N,
                     checks_end_2, points_2, W, points_3, b_count, P, B, INT, BLOCK_CHECK, HAS_WINDOW, S, BLOCK_J,
-                    E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, BLOCK_T, R, HAS_SLOPE, HAS_CAP, HAS_K_SCALE,
-                    E_REST, HAS_TANH, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE,
-                    EVEN_E
+                    E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA_QUERIES, WIDEN_K, BLOCK_T, R, HAS_SLOPE,
+                    HAS_CAP, HAS_K_SCALE, E_REST, HAS_TANH, T, WIDEN_V, E_PIECES, SPECULATES, UNDER, D_PIECES, MAY_LEAK,
+                    HAS_V_SCALE, HAS_SINK, HEAD_MULTIPLE, EVEN_E
                 )
             ),
         ][: 1 + CONSUMERS],
@@ -1198,20 +1209,23 @@ def paged_attention_forward_hopper(
 
 @gluon.jit
 def paged_attention_forward_hopper_producer(
-    flags, work_queue, q_ring, k_ring, v_ring,
+    flags, work_queue, q_ring, k_loaded, v_loaded, k_ring, v_ring,
     q_ptr, kc_ptr, vc_ptr, cu_q_ptr, lens_ptr, table_ptr, redo_flags_ptr, tile_counter_ptr,
     window,
     q_stride_0, q_stride_1, q_stride_2, kc_stride_0, kc_stride_1, kc_stride_2, kc_stride_3, vc_stride_0, vc_stride_1,
     vc_stride_2, vc_stride_3, cu_q_stride_0, lens_stride_0, table_stride_0, table_stride_1,
-    D, E, row_tiles, batch_count, group, B, N, W, P, dynamic,
+    q_position_stride, D, E, row_tiles, batch_count, group, B, N, W, P, dynamic,
     MAY_LEAK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr,
-    BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr,
-    HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, D_REST: tl.constexpr, EVEN_D_REST: tl.constexpr,
-    S: tl.constexpr, E_MAIN: tl.constexpr, EVEN_E_MAIN: tl.constexpr, E_REST: tl.constexpr, EVEN_E_REST: tl.constexpr,
+    BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, TMA_QUERIES: tl.constexpr, D_REST: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
+    EVEN_D_REST: tl.constexpr, S: tl.constexpr, E_MAIN: tl.constexpr, EVEN_E_MAIN: tl.constexpr, E_REST: tl.constexpr,
+    EVEN_E_REST: tl.constexpr, WIDEN_K: tl.constexpr, WIDEN_V: tl.constexpr,
+    q_desc, q_rest_desc,
 ):
     """Finds each tile's keys, and keeps the rings full."""
     tiles_done = 0
     steps_done = 0
+    is_behind = False
     for REDO in tl.static_range(2 if MAY_LEAK else 1):
         if not REDO or hopper.any_flag(flags):
             work = 0 if REDO else tl.program_id(0)
@@ -1258,35 +1272,60 @@ def paged_attention_forward_hopper_producer(
                             (steps, j_lo, j_hi, work, row_start, row_count, h_group, b, cu_q_next, cu_q, lens)
                         )
                         for CONSUMER in tl.static_range(CONSUMERS):
-                            query = CONSUMERS * tiles_done + CONSUMER
-                            hopper.wait_free(q_ring, query)
-                            row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
-                            row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
-                            t = cu_q + row // R
-                            h_member = row % R
-                            h = h_group * R + h_member
-                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
-                            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-                            row_mask = row < row_count
-                            d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
-                            hopper.gather(hopper.slot(q_ring, query), q_ptrs, row_mask & d_mask)
-                            if D_REST:
+                            if TMA_QUERIES:
+                                query = CONSUMERS * tiles_done + CONSUMER
+                                row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
+                                t = cu_q + row_start_plus_consumer // R
+                                h_member = row_start_plus_consumer % R
+                                h = h_group * R + h_member
+                                q_offset = t * q_stride_0 + h * q_stride_1
+                                q_at = hopper.clipped_positions(
+                                    q_desc, q_offset, q_position_stride, row_start_plus_consumer, row_count, 0
+                                )
+                                hopper.tma_load(
+                                    q_ring, query, (q_desc, q_rest_desc) if D_REST else (q_desc,),
+                                    (
+                                        q_at,
+                                        hopper.clipped_positions(
+                                            q_rest_desc, q_offset, q_position_stride, row_start_plus_consumer,
+                                            row_count, D_MAIN
+                                        )
+                                    )
+                                    if D_REST else (q_at,)
+                                )
+                            else:
+                                query = CONSUMERS * tiles_done + CONSUMER
+                                hopper.wait_free(q_ring, query)
+                                row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
                                 row = (
                                     row_start_plus_consumer
-                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
+                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
                                 )
                                 t = cu_q + row // R
                                 h_member = row % R
                                 h = h_group * R + h_member
-                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
-                                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
+                                d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                                 row_mask = row < row_count
-                                d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
-                                hopper.gather(hopper.slot(q_ring, query, 1), q_ptrs, row_mask & d_mask_2)
-                            hopper.commit(q_ring, query, False)
+                                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+                                hopper.gather(hopper.slot(q_ring, query), q_ptrs, row_mask & d_mask)
+                                if D_REST:
+                                    row = (
+                                        row_start_plus_consumer
+                                        + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
+                                    )
+                                    t = cu_q + row // R
+                                    h_member = row % R
+                                    h = h_group * R + h_member
+                                    d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
+                                    row_mask = row < row_count
+                                    d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                                    hopper.gather(hopper.slot(q_ring, query, 1), q_ptrs, row_mask & d_mask_2)
+                                hopper.commit(q_ring, query, False)
                         for step in range(steps):
                             start = tl.maximum(j_lo + step * BLOCK_J, 0)
-                            hopper.wait_free(k_ring, steps_done)
+                            hopper.wait_free(k_loaded, steps_done)
                             j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
                             table_index = j_key // S
                             table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
@@ -1306,7 +1345,7 @@ def paged_attention_forward_hopper_producer(
                             )
                             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
                             kc_mask = j_key_mask & d_mask & (table >= 0) & (table < P) & (S != 0)
-                            hopper.gather(hopper.slot(k_ring, steps_done), kc_ptrs, kc_mask)
+                            hopper.gather(hopper.slot(k_loaded, steps_done), kc_ptrs, kc_mask)
                             if D_REST:
                                 j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_REST), INT)
                                 table_index = j_key // S
@@ -1327,9 +1366,9 @@ def paged_attention_forward_hopper_producer(
                                 )
                                 d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
                                 kc_mask = j_key_mask & d_mask_2 & (table >= 0) & (table < P) & (S != 0)
-                                hopper.gather(hopper.slot(k_ring, steps_done, 1), kc_ptrs, kc_mask)
-                            hopper.commit(k_ring, steps_done, False)
-                            hopper.wait_free(v_ring, steps_done)
+                                hopper.gather(hopper.slot(k_loaded, steps_done, 1), kc_ptrs, kc_mask)
+                            hopper.commit(k_loaded, steps_done, False)
+                            hopper.wait_free(v_loaded, steps_done)
                             j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_MAIN), INT)
                             table_index = j_key // S
                             table_ptrs = table_ptr + (b * table_stride_0 + table_index * table_stride_1)
@@ -1346,7 +1385,7 @@ def paged_attention_forward_hopper_producer(
                             )
                             e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_MAIN
                             vc_mask = j_key_mask & e_mask & (table >= 0) & (table < P) & (S != 0)
-                            hopper.gather(hopper.slot(v_ring, steps_done), vc_ptrs, vc_mask)
+                            hopper.gather(hopper.slot(v_loaded, steps_done), vc_ptrs, vc_mask)
                             if E_REST:
                                 j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(E_REST), INT)
                                 table_index = j_key // S
@@ -1367,12 +1406,26 @@ def paged_attention_forward_hopper_producer(
                                 )
                                 e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E_REST
                                 vc_mask = j_key_mask & e_mask & (table >= 0) & (table < P) & (S != 0)
-                                hopper.gather(hopper.slot(v_ring, steps_done, 1), vc_ptrs, vc_mask)
-                            hopper.commit(v_ring, steps_done, False)
+                                hopper.gather(hopper.slot(v_loaded, steps_done, 1), vc_ptrs, vc_mask)
+                            hopper.commit(v_loaded, steps_done, False)
+                            if WIDEN_K or WIDEN_V:
+                                if is_behind:
+                                    if WIDEN_K:
+                                        hopper.widen(k_loaded, k_ring, steps_done - 1)
+                                    if WIDEN_V:
+                                        hopper.widen(v_loaded, v_ring, steps_done - 1)
+                                is_behind = True
                             steps_done += 1
                         tiles_done += 1
                 turn += 1
                 work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, dynamic)
+            if WIDEN_K or WIDEN_V:
+                if is_behind:
+                    if WIDEN_K:
+                        hopper.widen(k_loaded, k_ring, steps_done - 1)
+                    if WIDEN_V:
+                        hopper.widen(v_loaded, v_ring, steps_done - 1)
+            is_behind = False
 
             # No steps: the round ends.
             hopper.post(work_queue, tiles_done + REDO, (0,))
@@ -1390,8 +1443,9 @@ def paged_attention_forward_hopper_consumer(
     E, checkers, checks_end, points, N, checks_end_2, points_2, W, points_3, b_count, P, B,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_WINDOW: tl.constexpr, S: tl.constexpr, BLOCK_J: tl.constexpr,
     E_MAIN: tl.constexpr, PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr,
-    BLOCK_E: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_K_SCALE: tl.constexpr, E_REST: tl.constexpr, HAS_TANH: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr,
+    BLOCK_E: tl.constexpr, TMA_QUERIES: tl.constexpr, WIDEN_K: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr,
+    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_K_SCALE: tl.constexpr, E_REST: tl.constexpr,
+    HAS_TANH: tl.constexpr, T: tl.constexpr, WIDEN_V: tl.constexpr, E_PIECES: tl.constexpr, SPECULATES: tl.constexpr,
     UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, HAS_V_SCALE: tl.constexpr,
     HAS_SINK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
 ):
@@ -1480,8 +1534,8 @@ def paged_attention_forward_hopper_consumer(
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 11)
         query_2 = CONSUMERS * tiles_done + CONSUMER
-        hopper.wait_full(q_ring, query_2, False, posted[0] > 0)
-        hopper.wait_full(k_ring, steps_done, False, posted[0] > 0)
+        hopper.wait_full(q_ring, query_2, TMA_QUERIES, posted[0] > 0)
+        hopper.wait_full(k_ring, steps_done, True if WIDEN_K else False, posted[0] > 0)
         q_2 = hopper.tiles(q_ring, query_2)
         k_2 = hopper.tiles(k_ring, steps_done)
         next_qk_2 = hopper.queries_by_keys(q_2, k_2)
@@ -1544,9 +1598,11 @@ def paged_attention_forward_hopper_consumer(
                 row_hi_minimum = tl.minimum(row_hi, j_hi)
                 mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)
                 score_2 = tl.where(mask, score_2, float("-inf"))
-            row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score_2, rate)
-            row_sum = row_sum * rescale + tl.sum(p_2, 1)
-            p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
+            top = hopper.partial_max(score_2)
+            row_max = hopper.row_maximum(top, SCORE_LAYOUT)
+            p_3 = kl.softmax_weights(score_2, row_max, rate)
+            row_sum = hopper.partial_sum(p_3)
+            p_operand = hopper.as_operand(p_3, T, ACC_LAYOUT)
             query = CONSUMERS * tiles_done + CONSUMER
             q = hopper.tiles(q_ring, query)
             row_hi = lens.to(tl.int64) + t + 1 - cu_q_next
@@ -1558,19 +1614,18 @@ def paged_attention_forward_hopper_consumer(
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
+                hopper.wait_full(k_ring, steps_done + 1, True if WIDEN_K else False)
                 if PINGPONG:
                     hopper.take_turn(CONSUMER)
-                hopper.wait_full(k_ring, steps_done + 1, False)
                 k = hopper.tiles(k_ring, steps_done + 1)
                 next_qk = hopper.queries_by_keys(q, k)
-                hopper.wait_full(v_ring, steps_done, False)
-                acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
-                if E_REST:
-                    acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
+                hopper.wait_full(v_ring, steps_done, True if WIDEN_V else False)
                 pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
                 if E_REST:
-                    pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
+                    pv_rest = hopper.wgmma(
+                        hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16)),
+                        hopper.slot(v_ring, steps_done, 1), acc_rest
+                    )
                 else:
                     pv_rest = None
                 if PINGPONG:
@@ -1588,51 +1643,101 @@ def paged_attention_forward_hopper_consumer(
                     j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                     mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)
                     score = tl.where(mask, score, float("-inf"))
-                row_max, rescale, p = kl.online_softmax_rows(row_max, score, rate)
-                row_sum = row_sum * rescale + tl.sum(p, 1)
-                if UNDER:
-                    hopper.scheduling_barrier(steps_done)
-                acc = hopper.wait(0, pv, p_operand)
-                if E_REST:
-                    acc_rest = hopper.wait(0, pv_rest)
-                hopper.release(v_ring, steps_done)
-                p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
+                if SPECULATES:
+                    if not UNDER:
+                        acc = hopper.wait(0, pv, p_operand)
+                        if E_REST:
+                            acc_rest = hopper.wait(0, pv_rest)
+                        hopper.release(v_ring, steps_done)
+                    p_left = hopper.half_of_weights(score, row_max, rate, 0)
+                    if UNDER:
+                        hopper.compute_here(p_left, tl.program_id(0))
+                        acc = hopper.wait(0, pv, p_operand)
+                        if E_REST:
+                            acc_rest = hopper.wait(0, pv_rest)
+                        hopper.release(v_ring, steps_done)
+                    p_left_side_by_side = hopper.side_by_side(p_left, hopper.half_of_weights(score, row_max, rate, 1))
+                    p_2 = gl.convert_layout(p_left_side_by_side, SCORE_LAYOUT)
+                    step_sum = hopper.partial_sum(p_2)
+                    p_operand = hopper.as_operand(p_2, T, ACC_LAYOUT)
+                    excess = hopper.excess_of_weights(step_sum, row_max)
+                    has_excess = hopper.any_excess(excess)
+                    if has_excess:
+                        score_partial_max = hopper.partial_max(score)
+                        raised = hopper.raised_shift(row_max, score_partial_max, excess)
+                        factors = kl.softmax_rescale(row_max, raised, rate)
+                        row_sum = hopper.scaled_rows(row_sum, factors)
+                        row_max = raised
+                        acc = hopper.scaled_rows(acc, factors)
+                        if E_REST:
+                            acc_rest = hopper.scaled_rows(acc_rest, factors)
+                        p = kl.softmax_weights(score, row_max, rate)
+                        step_sum = hopper.partial_sum(p)
+                        p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
+                    row_sum += step_sum
+                else:
+                    score_partial_max = hopper.partial_max(score)
+                    top = kl.maximum(top, score_partial_max)
+                    excess = hopper.excess_of_scores(top, row_max, rate)
+                    has_excess = hopper.any_excess(excess)
+                    rescale = gl.full((BLOCK_ROW,), 1.0, tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+                    if has_excess:
+                        raised = hopper.raised_shift(row_max, top, excess)
+                        factors = kl.softmax_rescale(row_max, raised, rate)
+                        row_sum = hopper.scaled_rows(row_sum, factors)
+                        row_max = raised
+                        rescale = factors
+                    p = kl.softmax_weights(score, row_max, rate)
+                    row_sum += hopper.partial_sum(p)
+                    if UNDER:
+                        hopper.scheduling_barrier(steps_done)
+                    acc = hopper.wait(0, pv, p_operand)
+                    if E_REST:
+                        acc_rest = hopper.wait(0, pv_rest)
+                    hopper.release(v_ring, steps_done)
+                    p_operand = hopper.as_operand(p, T, ACC_LAYOUT)
+                    if has_excess:
+                        acc = hopper.scaled_rows(acc, rescale)
+                        if E_REST:
+                            acc_rest = hopper.scaled_rows(acc_rest, rescale)
                 steps_done += 1
             hopper.release(q_ring, query)
-            hopper.wait_full(v_ring, steps_done, False)
-            acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
-            if E_REST:
-                acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
-            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
-            if E_REST:
-                pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
-            else:
-                pv_rest = None
             tiles_done += 1
             posted = hopper.read(work_queue, tiles_done + round, 11)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+            hopper.wait_full(v_ring, steps_done, True if WIDEN_V else False)
+            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+            if E_REST:
+                pv_rest = hopper.wgmma(
+                    hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16)), hopper.slot(v_ring, steps_done, 1),
+                    acc_rest
+                )
+            else:
+                pv_rest = None
             query = CONSUMERS * tiles_done + CONSUMER
-            hopper.wait_full(q_ring, query, False, posted[0] > 0)
-            hopper.wait_full(k_ring, steps_done + 1, False, posted[0] > 0)
+            hopper.wait_full(q_ring, query, TMA_QUERIES, posted[0] > 0)
+            hopper.wait_full(k_ring, steps_done + 1, True if WIDEN_K else False, posted[0] > 0)
             q = hopper.tiles(q_ring, query)
             k = hopper.tiles(k_ring, steps_done + 1)
             next_qk = hopper.queries_by_keys(q, k)
+            if PINGPONG:
+                hopper.give_turn((CONSUMER + 1) % CONSUMERS)
             acc = hopper.wait(D_PIECES, pv, p_operand)
             if E_REST:
                 acc_rest = hopper.wait(D_PIECES, pv_rest)
             hopper.release(v_ring, steps_done)
             steps_done += 1
             acc = (hopper.side_by_side(acc, acc_rest) if E_REST else acc)
+            row_sum = tl.sum(row_sum, 1)
             if MAY_LEAK:
-                row_max_as_rows = hopper.as_rows(row_max, RESULT_LAYOUT)
-                may_change = (row_max_as_rows == row_max_as_rows) & (round == 0)
+                row_sum_as_rows = hopper.as_rows(row_sum, RESULT_LAYOUT)
+                may_change = (row_sum_as_rows == row_sum_as_rows) & (round == 0)
                 has_nan |= hopper.flag_nan(acc, may_change, redo_flags_ptr + work)
-
-            # let mixed = attend(j < lens[b] if seen: s, T(vc[table[b, j // S], j % S, h // R, e]))
-            row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
-            mixed = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
+            saved_mixed = hopper.normalised(acc, row_sum)
             row_max_as_rows = hopper.as_rows(row_max, RESULT_LAYOUT)
-            t2 = kl.finite_or_zero(row_max_as_rows[:, None] * kl.size_of_scale(softmax_scale))
+            row_max = row_max_as_rows if SPECULATES else hopper.row_maximum(top, RESULT_LAYOUT)
+            t2 = kl.finite_or_zero(row_max[:, None] * kl.size_of_scale(softmax_scale))
             row = first_row + hopper.lanes(BLOCK_ROW, 0, RESULT_LAYOUT, INT)
             h_member = row % R
             h = h_group * R + h_member
@@ -1642,8 +1747,10 @@ def paged_attention_forward_hopper_consumer(
             sink = tl.load(sink_ptr + h * sink_stride_0, row_mask) if HAS_SINK else 0.0
 
             # o[t, h, e] = mixed * kept * (v_scale ?? 1.0)
-            row_sum_column_log = tl.log(row_sum_column)
-            o = mixed * kl.fast_sigmoid(t2 - sink + row_sum_column_log) if HAS_SINK else mixed
+            row_sum_as_rows = hopper.as_rows(row_sum, RESULT_LAYOUT)
+            to_max = 1.0 if SPECULATES else kl.softmax_rescale(row_max_as_rows, row_max, rate)[:, None]
+            row_sum_column_log = tl.log(row_sum_as_rows[:, None] * to_max)
+            o = saved_mixed * kl.fast_sigmoid(t2 - sink + row_sum_column_log) if HAS_SINK else saved_mixed
             v_scale = tl.load(v_scale_ptr) if HAS_V_SCALE else 0.0
             o = tl.where(b < B, o * v_scale if HAS_V_SCALE else o, 0.0).to(T)
             STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
@@ -1658,7 +1765,7 @@ def paged_attention_forward_hopper_consumer(
             tl.store(o_ptr + (t * o_stride_0 + h_2 * o_stride_1 + e * o_stride_2), o, row_mask_2 & e_mask)
 
             # saved_mixed[t, h, e] = mixed
-            saved_mixed = tl.where(b < B, mixed, 0.0).to(T)
+            saved_mixed = tl.where(b < B, saved_mixed, 0.0).to(T)
             saved_mixed = gl.convert_layout(saved_mixed, STORE_LAYOUT)
             saved_mixed_ptrs = (
                 saved_mixed_ptr + (t * saved_mixed_stride_0 + h_2 * saved_mixed_stride_1 + e * saved_mixed_stride_2)
@@ -1976,4 +2083,4 @@ def paged_attention_forward_looped(
         tl.store(saved_lse_ptrs, tl.where(b < B, t2, 0.0), t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(paged_attention_forward, DESCRIPTION, digest="22272cea4f9b")
+KERNEL = runtime.Kernel(paged_attention_forward, DESCRIPTION, digest="f5a8c2355701")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="paged_attention_forward",
-    digest="22272cea4f9b",
+    digest="f5a8c2355701",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -46,19 +46,22 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="b7e67471b39e",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            digest="ac3a99218d2f",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                        " else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
-                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024 and E <= 512 and R > 0"
-                            " else 'aligned'"
+                            " and stride3.q * bytes.q % 16 == 0) else 'given' if D <= 1024"
+                            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -117,7 +120,19 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.t == 16"
+                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
+                            " else 8 if tile.t * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -147,29 +162,86 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.t == 16"
                         " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.t == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.t * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.t == 16"
+                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and max((config.stages - 1) // 2, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                        " and float(min(tiles(G, 1) * B, 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -182,36 +254,36 @@ DESCRIPTION = runtime.Description(
                 " rate.memory if config.operands == 'aligned' and estimate.part0 else 0.0) +"
                 " ((fitted.stream_launch + estimate.part3) / rate.clock +"
                 " overlapped(0.0 + estimate.part10 * estimate.part12 / rate.clock + estimate.part10 * estimate.part14"
-                " / rate.clock + estimate.part10 * estimate.part17 / rate.clock + estimate.part10 * estimate.part19 /"
-                " rate.clock + estimate.part10 * estimate.part23 / rate.clock,"
-                " max((estimate.part26 - 1.0) * estimate.part3 + estimate.part26 * estimate.part9 * estimate.part28,"
-                " float(cdiv(estimate.part8, split.j)) * estimate.part28) / rate.clock, estimate.part10 *"
-                " estimate.part27 / rate.clock, float(tiles(G, 1) * B *"
-                " (stream.rows * (2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + stream.width *"
-                " (4 * split.j if split.j > 1 else 2)) + min(stream.most_seen + stream.rows, stream.columns) *"
-                " estimate.part13)) / rate.memory)) +"
+                " / rate.clock + estimate.part10 * estimate.part18 / rate.clock + estimate.part10 * estimate.part20 /"
+                " rate.clock + estimate.part10 * estimate.part24 / rate.clock,"
+                " max((estimate.part27 - 1.0) * estimate.part3 + estimate.part27 * estimate.part9 * estimate.part29,"
+                " float(cdiv(estimate.part8, split.j)) * estimate.part29) / rate.clock, estimate.part10 *"
+                " estimate.part28 / rate.clock, estimate.part30 if estimate.part4 or estimate.part27 <= 1.0"
+                " else max(estimate.part30, estimate.part30 *"
+                " ((estimate.part27 - 1.0) * estimate.part26 * float(gpu.sms) / float(estimate.part5)) +"
+                " estimate.part9 * estimate.part29 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part30)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part35 + estimate.part37 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
-                " (estimate.part38 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
-                " (0.0 + estimate.part39 + estimate.part39)) / rate.memory, estimate.part79, estimate.part92,"
-                " (estimate.part93 * (estimate.part94 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part95 + estimate.part95 + estimate.part95)) *"
-                " fitted.nest_shuffle_latency + estimate.part91 *"
-                " max(float(estimate.part30) / 4.0, fitted.nest_instruction_latency) + estimate.part78) +"
-                " max(estimate.part93 * estimate.part94 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part96) + fitted.nest_not_overlapped *"
-                " (estimate.part79 + estimate.part92 + estimate.part96) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part98) / rate.clock +"
-                " overlapped(fitted.nest_dram * (estimate.part35 + (0.0 + float(min(G * R * N, N * G * R) * 4))) /"
-                " rate.memory, estimate.part112, estimate.part118,"
-                " (estimate.part119 * (estimate.part94 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part120 + estimate.part120)) * fitted.nest_shuffle_latency +"
-                " estimate.part117 * max(estimate.part98 / 4.0, fitted.nest_instruction_latency) + estimate.part111) +"
-                " max(estimate.part119 * estimate.part94 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part121) + fitted.nest_not_overlapped *"
-                " (estimate.part112 + estimate.part118 + estimate.part121) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part38 + estimate.part40 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part40, 1.0), 0.0) +"
+                " (estimate.part41 if given.sink else 0.0) + (float(4) if given.v_scale else 0.0) +"
+                " (0.0 + estimate.part42 + estimate.part42)) / rate.memory, estimate.part82, estimate.part94,"
+                " (estimate.part95 * (estimate.part96 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part97 + estimate.part97 + estimate.part97)) *"
+                " fitted.nest_shuffle_latency + estimate.part93 *"
+                " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part81) +"
+                " max(estimate.part95 * estimate.part96 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part98) + fitted.nest_not_overlapped *"
+                " (estimate.part82 + estimate.part94 + estimate.part98) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part100)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (estimate.part38 + (0.0 + float(min(G * R * N, N * G * R) * 4))) /"
+                " rate.memory, estimate.part113, estimate.part119,"
+                " (estimate.part120 * (estimate.part96 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part121 + estimate.part121)) * fitted.nest_shuffle_latency +"
+                " estimate.part118 * max(float(estimate.part100) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part112) + max(estimate.part120 * estimate.part96 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part122) + fitted.nest_not_overlapped *"
+                " (estimate.part113 + estimate.part119 + estimate.part122) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -286,6 +358,17 @@ DESCRIPTION = runtime.Description(
                 ("stream.query_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2"),
                 ("stream.key_bytes", "main_tile(D, 16) * 2 + rest_tile(D, 16) * 2 + max(next_power_of_2(E), 16) * 2"),
                 ("stream.decodes", "N <= B and R > 0 and R <= tile.t"),
+                (
+                    "stream.staged_bytes",
+                    (
+                        "bytes_of(C) * min(D, main_tile(D, 16)) + bytes_of(C) * min(D, rest_tile(D, 16)) + bytes_of(C)"
+                        " * min(E, max(next_power_of_2(E), 16)) if gpu.capability > 0 and bytes_of(C) == 1"
+                        " and aligned.vc and stride1.vc == 1"
+                        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
+                        " and E % 16 == 0 or stream.head_multiple > 1) and E % 16 == 0"
+                        " and max(next_power_of_2(E), 16) >= 32 and tile.t < 64 else stream.key_bytes"
+                    ),
+                ),
                 ("stream.works", "(N if stream.decodes else N * R // tile.t + B + 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -439,478 +522,494 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part16",
                     (
-                        "main_tile(D, 16) * estimate.part15 + rest_tile(D, 16) * estimate.part15 +"
-                        " max(next_power_of_2(E), 16) * (0 if aligned.vc and stride1.vc == 1"
-                        " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0"
-                        " and E % 16 == 0 or stream.head_multiple > 1) else 1)"
+                        "aligned.vc and stride1.vc == 1 and"
+                        " (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0"
+                        " or stream.head_multiple > 1)"
                     ),
                 ),
                 (
                     "estimate.part17",
                     (
-                        "float(tile.j) * (float(estimate.part16) * fitted.stream_narrow + float(tile.t) * 0.0) /"
+                        "main_tile(D, 16) * estimate.part15 + rest_tile(D, 16) * estimate.part15 +"
+                        " max(next_power_of_2(E), 16) * (0 if estimate.part16 else 1)"
+                    ),
+                ),
+                (
+                    "estimate.part18",
+                    (
+                        "float(tile.j) * (float(estimate.part17) * fitted.stream_narrow + float(tile.t) * 0.0) /"
                         " rate.lanes"
                     ),
                 ),
-                ("estimate.part18", "1 if bytes_of(C) < 2 else 0"),
+                ("estimate.part19", "1 if bytes_of(C) < 2 else 0"),
                 (
-                    "estimate.part19",
+                    "estimate.part20",
                     (
-                        "float(tile.j * (main_tile(D, 16) * estimate.part18 + rest_tile(D, 16) * estimate.part18 +"
-                        " max(next_power_of_2(E), 16) * estimate.part18)) * fitted.stream_computed / rate.lanes"
+                        "float(tile.j * (main_tile(D, 16) * estimate.part19 + rest_tile(D, 16) * estimate.part19 +"
+                        " max(next_power_of_2(E), 16) * estimate.part19)) *"
+                        " (fitted.stream_paired if gpu.capability > 0 and bytes_of(C) == 1 and estimate.part16"
+                        " and E % 16 == 0 and max(next_power_of_2(E), 16) >= 32 and tile.t < 64"
+                        " else fitted.stream_computed) / rate.lanes"
                     ),
                 ),
-                ("estimate.part20", "max(16 * config.warps // tile.t, 1)"),
-                (
-                    "estimate.part21",
-                    (
-                        "float((tile.t * ((stream.width + tile.j) * (estimate.part20 if estimate.part11 else 1) +"
-                        " (0 if estimate.part11 else stream.query_bytes * estimate.part20 // 4)) + tile.j *"
-                        " (2 * estimate.part16 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " (66 if estimate.part11 else 36))"
-                    ),
-                ),
+                ("estimate.part21", "max(16 * config.warps // tile.t, 1)"),
                 (
                     "estimate.part22",
-                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
+                    (
+                        "float((tile.t * ((stream.width + tile.j) * (estimate.part21 if estimate.part11 else 1) +"
+                        " (0 if estimate.part11 else min(stream.query_bytes * estimate.part21 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.t))) + tile.j * (2 * estimate.part17 + stream.staged_bytes // 8)) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part11 else 48))"
+                    ),
                 ),
                 (
                     "estimate.part23",
-                    (
-                        "max(estimate.part21 - estimate.part22, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
-                    ),
+                    "min(float(config.registers), rate.registers // float(config.warps * gpu.warp_size))",
                 ),
-                ("estimate.part24", "max((config.stages - 1) // 2, 1)"),
                 (
-                    "estimate.part25",
+                    "estimate.part24",
                     (
-                        "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (estimate.part24 + (1 if estimate.part11 else 0)) * tile.j *"
-                        " stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part21, estimate.part22))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        "max(estimate.part22 - (estimate.part23 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
+                ("estimate.part25", "max((config.stages - 1) // 2, 1)"),
                 (
                     "estimate.part26",
                     (
-                        "max(float(estimate.part5) / estimate.part25, 1.0) if estimate.part4"
-                        " else cdiv(float(estimate.part5), estimate.part25)"
+                        "max(min(min(float((gpu.shared_bytes + 1024) //"
+                        " (tile.t * stream.query_bytes + tile.j * (estimate.part25 + (1 if estimate.part11 else 0)) *"
+                        " stream.staged_bytes + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part22, estimate.part23)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part27",
-                    "float(tile.j * estimate.part13) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                    (
+                        "max(float(estimate.part5) / (estimate.part26 * float(gpu.sms)), 1.0) if estimate.part4"
+                        " else cdiv(float(estimate.part5), estimate.part26 * float(gpu.sms))"
+                    ),
                 ),
                 (
                     "estimate.part28",
+                    "float(tile.j * estimate.part13) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2",
+                ),
+                (
+                    "estimate.part29",
                     (
-                        "overlapped((0.0 + estimate.part12 + estimate.part14 + estimate.part17 + estimate.part19 +"
-                        " estimate.part23) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
+                        "overlapped((0.0 + estimate.part12 + estimate.part14 + estimate.part18 + estimate.part20 +"
+                        " estimate.part24) * 4.0 / float(min(config.warps, 4)) * fitted.stream_alone +"
                         " fitted.stream_step_latency, fitted.stream_load_latency * 2.0 /"
-                        " float(1 if estimate.part16 > 0 else estimate.part24) + estimate.part27) + 0.0"
+                        " float(1 if estimate.part17 > 0 else estimate.part25) + estimate.part28) + 0.0"
                     ),
                 ),
-                ("estimate.part29", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part30", "fit(8, estimate.part29 * fit(E, config.merge) // 1024)"),
-                ("estimate.part31", "float(min(1, B + 1) * 4)"),
-                ("estimate.part32", "split.j * G * R * N"),
-                ("estimate.part33", "float(min(G * R * N * split.j, estimate.part32) * 4)"),
                 (
-                    "estimate.part34",
+                    "estimate.part30",
                     (
-                        "estimate.part33 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0),"
+                        "float(tiles(G, 1) * B * (stream.rows *"
+                        " (2 * min(D, main_tile(D, 16)) + 2 * min(D, rest_tile(D, 16)) + stream.width *"
+                        " (4 * split.j if split.j > 1 else 2)) + min(stream.most_seen + stream.rows, stream.columns) *"
+                        " estimate.part13)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part31", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part32", "fit(E, min(config.merge, 16384 // estimate.part31))"),
+                ("estimate.part33", "fit(8, estimate.part31 * estimate.part32 // 1024)"),
+                ("estimate.part34", "float(min(1, B + 1) * 4)"),
+                ("estimate.part35", "split.j * G * R * N"),
+                ("estimate.part36", "float(min(G * R * N * split.j, estimate.part35) * 4)"),
+                (
+                    "estimate.part37",
+                    (
+                        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part35", "0.0 + estimate.part31 + estimate.part34 + estimate.part34"),
-                ("estimate.part36", "G * R * E * N"),
-                ("estimate.part37", "float(min(estimate.part36 * split.j, estimate.part32 * E) * 4)"),
-                ("estimate.part38", "float(G * R * 4)"),
-                ("estimate.part39", "float(min(estimate.part36, N * G * R * E) * 2)"),
-                ("estimate.part40", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part41", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
-                (
-                    "estimate.part42",
-                    (
-                        "0.0 + estimate.part41 * (fitted.nest_l1_hit"
-                        " if estimate.part31 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
-                    ),
-                ),
-                ("estimate.part43", "float(max(G * R, 1))"),
-                ("estimate.part44", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part38", "0.0 + estimate.part34 + estimate.part37 + estimate.part37"),
+                ("estimate.part39", "G * R * E * N"),
+                ("estimate.part40", "float(min(estimate.part39 * split.j, estimate.part35 * E) * 4)"),
+                ("estimate.part41", "float(G * R * 4)"),
+                ("estimate.part42", "float(min(estimate.part39, N * G * R * E) * 2)"),
+                ("estimate.part43", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part32)"),
+                ("estimate.part44", "4.0 * (1.0 + fitted.nest_load_run / 4.0)"),
                 (
                     "estimate.part45",
-                    "1.0 * (estimate.part43 / estimate.part43) * estimate.part44 * float(max(split.j, 1)) * 4.0",
+                    (
+                        "0.0 + estimate.part44 * (fitted.nest_l1_hit"
+                        " if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                    ),
                 ),
-                ("estimate.part46", "max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0)"),
-                ("estimate.part47", "fitted.nest_l1_hit if estimate.part33 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part48", "max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0)"),
-                ("estimate.part49", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part50", "1.0 * estimate.part49 * (estimate.part43 / estimate.part43) * estimate.part44"),
-                ("estimate.part51", "estimate.part50 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part52", "1.0 * (estimate.part43 / estimate.part43) * 4.0"),
+                ("estimate.part46", "float(max(G * R, 1))"),
+                ("estimate.part47", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part53",
+                    "estimate.part48",
+                    "1.0 * (estimate.part46 / estimate.part46) * estimate.part47 * float(max(split.j, 1)) * 4.0",
+                ),
+                ("estimate.part49", "max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0)"),
+                ("estimate.part50", "fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part51", "max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0)"),
+                ("estimate.part52", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part32))"),
+                ("estimate.part53", "1.0 * estimate.part52 * (estimate.part46 / estimate.part46) * estimate.part47"),
+                ("estimate.part54", "estimate.part53 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part55", "1.0 * (estimate.part46 / estimate.part46) * 4.0"),
+                (
+                    "estimate.part56",
                     (
                         "min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part29)"
+                        " if stride3.partial_max == 1 else 1, estimate.part31)"
                     ),
                 ),
-                ("estimate.part54", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part57", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part55",
-                    "min(1 if estimate.part54 < 16 else estimate.part54, 16, 4) if stride2.partial_max == 1 else 1",
+                    "estimate.part58",
+                    "min(1 if estimate.part57 < 16 else estimate.part57, 16, 4) if stride2.partial_max == 1 else 1",
                 ),
                 (
-                    "estimate.part56",
+                    "estimate.part59",
                     (
                         "min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part57", "max(estimate.part53, min(estimate.part55, 1), estimate.part56)"),
-                ("estimate.part58", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part59", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part60", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part61", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part60", "max(estimate.part56, min(estimate.part58, 1), estimate.part59)"),
+                ("estimate.part61", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part62", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part63", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part64", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part62",
+                    "estimate.part65",
                     (
-                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part29),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        "max(min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part31),"
+                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
                         " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
                         " if stride2.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        " min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part32))"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part66",
                     (
-                        "max(min(estimate.part62, estimate.part29 * fit(E, config.merge) //"
-                        " (estimate.part30 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part65, estimate.part31 * estimate.part32 //"
+                        " (estimate.part33 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part64", "cdiv(estimate.part30 * gpu.warp_size * estimate.part63, fit(E, config.merge))"),
-                ("estimate.part65", "cdiv(1, min(1, estimate.part64)) * cdiv(1, min(1, estimate.part64))"),
-                ("estimate.part66", "estimate.part65 * cdiv(estimate.part29, min(estimate.part29, estimate.part64))"),
+                ("estimate.part67", "cdiv(estimate.part33 * gpu.warp_size * estimate.part66, estimate.part32)"),
+                ("estimate.part68", "cdiv(1, min(1, estimate.part67)) * cdiv(1, min(1, estimate.part67))"),
+                ("estimate.part69", "estimate.part68 * cdiv(estimate.part31, min(estimate.part31, estimate.part67))"),
                 (
-                    "estimate.part67",
+                    "estimate.part70",
                     (
                         "min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part29)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part31)"
                     ),
                 ),
-                ("estimate.part68", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part71", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part69",
-                    "min(1 if estimate.part68 < 16 else estimate.part68, 16, 4) if stride2.partial_sum == 1 else 1",
+                    "estimate.part72",
+                    "min(1 if estimate.part71 < 16 else estimate.part71, 16, 4) if stride2.partial_sum == 1 else 1",
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part73",
                     (
                         "min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
                         " if stride1.partial_sum == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part71", "max(estimate.part67, min(estimate.part69, 1), estimate.part70)"),
+                ("estimate.part74", "max(estimate.part70, min(estimate.part72, 1), estimate.part73)"),
                 (
-                    "estimate.part72",
+                    "estimate.part75",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part30 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part63))) * cdiv(1, min(1, estimate.part64)) *"
-                        " cdiv(1, min(1, estimate.part64))"
+                        "cdiv(estimate.part32, min(estimate.part33 * gpu.warp_size,"
+                        " cdiv(estimate.part32, estimate.part66))) * cdiv(1, min(1, estimate.part67)) *"
+                        " cdiv(1, min(1, estimate.part67))"
                     ),
                 ),
-                ("estimate.part73", "estimate.part72 * cdiv(estimate.part29, min(estimate.part29, estimate.part64))"),
-                (
-                    "estimate.part74",
-                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, 1)",
-                ),
-                ("estimate.part75", "float(cdiv(1, min(1, estimate.part64)))"),
-                (
-                    "estimate.part76",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) +"
-                        " (1.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) * float(estimate.part66) +"
-                        " (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) * float(estimate.part73) +"
-                        " ((1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) * estimate.part75"
-                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part66, estimate.part73,"
-                        " cdiv(1, min(1, estimate.part64)), estimate.part72))) + 1.0"
-                    ),
-                ),
+                ("estimate.part76", "estimate.part75 * cdiv(estimate.part31, min(estimate.part31, estimate.part67))"),
                 (
                     "estimate.part77",
-                    "min(min(estimate.part76, 255.0), rate.registers / float(estimate.part30 * gpu.warp_size))",
+                    "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4) if stride1.sink == 1 else 1, 1)",
+                ),
+                ("estimate.part78", "float(cdiv(1, min(1, estimate.part67)))"),
+                (
+                    "estimate.part79",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) * float(estimate.part69) +"
+                        " (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) * float(estimate.part69) +"
+                        " (1.0 if estimate.part65 > 1 else fitted.nest_scalar_registers) * float(estimate.part76) +"
+                        " ((1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) * estimate.part78"
+                        " if given.sink else 0.0) + (fitted.nest_scalar_registers * 1.0 if given.v_scale else 0.0) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part69, estimate.part76,"
+                        " cdiv(1, min(1, estimate.part67)), estimate.part75))) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part78",
+                    "estimate.part80",
+                    "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part81",
                     (
-                        "(0.0 + 1.0 * (estimate.part42 + estimate.part45 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part46, estimate.part43 / estimate.part43 *"
-                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 +"
-                        " estimate.part45 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part48, estimate.part43 / estimate.part43 *"
-                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part47 / 1.0 +"
-                        " estimate.part51 * (1.0 + fitted.nest_load_run /"
+                        "(0.0 + 1.0 * (estimate.part45 + estimate.part48 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part49, estimate.part46 / estimate.part46 *"
+                        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 +"
+                        " estimate.part48 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(estimate.part51, estimate.part46 / estimate.part46 *"
+                        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part50 / 1.0 +"
+                        " estimate.part54 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
-                        " estimate.part43 / estimate.part43 *"
-                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part44 if estimate.part49 >= float(stride2.partial_acc) else 1.0)"
+                        " estimate.part46 / estimate.part46 *"
+                        " (float(max(split.j, 1)) if estimate.part46 / estimate.part46 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part46 / estimate.part46 if estimate.part47 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part52 *"
+                        " (estimate.part47 if estimate.part52 >= float(stride2.partial_acc) else 1.0)"
                         " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part52 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part43 / estimate.part43 if stride1.sink == 1 else 1.0) * 4.0))"
+                        " (estimate.part55 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part46 / estimate.part46 if stride1.sink == 1 else 1.0) * 4.0))"
                         " if given.sink else 0.0) * (fitted.nest_l1_hit"
-                        " if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " (estimate.part41 if given.v_scale else 0.0) *"
+                        " if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " (estimate.part44 if given.v_scale else 0.0) *"
                         " (fitted.nest_l1_hit if float(4) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part50 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part44 if stride3.o == 1 else 1.0), estimate.part43 /"
-                        " estimate.part43 * (estimate.part44"
-                        " if estimate.part43 / estimate.part43 >= float(stride3.o) else 1.0) if stride2.o == 1"
-                        " else 1.0), estimate.part49 * (estimate.part43 / estimate.part43"
-                        " if estimate.part49 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) +"
-                        " estimate.part50 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part44 if stride3.saved_mixed == 1 else 1.0), estimate.part43 /"
-                        " estimate.part43 * (estimate.part44"
-                        " if estimate.part43 / estimate.part43 >= float(stride3.saved_mixed) else 1.0)"
-                        " if stride2.saved_mixed == 1 else 1.0), estimate.part49 *"
-                        " (estimate.part43 / estimate.part43 if estimate.part49 >= float(stride2.saved_mixed)"
+                        " estimate.part53 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part47 if stride3.o == 1 else 1.0), estimate.part46 /"
+                        " estimate.part46 * (estimate.part47"
+                        " if estimate.part46 / estimate.part46 >= float(stride3.o) else 1.0) if stride2.o == 1"
+                        " else 1.0), estimate.part52 * (estimate.part46 / estimate.part46"
+                        " if estimate.part52 >= float(stride2.o) else 1.0) if stride1.o == 1 else 1.0) * 2.0)) +"
+                        " estimate.part53 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part47 if stride3.saved_mixed == 1 else 1.0), estimate.part46 /"
+                        " estimate.part46 * (estimate.part47"
+                        " if estimate.part46 / estimate.part46 >= float(stride3.saved_mixed) else 1.0)"
+                        " if stride2.saved_mixed == 1 else 1.0), estimate.part52 *"
+                        " (estimate.part46 / estimate.part46 if estimate.part52 >= float(stride2.saved_mixed)"
                         " else 1.0) if stride1.saved_mixed == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part76 - estimate.part77) * float(estimate.part30 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part79 - estimate.part80) * float(estimate.part33 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part79", "float(cdiv(estimate.part40, gpu.sms)) * estimate.part78 / rate.clock"),
-                ("estimate.part80", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                ("estimate.part81", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)"),
-                ("estimate.part82", "gcd(16, stride3.o, stride1.o, G * R)"),
+                ("estimate.part82", "float(cdiv(estimate.part43, gpu.sms)) * estimate.part81 / rate.clock"),
+                ("estimate.part83", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part84", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part69)"),
+                ("estimate.part85", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
-                    "estimate.part83",
+                    "estimate.part86",
                     (
                         "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
                         " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 8) if stride2.o == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
-                        " else 1, fit(E, config.merge)))"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part32))"
                     ),
                 ),
-                ("estimate.part84", "cdiv(fit(E, config.merge), estimate.part30 * gpu.warp_size)"),
-                ("estimate.part85", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part72)"),
-                ("estimate.part86", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
+                ("estimate.part87", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part75)"),
+                ("estimate.part88", "gcd(16, stride3.saved_mixed, stride1.saved_mixed, G * R)"),
                 (
-                    "estimate.part87",
+                    "estimate.part89",
                     (
                         "max(min(min(1 if gcd(16, stride2.saved_mixed, stride1.saved_mixed, N) < 16"
                         " else gcd(16, stride2.saved_mixed, stride1.saved_mixed, N), 16, 8)"
                         " if stride3.saved_mixed == 1 else 1, 1),"
-                        " min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 8)"
+                        " min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 8)"
                         " if stride2.saved_mixed == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.saved_mixed, stride2.saved_mixed, E) < 16"
                         " else gcd(16, stride3.saved_mixed, stride2.saved_mixed, E), 16, 8)"
-                        " if stride1.saved_mixed == 1 else 1, fit(E, config.merge)))"
+                        " if stride1.saved_mixed == 1 else 1, estimate.part32))"
                     ),
                 ),
-                (
-                    "estimate.part88",
-                    "min(estimate.part29, cdiv(gpu.warp_size * estimate.part63, fit(E, config.merge)))",
-                ),
-                (
-                    "estimate.part89",
-                    (
-                        "fitted.nest_shuffle * log2(float(estimate.part88)) +"
-                        " (fitted.nest_across_warps if min(estimate.part29, estimate.part64) > estimate.part88"
-                        " else 0.0)"
-                    ),
-                ),
-                ("estimate.part90", "float(estimate.part65) * estimate.part89 * 1.0"),
+                ("estimate.part90", "min(estimate.part31, cdiv(gpu.warp_size * estimate.part66, estimate.part32))"),
                 (
                     "estimate.part91",
                     (
+                        "fitted.nest_shuffle * log2(float(estimate.part90)) +"
+                        " (fitted.nest_across_warps if min(estimate.part31, estimate.part67) > estimate.part90"
+                        " else 0.0)"
+                    ),
+                ),
+                ("estimate.part92", "float(estimate.part68) * estimate.part91 * 1.0"),
+                (
+                    "estimate.part93",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part64)) * 2 + 2 + estimate.part72 *"
-                        " (13 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part65 *"
-                        " (3 + (37 if given.sink else 0)) + estimate.part66 * 16 + estimate.part73 * 4) +"
-                        " (estimate.part80 + (fitted.nest_access * float(cdiv(estimate.part66, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, cdiv(estimate.part29, estimate.part30 * gpu.warp_size)) == 0"
-                        " else estimate.part81)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part66, estimate.part71)) +"
-                        " (0.0 if min(estimate.part71, cdiv(estimate.part29, estimate.part30 * gpu.warp_size)) == 0"
-                        " else estimate.part81)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part73, estimate.part62)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part64)), estimate.part74)) +"
-                        " (0.0 if min(estimate.part74, cdiv(1, estimate.part30 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part75)) / 1.0"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part67)) * 2 + 2 + estimate.part75 *"
+                        " (13 + (1 if given.v_scale else 0) + (1 if given.sink else 0)) + estimate.part68 *"
+                        " (3 + (37 if given.sink else 0)) + estimate.part69 * 16 + estimate.part76 * 4) +"
+                        " (estimate.part83 + (fitted.nest_access * float(cdiv(estimate.part69, estimate.part60)) +"
+                        " (0.0 if min(estimate.part60, cdiv(estimate.part31, estimate.part33 * gpu.warp_size)) == 0"
+                        " else estimate.part84)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part69, estimate.part74)) +"
+                        " (0.0 if min(estimate.part74, cdiv(estimate.part31, estimate.part33 * gpu.warp_size)) == 0"
+                        " else estimate.part84)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part76, estimate.part65)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part67)), estimate.part77)) +"
+                        " (0.0 if min(estimate.part77, cdiv(1, estimate.part33 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part78)) / 1.0"
                         " if given.sink else 0.0) + (fitted.nest_access * 1.0 / 1.0 if given.v_scale else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part72, estimate.part83)) +"
-                        " (0.0 if min(estimate.part83, estimate.part84) == estimate.part63 else estimate.part85)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part72, estimate.part87)) +"
-                        " (0.0 if min(estimate.part87, estimate.part84) == estimate.part63 else estimate.part85)) /"
-                        " 1.0) + (0.0 + estimate.part90 + estimate.part90 + float(estimate.part72) * estimate.part89 *"
-                        " 1.0) + 0.0))"
+                        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part86)) +"
+                        " (0.0 if min(estimate.part86, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) =="
+                        " estimate.part66 else estimate.part87)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part75, estimate.part89)) +"
+                        " (0.0 if min(estimate.part89, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) =="
+                        " estimate.part66 else estimate.part87)) / 1.0) +"
+                        " (0.0 + estimate.part92 + estimate.part92 + float(estimate.part75) * estimate.part91 * 1.0) +"
+                        " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part92",
+                    "estimate.part94",
                     (
-                        "float(cdiv(estimate.part40, gpu.sms) * estimate.part30 * gpu.warp_size) * estimate.part91 /"
+                        "float(cdiv(estimate.part43, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part93 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part93",
+                    "estimate.part95",
                     (
-                        "max(float(cdiv(estimate.part40, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part77, rate.threads) /"
-                        " float(estimate.part30 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part45 + estimate.part45 + estimate.part51 +"
-                        " (estimate.part52 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
+                        "max(float(cdiv(estimate.part43, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part80, rate.threads) /"
+                        " float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part48 + estimate.part48 + estimate.part54 +"
+                        " (estimate.part55 if given.sink else 0.0) + (4.0 if given.v_scale else 0.0)), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part94", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part95", "log2(float(min(estimate.part29, estimate.part64))) * 1.0"),
-                ("estimate.part96", "float(estimate.part40) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part97", "estimate.part29 * fit(G * R, config.merge)"),
-                ("estimate.part98", "float(fit(8, estimate.part97 // 1024))"),
-                ("estimate.part99", "tiles(N, 1) * tiles(G * R, fit(G * R, config.merge))"),
-                ("estimate.part100", "estimate.part43 / float(cdiv(max(G * R, 1), fit(G * R, config.merge)))"),
-                ("estimate.part101", "1.0 * estimate.part100 * estimate.part44 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part96", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part97", "log2(float(min(estimate.part31, estimate.part67))) * 1.0"),
+                ("estimate.part98", "float(estimate.part43) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part99", "fit(G * R, min(config.merge, 16384 // estimate.part31))"),
+                ("estimate.part100", "fit(8, estimate.part31 * estimate.part99 // 1024)"),
+                ("estimate.part101", "tiles(N, 1) * tiles(G * R, estimate.part99)"),
+                ("estimate.part102", "estimate.part46 / float(cdiv(max(G * R, 1), estimate.part99))"),
+                ("estimate.part103", "1.0 * estimate.part102 * estimate.part47 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part104", "max(estimate.part56, min(estimate.part58, estimate.part99), estimate.part59)"),
                 (
-                    "estimate.part102",
-                    "max(estimate.part53, min(estimate.part55, fit(G * R, config.merge)), estimate.part56)",
-                ),
-                ("estimate.part103", "fit(8, estimate.part97 // 1024) * gpu.warp_size"),
-                ("estimate.part104", "max(min(estimate.part102, estimate.part97 // estimate.part103), 1)"),
-                ("estimate.part105", "cdiv(estimate.part103 * estimate.part104, fit(G * R, config.merge))"),
-                (
-                    "estimate.part106",
+                    "estimate.part105",
                     (
-                        "cdiv(fit(G * R, config.merge), min(estimate.part103,"
-                        " cdiv(fit(G * R, config.merge), estimate.part104))) * cdiv(1, min(1, estimate.part105))"
+                        "max(min(estimate.part104, estimate.part31 * estimate.part99 //"
+                        " (estimate.part100 * gpu.warp_size)), 1)"
                     ),
                 ),
+                ("estimate.part106", "cdiv(estimate.part100 * gpu.warp_size * estimate.part105, estimate.part99)"),
                 (
                     "estimate.part107",
-                    "estimate.part106 * cdiv(estimate.part29, min(estimate.part29, estimate.part105))",
+                    (
+                        "cdiv(estimate.part99, min(estimate.part100 * gpu.warp_size,"
+                        " cdiv(estimate.part99, estimate.part105))) * cdiv(1, min(1, estimate.part106))"
+                    ),
                 ),
                 (
                     "estimate.part108",
-                    "max(estimate.part67, min(estimate.part69, fit(G * R, config.merge)), estimate.part70)",
+                    "estimate.part107 * cdiv(estimate.part31, min(estimate.part31, estimate.part106))",
                 ),
+                ("estimate.part109", "max(estimate.part70, min(estimate.part72, estimate.part99), estimate.part73)"),
                 (
-                    "estimate.part109",
+                    "estimate.part110",
                     (
                         "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part102 > 1 else fitted.nest_scalar_registers) * float(estimate.part107) +"
-                        " (1.0 if estimate.part108 > 1 else fitted.nest_scalar_registers) * float(estimate.part107) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part107, estimate.part106))) + 1.0"
+                        " (1.0 if estimate.part104 > 1 else fitted.nest_scalar_registers) * float(estimate.part108) +"
+                        " (1.0 if estimate.part109 > 1 else fitted.nest_scalar_registers) * float(estimate.part108) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part108, estimate.part107))) + 1.0"
                     ),
                 ),
-                ("estimate.part110", "min(min(estimate.part109, 255.0), rate.registers / float(estimate.part103))"),
                 (
                     "estimate.part111",
+                    "min(min(estimate.part110, 255.0), rate.registers / float(estimate.part100 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part112",
                     (
-                        "(0.0 + 1.0 * (estimate.part42 + estimate.part101 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part46, estimate.part100 *"
-                        " (float(max(split.j, 1)) if estimate.part100 >= float(stride3.partial_max) else 1.0)"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part100 if estimate.part44 >= float(stride2.partial_max) else 1.0)"
-                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part101 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part48, estimate.part100 *"
-                        " (float(max(split.j, 1)) if estimate.part100 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part44 *"
-                        " (estimate.part100 if estimate.part44 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part100 *"
-                        " estimate.part44 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(1.0, estimate.part44 if stride2.saved_lse == 1 else 1.0), estimate.part100 *"
-                        " (estimate.part44 if estimate.part100 >= float(stride2.saved_lse) else 1.0)"
+                        "(0.0 + 1.0 * (estimate.part45 + estimate.part103 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part49, estimate.part102 *"
+                        " (float(max(split.j, 1)) if estimate.part102 >= float(stride3.partial_max) else 1.0)"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part102 if estimate.part47 >= float(stride2.partial_max) else 1.0)"
+                        " if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part103 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part51, estimate.part102 *"
+                        " (float(max(split.j, 1)) if estimate.part102 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part102 if estimate.part47 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part102 *"
+                        " estimate.part47 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(1.0, estimate.part47 if stride2.saved_lse == 1 else 1.0), estimate.part102 *"
+                        " (estimate.part47 if estimate.part102 >= float(stride2.saved_lse) else 1.0)"
                         " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part109 - estimate.part110) * float(estimate.part103) * 1.0)) /"
+                        " ((estimate.part110 - estimate.part111) * float(estimate.part100 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part112", "float(cdiv(estimate.part99, gpu.sms)) * estimate.part111 / rate.clock"),
-                ("estimate.part113", "gcd(16, stride2.saved_lse, G * R)"),
+                ("estimate.part113", "float(cdiv(estimate.part101, gpu.sms)) * estimate.part112 / rate.clock"),
+                ("estimate.part114", "gcd(16, stride2.saved_lse, G * R)"),
                 (
-                    "estimate.part114",
+                    "estimate.part115",
                     (
                         "max(min(min(1 if gcd(16, stride1.saved_lse, N) < 16"
                         " else gcd(16, stride1.saved_lse, N), 16, 4) if stride2.saved_lse == 1 else 1, 1),"
-                        " min(min(1 if estimate.part113 < 16 else estimate.part113, 16, 4)"
-                        " if stride1.saved_lse == 1 else 1, fit(G * R, config.merge)))"
+                        " min(min(1 if estimate.part114 < 16 else estimate.part114, 16, 4)"
+                        " if stride1.saved_lse == 1 else 1, estimate.part99))"
                     ),
                 ),
-                (
-                    "estimate.part115",
-                    "min(estimate.part29, cdiv(gpu.warp_size * estimate.part104, fit(G * R, config.merge)))",
-                ),
-                (
-                    "estimate.part116",
-                    (
-                        "float(estimate.part106) * (fitted.nest_shuffle * log2(float(estimate.part115)) +"
-                        " (fitted.nest_across_warps if min(estimate.part29, estimate.part105) > estimate.part115"
-                        " else 0.0)) * 1.0"
-                    ),
-                ),
+                ("estimate.part116", "min(estimate.part31, cdiv(gpu.warp_size * estimate.part105, estimate.part99))"),
                 (
                     "estimate.part117",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part105)) + 1 + estimate.part106 * 23 +"
-                        " estimate.part107 * 16) + (estimate.part80 + fitted.nest_access *"
-                        " float(cdiv(estimate.part107, estimate.part102)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part107, estimate.part108)) +"
-                        " (0.0 if min(estimate.part108, cdiv(fit(G * R, config.merge) * estimate.part29,"
-                        " estimate.part103)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part107))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part106, estimate.part114)) +"
-                        " (0.0 if min(estimate.part114, cdiv(fit(G * R, config.merge), estimate.part103)) =="
-                        " estimate.part104 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part106))) / 1.0) + (0.0 + estimate.part116 + estimate.part116) + 0.0))"
+                        "float(estimate.part107) * (fitted.nest_shuffle * log2(float(estimate.part116)) +"
+                        " (fitted.nest_across_warps if min(estimate.part31, estimate.part106) > estimate.part116"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part118",
                     (
-                        "float(cdiv(estimate.part99, gpu.sms) * estimate.part103) * estimate.part117 / rate.lanes /"
-                        " rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part106)) + 1 + estimate.part107 * 23 +"
+                        " estimate.part108 * 16) + (estimate.part83 + fitted.nest_access *"
+                        " float(cdiv(estimate.part108, estimate.part104)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part108, estimate.part109)) +"
+                        " (0.0 if min(estimate.part109, cdiv(estimate.part99 * estimate.part31, estimate.part100 *"
+                        " gpu.warp_size)) == 0 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part108))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part107, estimate.part115)) +"
+                        " (0.0 if min(estimate.part115, cdiv(estimate.part99, estimate.part100 * gpu.warp_size)) =="
+                        " estimate.part105 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part107))) / 1.0) + (0.0 + estimate.part117 + estimate.part117) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part119",
                     (
-                        "max(float(cdiv(estimate.part99, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part110, rate.threads) / float(estimate.part103),"
-                        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part101 + estimate.part101), 1.0)),"
-                        " 32.0), 1.0), 1.0)"
+                        "float(cdiv(estimate.part101, gpu.sms) * estimate.part100 * gpu.warp_size) * estimate.part118"
+                        " / rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part120", "log2(float(min(estimate.part29, estimate.part105))) * 1.0"),
-                ("estimate.part121", "float(estimate.part99) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part120",
+                    (
+                        "max(float(cdiv(estimate.part101, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part111, rate.threads) /"
+                        " float(estimate.part100 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part103 + estimate.part103), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part121", "log2(float(min(estimate.part31, estimate.part106))) * 1.0"),
+                ("estimate.part122", "float(estimate.part101) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -920,25 +1019,26 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
+                ("fitted.stream_paired", "0.226"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_scalar_registers", "1.6"),
@@ -968,7 +1068,7 @@ DESCRIPTION = runtime.Description(
                     " and config.registers * config.warps * gpu.warp_size <= 65536"
                 ),
                 "gpu.pdl or config.overlap == 'none'",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             ),
             sensible=(
                 "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
@@ -1110,7 +1210,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "B",
                         "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.t < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "2 * config.warps * gpu.warp_size",
                         "gpu.capability == 90 and tile.t >= 64",
                         "given.window",
@@ -1174,7 +1279,12 @@ DESCRIPTION = runtime.Description(
                         "W",
                         "P",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.t < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "R",
                         "tile.t",
@@ -1199,11 +1309,14 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "paged_attention_forward_stream_merge",
                     programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge)) if split.j > 1 and 0 < N"
-                        " and 0 < G * R else 0"
+                        "tiles(N, 1) * tiles(G * R, 1) * tiles(E,"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and 0 < N and 0 < G * R else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=(
@@ -1211,7 +1324,10 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
                         "tiles(G * R, 1)",
                         "E",
                         "N",
@@ -1222,8 +1338,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "given.sink",
@@ -1234,32 +1353,51 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "paged_attention_forward_stream_merge_2",
                     programs=(
-                        "tiles(N, 1) * tiles(G * R, fit(G * R, config.merge)) if split.j > 1 and 0 < N"
-                        " and 0 < G * R else 0"
+                        "tiles(N, 1) * tiles(G * R, fit(G * R,"
+                        " min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 and 0 < N and 0 < G * R else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(G * R, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(G * R, min(config.merge, 16384 //"
+                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("cu_q", "saved_lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(G * R, fit(G * R, config.merge))", "N", "G", "R", "split.j", "B", "dtype(call.int)", "1",
-                        "fit(G * R, config.merge)", "divides(fit(G * R, config.merge), G * R)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap",
+                        (
+                            "tiles(G * R, fit(G * R, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "N",
+                        "G",
+                        "R",
+                        "split.j",
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "fit(G * R, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(G * R, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), G * R)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="527cebe43a33",
+            digest="8aa6d24b12c5",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
-                " and E >= 16 and E <= 256 and (1 if not"
-                " (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
-                " else aligned.q) and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
+                "gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T)"
+                " and (C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"
+                " and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
+                " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else stride1.q) == 1"
                 " and (((G * R * cdiv(D, 16) * 16 if N > 1 else 0)"
@@ -1300,7 +1438,7 @@ DESCRIPTION = runtime.Description(
                 " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0 and stride3.vc % 8 == 0"
                 " and stride2.vc % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0"
                 " and stride3.saved_mixed % 8 == 0 and stride2.saved_mixed % 8 == 0 else 1) > 1) and D <= 1024"
-                " and E <= 512 and R > 0"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
             ),
             preferred="max(cdiv(N * R, max(B, 1)), 1) > 64 and max(W * S, 1) > 32",
             knobs=(
@@ -1308,8 +1446,9 @@ DESCRIPTION = runtime.Description(
                     "operands",
                     ("given", "aligned"),
                     (
-                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16"
-                        " and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        "'given' if gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T)"
+                        " and (C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"
+                        " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
                         " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
                         " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                         " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
@@ -1330,15 +1469,16 @@ DESCRIPTION = runtime.Description(
                         " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
                         " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
                         " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0"
-                        " and stride2.saved_mixed % 8 == 0 else 1) > 1) and D <= 1024 and E <= 512 and R > 0"
-                        " else 'aligned'"
+                        " and stride2.saved_mixed % 8 == 0 else 1) > 1) and D <= 1024"
+                        " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                     ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                             " and stride3.q * bytes.q % 16 == 0) else 'given' if gpu.capability == 90"
-                            " and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256 and E >= 16"
-                            " and E <= 256 and aligned.q and stride1.q == 1"
+                            " and (C == 'e4m3' or C == 'e5m2' or C == T)"
+                            " and (C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"
+                            " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
                             " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
                             " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                             " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride4.kc % 8 == 0"
@@ -1359,8 +1499,8 @@ DESCRIPTION = runtime.Description(
                             " and stride3.kc % 8 == 0 and stride2.kc % 8 == 0 and stride4.vc % 8 == 0"
                             " and stride3.vc % 8 == 0 and stride2.vc % 8 == 0 and stride3.o % 8 == 0"
                             " and stride2.o % 8 == 0 and stride3.saved_mixed % 8 == 0"
-                            " and stride2.saved_mixed % 8 == 0 else 1) > 1) and D <= 1024 and E <= 512 and R > 0"
-                            " else 'aligned'"
+                            " and stride2.saved_mixed % 8 == 0 else 1) > 1) and D <= 1024"
+                            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -1375,14 +1515,33 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "tile.j",
                     (32, 64, 128, 256),
-                    "128 if stream.key_bytes <= 640 and stream.width <= 128 and stream.columns > 64 else 64",
+                    (
+                        "128 if stream.key_bytes <= 640 and stream.width <= 128"
+                        " and not ((C == 'e4m3' or C == 'e5m2') and stream.key_bytes > 256)"
+                        " and stream.columns > 64 else 64"
+                    ),
                 ),
                 runtime.Knob(
                     "stages",
                     (2, 3, 4),
-                    "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
+                    (
+                        "3 if stream.key_bytes <= 640 and stream.width <= 128"
+                        " and not ((C == 'e4m3' or C == 'e5m2') and stream.key_bytes > 256) and tile.j <= 64 else 2"
+                    ),
                 ),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob(
+                    "softmax",
+                    ("speculative", "checked"),
+                    "'speculative' if (5 if given.slope else 0) == 0 else 'checked'",
+                ),
+                runtime.Knob(
+                    "weights",
+                    ("under", "after"),
+                    (
+                        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
+                        " and stream.width + 2 * tile.j <= 384 else 'after'"
+                    ),
+                ),
                 runtime.Knob("pingpong", ("on", "off"), "'off'"),
                 runtime.Knob(
                     "grid",
@@ -1401,18 +1560,19 @@ DESCRIPTION = runtime.Description(
                 " and stride3.q * bytes.q % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part3 *"
                 " (fitted.stream_hopper_tile + float(tile.t) *"
-                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes) + 3.0 * fitted.stream_search +"
-                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
-                " overlapped(0.0 + estimate.part8 * (estimate.part11 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " estimate.part8 * (estimate.part12 * fitted.stream_hopper_lanes) / rate.clock, estimate.part8 *"
-                " ((estimate.part11 * fitted.stream_consumer_mma + estimate.part12 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part8 *"
-                " (float(tile.j * estimate.part13) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " fitted.stream_hopper_pointers) / rate.clock, estimate.part8 *"
+                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) +"
+                " 3.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
+                " rate.clock + overlapped(0.0 + estimate.part8 * (estimate.part12 * fitted.stream_hopper_wgmma) /"
+                " rate.clock, estimate.part8 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock,"
+                " estimate.part8 * ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 *"
+                " fitted.stream_consumer_lanes) * 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) /"
+                " rate.clock, estimate.part8 * (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) *"
+                " rate.clock / rate.l2 * fitted.stream_hopper_pointers + float(tile.j * stream.widened) *"
+                " fitted.stream_hopper_widening / rate.lanes) / rate.clock, estimate.part8 *"
                 " (float(tile.t * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
                 " float(tiles(G, 1) * B * (stream.rows * (2 * min(D, estimate.part9) + stream.width * 2) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part13)) / rate.memory))"
+                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14)) / rate.memory))"
             ),
             terms=(
                 ("aligned.q_aligned", "True"),
@@ -1473,16 +1633,44 @@ DESCRIPTION = runtime.Description(
                         " and stride2.saved_mixed % 8 == 0 else 1"
                     ),
                 ),
-                ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
-                ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
-                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
+                ("stream.width", "main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C))"),
+                ("stream.query_bytes", "2 * (main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C)))"),
+                (
+                    "stream.key_bytes",
+                    (
+                        "2 * (main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C))) + 2 *"
+                        " (main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C)))"
+                    ),
+                ),
+                (
+                    "stream.widened",
+                    (
+                        "(main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C)) if C == 'e4m3'"
+                        " or C == 'e5m2' else 0) + (main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C))"
+                        " if C == 'e4m3' or C == 'e5m2' else 0)"
+                    ),
+                ),
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.t *"
-                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.t * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
+                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.t *"
+                        " min(max(next_power_of_2(E), 16), 128)) // (tile.t * stream.query_bytes))"
                     ),
                 ),
+                (
+                    "stream.tma_queries",
+                    (
+                        "operands.aligned.q and operands.stride1.q == 1 and D > 0"
+                        " and describable(256, operands.stride3.q, bytes.q)"
+                        " and describable(R, operands.stride2.q, bytes.q)"
+                        " and operands.stride3.q * bytes.q % 16 == 0 and operands.stride2.q * bytes.q % 16 == 0"
+                        " and (operands.span.q + 256 * operands.stride3.q) * bytes.q < 17179869184"
+                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0"
+                        " and 64 % max(R, 1) == 0 and D * bytes.q % 16 == 0"
+                    ),
+                ),
+                ("stream.tma_result", "False"),
                 ("stream.consumers", "tile.t // 64"),
                 ("stream.works", "(N * R // tile.t + B + 1) * tiles(G, 1)"),
                 ("first_row.part0", "stream.columns + 1 - N // max(B + 1 - 1, 1)"),
@@ -1571,62 +1759,72 @@ DESCRIPTION = runtime.Description(
                         " estimate.part6)"
                     ),
                 ),
-                ("estimate.part9", "main_tile(D, 16) + rest_tile(D, 16)"),
-                ("estimate.part10", "main_tile(E, 16) + rest_tile(E, 16)"),
+                ("estimate.part9", "main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C))"),
+                ("estimate.part10", "main_tile(E, 32 // bytes_of(C))"),
+                ("estimate.part11", "rest_tile(E, 32 // bytes_of(C))"),
                 (
-                    "estimate.part11",
+                    "estimate.part12",
                     (
                         "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part9 + tile.j *"
-                        " estimate.part10)) / rate.mma"
+                        " (estimate.part10 + estimate.part11))) / rate.mma * float(stream.key_bytes) /"
+                        " float(2 * (estimate.part9 + estimate.part10 + estimate.part11))"
                     ),
                 ),
                 (
-                    "estimate.part12",
+                    "estimate.part13",
                     (
                         "(float(tile.t * tile.j) * (float(6 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
                         " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
-                        " estimate.part7, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * stream.width)) /"
-                        " rate.lanes"
+                        " estimate.part7, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * tile.j) *"
+                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
                     ),
                 ),
-                ("estimate.part13", "bytes_of(C) * min(D, estimate.part9) + bytes_of(C) * min(E, estimate.part10)"),
+                (
+                    "estimate.part14",
+                    "bytes_of(C) * min(D, estimate.part9) + bytes_of(C) * min(E, estimate.part10 + estimate.part11)",
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "8780.0"),
-                ("fitted.stream_hopper_tile", "31.9"),
-                ("fitted.stream_hopper_store", "21.8"),
-                ("fitted.stream_hopper_first_step", "0.328"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_hopper_tile", "31.5"),
+                ("fitted.stream_hopper_tma_store", "13.4"),
+                ("fitted.stream_hopper_store", "17.5"),
+                ("fitted.stream_hopper_first_step", "0.336"),
                 ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "4220.0"),
-                ("fitted.stream_hopper_wgmma", "1.17"),
-                ("fitted.stream_hopper_lanes", "2.61"),
-                ("fitted.stream_consumer_mma", "0.714"),
-                ("fitted.stream_consumer_lanes", "0.918"),
-                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_clear_counter", "6300.0"),
+                ("fitted.stream_hopper_wgmma", "0.888"),
+                ("fitted.stream_hopper_lanes", "2.44"),
+                ("fitted.stream_consumer_mma", "1.04"),
+                ("fitted.stream_consumer_lanes", "0.93"),
+                ("fitted.stream_consumer_step", "767.0"),
                 ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_hopper_pointers", "2.09"),
+                ("fitted.stream_hopper_widening", "15.4"),
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_hopper_maximum", "1.05"),
                 ("invariance.batch", "N + P + S + B + W"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G + R"),
             ),
             legal=(
-                "stream.query_slots >= 1",
+                "(2 if C == 'e4m3' or C == 'e5m2' else 1) <= stream.query_slots",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 (
-                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and C == T and D >= 16 and D <= 256"
-                    " and E >= 16 and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
-                    " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and aligned.kc and stride1.kc == 1"
-                    " and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0 and stride2.kc % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and aligned.vc and stride1.vc == 1"
-                    " and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0 and stride2.vc % 16 == 0 and E % 16 == 0"
-                    " or stream.head_multiple > 1) and D <= 1024 and E <= 512 and R > 0"
+                    "gpu.capability == 90 and (C == 'e4m3' or C == 'e5m2' or C == T)"
+                    " and (C == 'e4m3' or C == 'e5m2' or C == T or (C == 'e4m3' or C == 'e5m2') and C == T)"
+                    " and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
+                    " and operands.stride1.q == 1 and (operands.stride3.q % 16 == 0"
+                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) and aligned.kc"
+                    " and stride1.kc == 1 and (stride4.kc % 16 == 0 and stride3.kc % 16 == 0"
+                    " and stride2.kc % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1) and aligned.vc"
+                    " and stride1.vc == 1 and (stride4.vc % 16 == 0 and stride3.vc % 16 == 0"
+                    " and stride2.vc % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
                 ),
             ),
             sensible=(
@@ -1719,6 +1917,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     scalars=("window", "cap", "scale"),
                     values=(
+                        "operands.stride3.q",
                         "D",
                         "E",
                         "N * R // tile.t + B + 1",
@@ -1746,25 +1945,29 @@ DESCRIPTION = runtime.Description(
                         "stream.head_multiple",
                         "stream.consumers",
                         "dtype(call.int)",
-                        "rest_tile(D, 16)",
+                        "rest_tile(D, 32 // bytes_of(C))",
                         "dtype(T)",
                         "stream.query_slots",
                         "64",
-                        "main_tile(D, 16)",
+                        "main_tile(D, 32 // bytes_of(C))",
+                        "stream.tma_queries",
+                        "dtype(C)",
+                        "C == 'e4m3' or C == 'e5m2'",
                         "config.stages",
                         "tile.j",
-                        "rest_tile(E, 16)",
-                        "main_tile(E, 16)",
+                        "rest_tile(E, 32 // bytes_of(C))",
+                        "C == 'e4m3' or C == 'e5m2'",
+                        "main_tile(E, 32 // bytes_of(C))",
                         "config.overlap",
                         "True",
                         "R",
                         "tile.t",
                         "given.window",
-                        "main_tile(D, 16) <= D",
-                        "main_tile(D, 16) + rest_tile(D, 16) <= D",
+                        "main_tile(D, 32 // bytes_of(C)) <= D",
+                        "main_tile(D, 32 // bytes_of(C)) + rest_tile(D, 32 // bytes_of(C)) <= D",
                         "S",
-                        "main_tile(E, 16) <= E",
-                        "main_tile(E, 16) + rest_tile(E, 16) <= E",
+                        "main_tile(E, 32 // bytes_of(C)) <= E",
+                        "main_tile(E, 32 // bytes_of(C)) + rest_tile(E, 32 // bytes_of(C)) <= E",
                         "8 * gpu.warp_size",
                         "config.pingpong == 'on'",
                         "max(next_power_of_2(E), 16)",
@@ -1772,12 +1975,37 @@ DESCRIPTION = runtime.Description(
                         "given.cap",
                         "given.k_scale",
                         "gpu.capability >= 75",
-                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "min(main_tile(E, 32 // bytes_of(C)), 1) + min(rest_tile(E, 32 // bytes_of(C)), 1)",
+                        "config.softmax == 'speculative'",
                         "config.weights == 'under'",
-                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
+                        "min(main_tile(D, 32 // bytes_of(C)), 1) + min(rest_tile(D, 32 // bytes_of(C)), 1)",
                         "given.v_scale",
                         "given.sink",
                         "max(next_power_of_2(E), 16) <= E",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and main_tile(D, 32 // bytes_of(C)) > 0",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 32 // bytes_of(C))"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and rest_tile(D, 32 // bytes_of(C)) > 0",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 32 // bytes_of(C))"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "168 if stream.consumers == 2 else 128"),
@@ -1791,7 +2019,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="07a8a332ed0e",
-            applies="not (D <= 1024 and E <= 512 and R > 0)",
+            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -1379,95 +1379,60 @@ def sample_radix(
     logits_ptrs = logits_ptr + kl.multiple_of(b * logits_stride_0, ALIGN) + v * logits_stride_1
     z = tl.load(logits_ptrs, b_mask & v_mask, eviction_policy=EVICT).to(tl.float32)
     if HAS_HISTOGRAMS:
-        z_term = 1023 - (kl.order_key(z) >> 21) & 2047
         histograms_ptrs = (
             histograms_ptr + b * histograms_stride_0 + (v & 7) * histograms_stride_1
-            + ((z_term << 4 | z_term >> 7) & 2047) * histograms_stride_2
+            + (1023 - (kl.order_key(z) >> 21) & 2047) * histograms_stride_2
         )
         tl.atomic_add(histograms_ptrs, tl.cast(1, INT).to(INT), b_mask & v_mask, sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["B"])
-def sample_radix_2(
-    histograms_ptr, histogram_ptr,
-    histograms_stride_0, histograms_stride_1, histograms_stride_2,
-    histogram_stride_0, histogram_stride_1,
-    bins_tiles, B,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BINS: tl.constexpr, BLOCK_IN_BINS: tl.constexpr,
-    EVEN_IN_BINS: tl.constexpr, FULL_IN_BINS: tl.constexpr, USED_IN_BINS: tl.constexpr, BLOCK_COPY: tl.constexpr,
-    EVEN_COPY: tl.constexpr, OVERLAP: tl.constexpr, HAS_HISTOGRAMS: tl.constexpr, ALIGN: tl.constexpr,
-    HAS_HISTOGRAM: tl.constexpr,
-):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes histogram."""
-    pid = tl.program_id(0).to(INT)
-    pid_b = pid // bins_tiles
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None]
-    b_mask = b < B
-    pid_bins = pid % bins_tiles
-    bins = pid_bins * BLOCK_BINS + tl.arange(0, BLOCK_BINS).to(INT)[None, None, :, None]
-    bins_mask = bins < 16
-    in_bins = tl.arange(0, BLOCK_IN_BINS).to(INT)[None, None, None, :]
-    in_bins_mask = ((in_bins < 128) | EVEN_IN_BINS | (in_bins < FULL_IN_BINS)) & (in_bins < USED_IN_BINS)
-    copy = tl.arange(0, BLOCK_COPY).to(INT)[None, :, None, None]
-    copy_mask = (copy < 8) | EVEN_COPY
-    kl.pdl_wait(OVERLAP)
-    b_multiple_of = kl.multiple_of(b * histograms_stride_0 + copy * histograms_stride_1, ALIGN)
-    bins_plus_in_bins = bins * 128 + in_bins
-    histograms_offset = bins_plus_in_bins * histograms_stride_2
-    histograms_mask = b_mask & copy_mask & bins_mask & in_bins_mask
-    if HAS_HISTOGRAMS:
-        histograms = tl.load(histograms_ptr + b_multiple_of + histograms_offset, histograms_mask, other=0).to(INT)
-    else:
-        histograms = 0
-    total = tl.sum(tl.where(copy_mask, tl.cast(histograms, INT), 0), 1, keep_dims=True)
-    if HAS_HISTOGRAM:
-        histogram_ptrs = (
-            histogram_ptr + b * histogram_stride_0
-            + ((bins_plus_in_bins << 7 | bins_plus_in_bins >> 4) & 2047) * histogram_stride_1
-        )
-        tl.store(histogram_ptrs, total.to(INT), b_mask & bins_mask & in_bins_mask)
-
-
-@triton.jit(do_not_specialize=["B"])
 def sample_radix_merge(
-    top_k_ptr, histogram_ptr, prefix_ptr, rank_left_ptr,
-    top_k_stride_0, histogram_stride_0, histogram_stride_1, prefix_stride_0, rank_left_stride_0,
+    top_k_ptr, histograms_ptr, prefix_ptr, rank_left_ptr,
+    top_k_stride_0,
+    histograms_stride_0, histograms_stride_1, histograms_stride_2,
+    prefix_stride_0, rank_left_stride_0,
     B,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, FULL_BIN: tl.constexpr,
-    USED_BIN: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_K: tl.constexpr, HAS_HISTOGRAM: tl.constexpr,
-    HAS_PREFIX: tl.constexpr, HAS_RANK_LEFT: tl.constexpr,
+    USED_BIN: tl.constexpr, BLOCK_COPY: tl.constexpr, EVEN_COPY: tl.constexpr, OVERLAP: tl.constexpr,
+    HAS_TOP_K: tl.constexpr, HAS_HISTOGRAMS: tl.constexpr, HAS_PREFIX: tl.constexpr, HAS_RANK_LEFT: tl.constexpr,
 ):
     """Merges the partial results. Writes prefix, rank_left."""
     pid_b = tl.program_id(0).to(INT)
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
     b_mask = b < B
-    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, :]
+    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, None, :]
     bin_mask = ((bin < 2048) | EVEN_BIN | (bin < FULL_BIN)) & (bin < USED_BIN)
+    copy = tl.arange(0, BLOCK_COPY).to(INT)[None, :, None]
+    copy_mask = (copy < 8) | EVEN_COPY
     if OVERLAP == "prefetch":
         if HAS_TOP_K:
             kl.prefetch(top_k_ptr + b * top_k_stride_0, b_mask)
     kl.pdl_wait(OVERLAP)
-    if HAS_HISTOGRAM:
-        histogram = tl.load(
-            histogram_ptr + b * histogram_stride_0 + bin * histogram_stride_1, b_mask & bin_mask, other=0
+    histograms_mask = b_mask & copy_mask & bin_mask
+    if HAS_HISTOGRAMS:
+        histograms = tl.load(
+            histograms_ptr + b * histograms_stride_0 + copy * histograms_stride_1 + bin * histograms_stride_2,
+            histograms_mask, other=0
         ).to(INT)
     else:
-        histogram = 0
+        histograms = 0
 
     # let in_top_k = z >= top(v: z, top_k[b] - 1) ?? true
     top_k = tl.load(top_k_ptr + b * top_k_stride_0, b_mask, other=0).to(INT) if HAS_TOP_K else 0
+    total = tl.sum(tl.where(copy_mask, tl.cast(histograms, INT), 0), 1, keep_dims=True)
     top_k_term = tl.cast(top_k, tl.int64) - 1
-    mask = bin_mask & (kl.sum_before(histogram, bin) + histogram <= top_k_term) & (bin < 2047)
-    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 1, keep_dims=True)
-    total_2 = tl.sum(tl.where(mask, tl.cast(histogram, INT), 0), 1, keep_dims=True)
+    mask = bin_mask & (kl.sum_before(total, bin) + total <= top_k_term) & (bin < 2047)
+    total_2 = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 2, keep_dims=True)
+    total = tl.sum(tl.where(mask, tl.cast(total, INT), 0), 2, keep_dims=True)
     if HAS_PREFIX:
-        tl.store(prefix_ptr + b * prefix_stride_0, (1023 - total).to(INT), b_mask)
+        tl.store(prefix_ptr + b * prefix_stride_0, (1023 - total_2).to(INT), b_mask)
     if HAS_RANK_LEFT:
-        tl.store(rank_left_ptr + b * rank_left_stride_0, (top_k_term - total_2).to(tl.int64), b_mask)
+        tl.store(rank_left_ptr + b * rank_left_stride_0, (top_k_term - total).to(tl.int64), b_mask)
 
 
 @triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
-def sample_radix_3(
+def sample_radix_2(
     logits_ptr, prefix_ptr, histograms_ptr,
     logits_stride_0, logits_stride_1, prefix_stride_0,
     histograms_stride_0, histograms_stride_1, histograms_stride_2,
@@ -1541,7 +1506,7 @@ def sample_radix_merge_2(
 
 
 @triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
-def sample_radix_4(
+def sample_radix_3(
     logits_ptr, prefix_2_ptr, histograms_ptr,
     logits_stride_0, logits_stride_1, prefix_2_stride_0,
     histograms_stride_0, histograms_stride_1, histograms_stride_2,
@@ -1765,7 +1730,7 @@ def sample_radix_merge_4(
 
 
 @triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
-def sample_radix_5(
+def sample_radix_4(
     logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, greatest_2_ptr, row_sum_2_ptr, histograms_2_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, prefix_3_stride_0,
     greatest_2_stride_0, row_sum_2_stride_0,
@@ -1819,10 +1784,9 @@ def sample_radix_5(
     prefix_3_term = tl.where(tl.cast(top_k, tl.int64) - 1 >= 0, prefix_3, -2147483648)
     in_top_k = z >= kl.from_order_key(prefix_3_term) if HAS_TOP_K else True
     if HAS_HISTOGRAMS_2:
-        z_term = 1023 - (kl.order_key(z) >> 21) & 2047
         histograms_2_ptrs = (
             histograms_2_ptr + b * histograms_2_stride_0 + (v & 7) * histograms_2_stride_1
-            + ((z_term << 4 | z_term >> 7) & 2047) * histograms_2_stride_2
+            + (1023 - (kl.order_key(z) >> 21) & 2047) * histograms_2_stride_2
         )
         temperature_exp = tl.exp((z - greatest) / temperature if HAS_TEMPERATURE else z - greatest)
         top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum_2)
@@ -1832,90 +1796,57 @@ def sample_radix_5(
 
 
 @triton.jit(do_not_specialize=["B"])
-def sample_radix_6(
-    histograms_2_ptr, histogram_2_ptr,
-    histograms_2_stride_0, histograms_2_stride_1, histograms_2_stride_2,
-    histogram_2_stride_0, histogram_2_stride_1,
-    bins_tiles, B,
-    INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BINS: tl.constexpr, BLOCK_IN_BINS: tl.constexpr,
-    EVEN_IN_BINS: tl.constexpr, FULL_IN_BINS: tl.constexpr, USED_IN_BINS: tl.constexpr, BLOCK_COPY: tl.constexpr,
-    EVEN_COPY: tl.constexpr, OVERLAP: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr, ALIGN: tl.constexpr,
-    HAS_HISTOGRAM_2: tl.constexpr,
-):
-    """Programs share each row, and find the key at a rank one digit at a time. Writes histogram_2."""
-    pid = tl.program_id(0).to(INT)
-    pid_b = pid // bins_tiles
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None, None]
-    b_mask = b < B
-    pid_bins = pid % bins_tiles
-    bins = pid_bins * BLOCK_BINS + tl.arange(0, BLOCK_BINS).to(INT)[None, None, :, None]
-    bins_mask = bins < 16
-    in_bins = tl.arange(0, BLOCK_IN_BINS).to(INT)[None, None, None, :]
-    in_bins_mask = ((in_bins < 128) | EVEN_IN_BINS | (in_bins < FULL_IN_BINS)) & (in_bins < USED_IN_BINS)
-    copy = tl.arange(0, BLOCK_COPY).to(INT)[None, :, None, None]
-    copy_mask = (copy < 8) | EVEN_COPY
-    kl.pdl_wait(OVERLAP)
-    b_multiple_of = kl.multiple_of(b * histograms_2_stride_0 + copy * histograms_2_stride_1, ALIGN)
-    bins_plus_in_bins = bins * 128 + in_bins
-    histograms_2_offset = bins_plus_in_bins * histograms_2_stride_2
-    histograms_2_mask = b_mask & copy_mask & bins_mask & in_bins_mask
-    if HAS_HISTOGRAMS_2:
-        histograms_2 = tl.load(histograms_2_ptr + b_multiple_of + histograms_2_offset, histograms_2_mask, other=0)
-    else:
-        histograms_2 = 0
-    total = tl.sum(tl.where(copy_mask, tl.cast(histograms_2, tl.int64), 0), 1, keep_dims=True)
-    if HAS_HISTOGRAM_2:
-        histogram_2_ptrs = (
-            histogram_2_ptr + b * histogram_2_stride_0
-            + ((bins_plus_in_bins << 7 | bins_plus_in_bins >> 4) & 2047) * histogram_2_stride_1
-        )
-        tl.store(histogram_2_ptrs, total.to(tl.int64), b_mask & bins_mask & in_bins_mask)
-
-
-@triton.jit(do_not_specialize=["B"])
 def sample_radix_merge_5(
-    top_p_ptr, histogram_2_ptr, row_sum_2_ptr, prefix_4_ptr, rank_left_3_ptr,
-    top_p_stride_0, histogram_2_stride_0, histogram_2_stride_1, row_sum_2_stride_0, prefix_4_stride_0,
-    rank_left_3_stride_0,
+    top_p_ptr, histograms_2_ptr, row_sum_2_ptr, prefix_4_ptr, rank_left_3_ptr,
+    top_p_stride_0,
+    histograms_2_stride_0, histograms_2_stride_1, histograms_2_stride_2,
+    row_sum_2_stride_0, prefix_4_stride_0, rank_left_3_stride_0,
     B,
     INT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_BIN: tl.constexpr, EVEN_BIN: tl.constexpr, FULL_BIN: tl.constexpr,
-    USED_BIN: tl.constexpr, OVERLAP: tl.constexpr, HAS_TOP_P: tl.constexpr, HAS_HISTOGRAM_2: tl.constexpr,
-    HAS_ROW_SUM_2: tl.constexpr, HAS_PREFIX_4: tl.constexpr, HAS_RANK_LEFT_3: tl.constexpr,
+    USED_BIN: tl.constexpr, BLOCK_COPY: tl.constexpr, EVEN_COPY: tl.constexpr, OVERLAP: tl.constexpr,
+    HAS_TOP_P: tl.constexpr, HAS_HISTOGRAMS_2: tl.constexpr, HAS_ROW_SUM_2: tl.constexpr, HAS_PREFIX_4: tl.constexpr,
+    HAS_RANK_LEFT_3: tl.constexpr,
 ):
     """Merges the partial results. Writes prefix_4, rank_left_3."""
     pid_b = tl.program_id(0).to(INT)
-    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None]
+    b = pid_b * BLOCK_B + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
     b_mask = b < B
-    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, :]
+    bin = tl.arange(0, BLOCK_BIN).to(INT)[None, None, :]
     bin_mask = ((bin < 2048) | EVEN_BIN | (bin < FULL_BIN)) & (bin < USED_BIN)
+    copy = tl.arange(0, BLOCK_COPY).to(INT)[None, :, None]
+    copy_mask = (copy < 8) | EVEN_COPY
     if OVERLAP == "prefetch":
         if HAS_TOP_P:
             kl.prefetch(top_p_ptr + b * top_p_stride_0, b_mask)
     kl.pdl_wait(OVERLAP)
-    if HAS_HISTOGRAM_2:
-        histogram_2 = tl.load(
-            histogram_2_ptr + b * histogram_2_stride_0 + bin * histogram_2_stride_1, b_mask & bin_mask, other=0
+    histograms_2_offset = copy * histograms_2_stride_1
+    histograms_2_offset_2 = bin * histograms_2_stride_2
+    histograms_2_mask = b_mask & copy_mask & bin_mask
+    if HAS_HISTOGRAMS_2:
+        histograms_2 = tl.load(
+            histograms_2_ptr + b * histograms_2_stride_0 + histograms_2_offset + histograms_2_offset_2,
+            histograms_2_mask, other=0
         )
     else:
-        histogram_2 = 0
+        histograms_2 = 0
 
     # let mass = inf if top_p[b] >= 1 else top_p[b] * sum(v if in_top_k: exp(s))
     top_p = tl.load(top_p_ptr + b * top_p_stride_0, b_mask) if HAS_TOP_P else 0.0
     row_sum_2 = tl.load(row_sum_2_ptr + b * row_sum_2_stride_0, b_mask) if HAS_ROW_SUM_2 else 0.0
+    total = tl.sum(tl.where(copy_mask, tl.cast(histograms_2, tl.int64), 0), 1, keep_dims=True)
     top_p_term = tl.where(top_p >= 1.0, float("inf"), top_p * row_sum_2)
     top_p_term = tl.maximum(kl.fixed_point(top_p_term, top_p_term), 1) - 1
-    mask = kl.sum_before(histogram_2, bin) + histogram_2 <= top_p_term
-    mask = bin_mask & mask & (bin < 2047)
-    total = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 1, keep_dims=True)
-    total_2 = tl.sum(tl.where(mask, tl.cast(histogram_2, tl.int64), 0), 1, keep_dims=True)
+    mask = bin_mask & (kl.sum_before(total, bin) + total <= top_p_term) & (bin < 2047)
+    total_2 = tl.sum(tl.where(mask, tl.cast(1, INT), 0), 2, keep_dims=True)
+    total = tl.sum(tl.where(mask, tl.cast(total, tl.int64), 0), 2, keep_dims=True)
     if HAS_PREFIX_4:
-        tl.store(prefix_4_ptr + b * prefix_4_stride_0, (1023 - total).to(INT), b_mask)
+        tl.store(prefix_4_ptr + b * prefix_4_stride_0, (1023 - total_2).to(INT), b_mask)
     if HAS_RANK_LEFT_3:
-        tl.store(rank_left_3_ptr + b * rank_left_3_stride_0, (top_p_term - total_2).to(tl.int64), b_mask)
+        tl.store(rank_left_3_ptr + b * rank_left_3_stride_0, (top_p_term - total).to(tl.int64), b_mask)
 
 
 @triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
-def sample_radix_7(
+def sample_radix_5(
     logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, greatest_2_ptr, row_sum_2_ptr, prefix_4_ptr,
     histograms_2_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, prefix_3_stride_0,
@@ -2023,7 +1954,7 @@ def sample_radix_merge_6(
 
 
 @triton.jit(do_not_specialize=["B", "V", "logits_stride_0"])
-def sample_radix_8(
+def sample_radix_6(
     logits_ptr, temperature_ptr, top_k_ptr, top_p_ptr, prefix_3_ptr, greatest_2_ptr, row_sum_2_ptr, prefix_5_ptr,
     histograms_2_ptr,
     logits_stride_0, logits_stride_1, temperature_stride_0, top_k_stride_0, top_p_stride_0, prefix_3_stride_0,
@@ -2890,4 +2821,4 @@ def sample_check(
             )
 
 
-KERNEL = runtime.Kernel(sample, DESCRIPTION, digest="84899bb250e9")
+KERNEL = runtime.Kernel(sample, DESCRIPTION, digest="cf14ec4cd677")

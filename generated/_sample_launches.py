@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sample",
-    digest="84899bb250e9",
+    digest="cf14ec4cd677",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -380,7 +380,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.select_pass_crossings", "8.0"),
+                ("fitted.select_pass_crossings", "4.46"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
@@ -398,8 +398,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_count", "10.0"),
-                ("fitted.select_pass", "40.0"),
+                ("fitted.select_count", "13.2"),
+                ("fitted.select_pass", "47.2"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -2798,11 +2798,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
                 ("fitted.nest_l2_share", "0.305"),
-                ("fitted.select_visit_cycles", "3500.0"),
-                ("fitted.select_visit_word", "1.5"),
-                ("fitted.select_visit_key", "4.0"),
-                ("fitted.select_search_cycles", "9000.0"),
-                ("fitted.select_search_key", "1.1"),
+                ("fitted.select_visit_cycles", "4470.0"),
+                ("fitted.select_visit_word", "4.36"),
+                ("fitted.select_visit_key", "4.83"),
+                ("fitted.select_search_cycles", "4600.0"),
+                ("fitted.select_search_key", "3.37"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -2813,11 +2813,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
-                ("fitted.select_exchange_crossings", "3.0"),
+                ("fitted.select_exchange_crossings", "1.5"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_extract", "11.0"),
-                ("fitted.select_exchange", "13.0"),
+                ("fitted.select_extract", "29.9"),
+                ("fitted.select_exchange", "16.4"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -3577,10 +3577,10 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="radix",
-            digest="be3468b94328",
+            digest="ee1005d3b590",
             applies=(
-                "B * 10 * 2048 + B * 2048 + B + B + B + B + B + B + B + B * 10 * 2048 + B * 2048 + B + B + B + B + B"
-                " <= 16 * max(B * V + 1 + B, 262144)"
+                "B * 10 * 2048 + B + B + B + B + B + B + B + B * 10 * 2048 + B + B + B + B + B <= 16 *"
+                " max(B * V + 1 + B, 262144)"
             ),
             preferred="V > 4096",
             knobs=(
@@ -3662,199 +3662,173 @@ DESCRIPTION = runtime.Description(
                 "0.0 + estimate.part0 + (estimate.part2 +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " (float(estimate.part3 * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(float(estimate.part3 * 4), 1.0), 0.0) if given.top_k or given.top_p else 0.0) +"
-                " (0.0 + (float(estimate.part4 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part4 * 4), 1.0), 0.0)"
-                " if given.top_k or given.top_p else 0.0))) / rate.memory, estimate.part25, estimate.part32,"
-                " (estimate.part34 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(next_power_of_2(8), estimate.part18))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part31 * estimate.part37 + estimate.part24) +"
-                " max(estimate.part34 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part38) + fitted.nest_not_overlapped *"
-                " (estimate.part25 + estimate.part32 + estimate.part38) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part40 + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part41 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part41, 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part42 +"
-                " (estimate.part45 + estimate.part46)) / rate.memory, estimate.part47 * estimate.part62 / rate.clock,"
-                " estimate.part74, (estimate.part76 *"
-                " (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part55)) * 1.0 + log2(float(estimate.part55)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part73 * estimate.part77 + estimate.part62) +"
-                " max(estimate.part76 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part78) + fitted.nest_not_overlapped *"
-                " (estimate.part47 * estimate.part62 / rate.clock + estimate.part74 + estimate.part78)"
+                " max(float(estimate.part3 * 4), 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part4 +"
+                " (estimate.part7 + estimate.part8)) / rate.memory, estimate.part9 * estimate.part32 / rate.clock,"
+                " estimate.part43, (estimate.part44 *"
+                " (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part23)) * 1.0 + log2(float(estimate.part25)) * 1.0 +"
+                " log2(float(estimate.part23)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part42 *"
+                " estimate.part47 + estimate.part32) + max(estimate.part44 * estimate.part46 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part48) + fitted.nest_not_overlapped *"
+                " (estimate.part9 * estimate.part32 / rate.clock + estimate.part43 + estimate.part48)"
                 " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part79 + overlapped(estimate.part85, estimate.part106, estimate.part114,"
-                " (estimate.part117 * (estimate.part118 + estimate.part113 * estimate.part119 + estimate.part105) +"
-                " max(estimate.part117 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part120) + fitted.nest_not_overlapped *"
-                " (estimate.part106 + estimate.part114 + estimate.part120) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part40 + overlapped(fitted.nest_dram *"
-                " (estimate.part45 + (float(estimate.part121 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part121 * 4), 1.0), 0.0)"
-                " if given.top_k or given.top_p else 0.0) + estimate.part46 + (estimate.part45 + estimate.part46)) /"
-                " rate.memory, estimate.part47 * estimate.part131 / rate.clock, estimate.part138,"
-                " (estimate.part141 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part128)) * 1.0 + log2(float(estimate.part128)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part137 * estimate.part77 + estimate.part131) +"
-                " max(estimate.part141 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part78) + fitted.nest_not_overlapped *"
-                " (estimate.part47 * estimate.part131 / rate.clock + estimate.part138 + estimate.part78)"
+                " (estimate.part49 + overlapped(estimate.part55, estimate.part76, estimate.part84,"
+                " (estimate.part87 * (estimate.part88 + estimate.part83 * estimate.part89 + estimate.part75) +"
+                " max(estimate.part87 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part90) + fitted.nest_not_overlapped *"
+                " (estimate.part76 + estimate.part84 + estimate.part90) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part92 + overlapped(fitted.nest_dram *"
+                " (estimate.part7 + (float(estimate.part93 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part93 * 4), 1.0), 0.0)"
+                " if given.top_k or given.top_p else 0.0) + estimate.part8 + (estimate.part7 + estimate.part8)) /"
+                " rate.memory, estimate.part9 * estimate.part103 / rate.clock, estimate.part111,"
+                " (estimate.part114 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part99)) * 1.0 + log2(float(estimate.part99)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part110 * estimate.part115 + estimate.part103) +"
+                " max(estimate.part114 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part48) + fitted.nest_not_overlapped *"
+                " (estimate.part9 * estimate.part103 / rate.clock + estimate.part111 + estimate.part48)"
                 " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part79 + overlapped(estimate.part85, estimate.part144, estimate.part146,"
-                " (estimate.part147 * (estimate.part118 + estimate.part145 * estimate.part119 + estimate.part143) +"
-                " max(estimate.part147 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part120) + fitted.nest_not_overlapped *"
-                " (estimate.part144 + estimate.part146 + estimate.part120) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part149 + overlapped(fitted.nest_dram *"
-                " (estimate.part45 + (float(estimate.part150 * 4) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part150 * 4), 1.0), 0.0)"
-                " if given.top_k or given.top_p else 0.0) + estimate.part46 + estimate.part45) / rate.memory,"
-                " estimate.part47 * estimate.part160 / rate.clock, estimate.part168,"
-                " (estimate.part169 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part156)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part167 * estimate.part170 + estimate.part160) +"
-                " max(estimate.part169 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part78) + fitted.nest_not_overlapped *"
-                " (estimate.part47 * estimate.part160 / rate.clock + estimate.part168 + estimate.part78)"
+                " (estimate.part49 + overlapped(estimate.part55, estimate.part118, estimate.part120,"
+                " (estimate.part121 * (estimate.part88 + estimate.part119 * estimate.part89 + estimate.part117) +"
+                " max(estimate.part121 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part90) + fitted.nest_not_overlapped *"
+                " (estimate.part118 + estimate.part120 + estimate.part90) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part123 + overlapped(fitted.nest_dram *"
+                " (estimate.part7 + (float(estimate.part124 * 4) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part124 * 4), 1.0), 0.0)"
+                " if given.top_k or given.top_p else 0.0) + estimate.part8 + estimate.part7) / rate.memory,"
+                " estimate.part9 * estimate.part134 / rate.clock, estimate.part142,"
+                " (estimate.part143 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part130)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part141 * estimate.part144 + estimate.part134) +"
+                " max(estimate.part143 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part48) + fitted.nest_not_overlapped *"
+                " (estimate.part9 * estimate.part134 / rate.clock + estimate.part142 + estimate.part48)"
                 " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part79 + overlapped(fitted.nest_dram * (estimate.part171 + estimate.part173) /"
-                " rate.memory, estimate.part186, estimate.part191,"
-                " (estimate.part192 * (estimate.part193 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part182))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part190 * estimate.part119 + estimate.part185) +"
-                " max(estimate.part192 * estimate.part193 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part194) + fitted.nest_not_overlapped *"
-                " (estimate.part186 + estimate.part191 + estimate.part194)) +"
-                " (estimate.part79 + overlapped(fitted.nest_dram *"
-                " (estimate.part171 + (estimate.part82 if given.top_k else 0.0) + estimate.part83 + estimate.part195 *"
-                " max(1.0 - estimate.part81 / max(estimate.part195, 1.0), 0.0) + estimate.part196 + estimate.part173)"
-                " / rate.memory, estimate.part215, estimate.part224,"
-                " (estimate.part227 * (estimate.part228 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part211)) * 1.0 + log2(float(estimate.part207)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part223 * estimate.part119 + estimate.part214) +"
-                " max(estimate.part227 * estimate.part228 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part194) + fitted.nest_not_overlapped *"
-                " (estimate.part215 + estimate.part224 + estimate.part194)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part230)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part231 + estimate.part231 +"
-                " (0.0 + estimate.part44 + (estimate.part44 if given.top_p else 0.0))) / rate.memory, estimate.part232"
-                " * estimate.part242 / rate.clock, estimate.part249,"
-                " (estimate.part250 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part237)) * 1.0 + log2(float(estimate.part237)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part248 *"
-                " max(float(estimate.part230) / 4.0, fitted.nest_instruction_latency) + estimate.part242) +"
-                " max(estimate.part250 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part251) + fitted.nest_not_overlapped *"
-                " (estimate.part232 * estimate.part242 / rate.clock + estimate.part249 + estimate.part251)) +"
+                " (estimate.part49 + overlapped(fitted.nest_dram * (estimate.part145 + estimate.part147) /"
+                " rate.memory, estimate.part160, estimate.part165,"
+                " (estimate.part166 * (estimate.part167 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(config.warps * gpu.warp_size, estimate.part156))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part164 * estimate.part89 + estimate.part159) +"
+                " max(estimate.part166 * estimate.part167 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part168) + fitted.nest_not_overlapped *"
+                " (estimate.part160 + estimate.part165 + estimate.part168)) +"
+                " (estimate.part49 + overlapped(fitted.nest_dram *"
+                " (estimate.part145 + (estimate.part52 if given.top_k else 0.0) + estimate.part53 + estimate.part169 *"
+                " max(1.0 - estimate.part51 / max(estimate.part169, 1.0), 0.0) + estimate.part170 + estimate.part147)"
+                " / rate.memory, estimate.part189, estimate.part198,"
+                " (estimate.part201 * (estimate.part202 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part185)) * 1.0 + log2(float(estimate.part181)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part197 * estimate.part89 + estimate.part188) +"
+                " max(estimate.part201 * estimate.part202 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part168) + fitted.nest_not_overlapped *"
+                " (estimate.part189 + estimate.part198 + estimate.part168)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part204)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part205 + estimate.part205 +"
+                " (0.0 + estimate.part6 + (estimate.part6 if given.top_p else 0.0))) / rate.memory, estimate.part206 *"
+                " estimate.part216 / rate.clock, estimate.part223,"
+                " (estimate.part224 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part211)) * 1.0 + log2(float(estimate.part211)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part222 *"
+                " max(float(estimate.part204) / 4.0, fitted.nest_instruction_latency) + estimate.part216) +"
+                " max(estimate.part224 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part225) + fitted.nest_not_overlapped *"
+                " (estimate.part206 * estimate.part216 / rate.clock + estimate.part223 + estimate.part225)) +"
                 " estimate.part0 + (estimate.part2 +"
                 " overlapped(fitted.nest_dram * (0.0 +"
                 " (float(estimate.part3 * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(float(estimate.part3 * 8), 1.0), 0.0) if given.top_k or given.top_p else 0.0) +"
-                " (0.0 + (float(estimate.part4 * 8) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part4 * 8), 1.0), 0.0)"
-                " if given.top_k or given.top_p else 0.0))) / rate.memory, estimate.part267, estimate.part272,"
-                " (estimate.part274 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(next_power_of_2(8), estimate.part261))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part271 * estimate.part37 + estimate.part266) +"
-                " max(estimate.part274 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part38) + fitted.nest_not_overlapped *"
-                " (estimate.part267 + estimate.part272 + estimate.part38) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part40 + overlapped(fitted.nest_dram *"
-                " (0.0 + (estimate.part275 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                " max(estimate.part275, 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part276 +"
-                " (estimate.part44 if given.top_p else 0.0) + (estimate.part45 + estimate.part46)) / rate.memory,"
-                " estimate.part47 * estimate.part287 / rate.clock, estimate.part296,"
-                " (estimate.part299 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part282)) * 1.0 + log2(float(estimate.part282)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part295 * estimate.part77 + estimate.part287) +"
-                " max(estimate.part299 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part78) + fitted.nest_not_overlapped *"
-                " (estimate.part47 * estimate.part287 / rate.clock + estimate.part296 + estimate.part78)"
+                " max(float(estimate.part3 * 8), 1.0), 0.0) if given.top_k or given.top_p else 0.0) + estimate.part226"
+                " + (estimate.part6 if given.top_p else 0.0) + (estimate.part7 + estimate.part8)) / rate.memory,"
+                " estimate.part9 * estimate.part244 / rate.clock, estimate.part252,"
+                " (estimate.part254 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part237)) * 1.0 + log2(float(estimate.part239)) * 1.0 +"
+                " log2(float(estimate.part237)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part251 *"
+                " estimate.part47 + estimate.part244) + max(estimate.part254 * estimate.part46 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part48) + fitted.nest_not_overlapped *"
+                " (estimate.part9 * estimate.part244 / rate.clock + estimate.part252 + estimate.part48)"
                 " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part79 + overlapped(estimate.part300, estimate.part312, estimate.part321,"
-                " (estimate.part324 * (estimate.part118 + estimate.part320 * estimate.part119 + estimate.part311) +"
-                " max(estimate.part324 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part120) + fitted.nest_not_overlapped *"
-                " (estimate.part312 + estimate.part321 + estimate.part120) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part40 + overlapped(fitted.nest_dram *"
-                " (estimate.part45 + (float(estimate.part121 * 8) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part121 * 8), 1.0), 0.0)"
-                " if given.top_k or given.top_p else 0.0) + estimate.part46 + (estimate.part45 + estimate.part46)) /"
-                " rate.memory, estimate.part47 * estimate.part334 / rate.clock, estimate.part341,"
-                " (estimate.part342 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part331)) * 1.0 + log2(float(estimate.part331)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part340 * estimate.part77 + estimate.part334) +"
-                " max(estimate.part342 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part78) + fitted.nest_not_overlapped *"
-                " (estimate.part47 * estimate.part334 / rate.clock + estimate.part341 + estimate.part78)"
+                " (estimate.part49 + overlapped(estimate.part255, estimate.part267, estimate.part276,"
+                " (estimate.part279 * (estimate.part88 + estimate.part275 * estimate.part89 + estimate.part266) +"
+                " max(estimate.part279 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part90) + fitted.nest_not_overlapped *"
+                " (estimate.part267 + estimate.part276 + estimate.part90) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part92 + overlapped(fitted.nest_dram *"
+                " (estimate.part7 + (float(estimate.part93 * 8) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part93 * 8), 1.0), 0.0)"
+                " if given.top_k or given.top_p else 0.0) + estimate.part8 + (estimate.part7 + estimate.part8)) /"
+                " rate.memory, estimate.part9 * estimate.part287 / rate.clock, estimate.part294,"
+                " (estimate.part295 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part284)) * 1.0 + log2(float(estimate.part284)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part293 * estimate.part115 + estimate.part287) +"
+                " max(estimate.part295 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part48) + fitted.nest_not_overlapped *"
+                " (estimate.part9 * estimate.part287 / rate.clock + estimate.part294 + estimate.part48)"
                 " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part79 + overlapped(estimate.part300, estimate.part345, estimate.part347,"
-                " (estimate.part348 * (estimate.part118 + estimate.part346 * estimate.part119 + estimate.part344) +"
-                " max(estimate.part348 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part120) + fitted.nest_not_overlapped *"
-                " (estimate.part345 + estimate.part347 + estimate.part120) if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part149 + overlapped(fitted.nest_dram *"
-                " (estimate.part45 + (float(estimate.part150 * 8) *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part150 * 8), 1.0), 0.0)"
-                " if given.top_k or given.top_p else 0.0) + estimate.part46 + estimate.part45) / rate.memory,"
-                " estimate.part47 * estimate.part355 / rate.clock, estimate.part360,"
-                " (estimate.part361 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part352)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part359 * estimate.part170 + estimate.part355) +"
-                " max(estimate.part361 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part78) + fitted.nest_not_overlapped *"
-                " (estimate.part47 * estimate.part355 / rate.clock + estimate.part360 + estimate.part78)"
+                " (estimate.part49 + overlapped(estimate.part255, estimate.part298, estimate.part300,"
+                " (estimate.part301 * (estimate.part88 + estimate.part299 * estimate.part89 + estimate.part297) +"
+                " max(estimate.part301 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part90) + fitted.nest_not_overlapped *"
+                " (estimate.part298 + estimate.part300 + estimate.part90) if given.top_k or given.top_p else 0.0) +"
+                " (estimate.part123 + overlapped(fitted.nest_dram *"
+                " (estimate.part7 + (float(estimate.part124 * 8) *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part124 * 8), 1.0), 0.0)"
+                " if given.top_k or given.top_p else 0.0) + estimate.part8 + estimate.part7) / rate.memory,"
+                " estimate.part9 * estimate.part308 / rate.clock, estimate.part313,"
+                " (estimate.part314 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part305)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part312 * estimate.part144 + estimate.part308) +"
+                " max(estimate.part314 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part48) + fitted.nest_not_overlapped *"
+                " (estimate.part9 * estimate.part308 / rate.clock + estimate.part313 + estimate.part48)"
                 " if given.top_k or given.top_p else 0.0) +"
-                " (estimate.part79 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part362 * max(1.0 - estimate.part81 / max(estimate.part362, 1.0), 0.0) +"
-                " (estimate.part82 if given.temperature else 0.0) + estimate.part82 + float(8) +"
-                " (estimate.part82 if given.top_k else 0.0) + estimate.part83 +"
-                " (estimate.part82 if given.top_p else 0.0) + (estimate.part82 if given.top_p else 0.0) +"
-                " estimate.part83 + (float(B * 4) if given.min_p else 0.0) +"
-                " (0.0 + estimate.part364 + estimate.part364)) / rate.memory, estimate.part388, estimate.part398,"
-                " (estimate.part400 * (estimate.part401 * fitted.nest_memory_latency +"
-                " (0.0 + float(estimate.part366) * (0.0 + log2(float(estimate.part383)) * 1.0) + 1.0 *"
-                " (0.0 + log2(float(estimate.part384)) * 1.0 + log2(float(estimate.part384)) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part397 * estimate.part119 + estimate.part387) +"
-                " max(estimate.part400 * estimate.part401 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part402) + fitted.nest_not_overlapped *"
-                " (estimate.part388 + estimate.part398 + estimate.part402)) +"
-                " (estimate.part79 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part403 * max(1.0 - estimate.part81 / max(estimate.part403, 1.0), 0.0) +"
-                " estimate.part405 + estimate.part405 + (estimate.part82 if given.temperature else 0.0) +"
-                " estimate.part82 + (estimate.part82 if given.top_k else 0.0) + estimate.part83 +"
-                " (estimate.part82 if given.top_p else 0.0) + (estimate.part82 if given.top_p else 0.0) +"
-                " estimate.part83 + (estimate.part82 if given.min_p else 0.0) + float(8) *"
-                " max(1.0 - estimate.part81 / max(float(8), 1.0), 0.0) +"
-                " (0.0 + estimate.part407 + estimate.part407 + estimate.part407)) / rate.memory, estimate.part426,"
-                " estimate.part436, (estimate.part437 *"
-                " (estimate.part438 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part422)) * 1.0 + log2(float(estimate.part422)) * 1.0 +"
-                " log2(float(estimate.part422)) * 1.0 + log2(float(estimate.part419)) * 1.0 +"
-                " log2(float(estimate.part419)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part435 *"
-                " estimate.part119 + estimate.part425) + max(estimate.part437 * estimate.part438 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part439) + fitted.nest_not_overlapped *"
-                " (estimate.part426 + estimate.part436 + estimate.part439)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part442) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part443 + estimate.part443 + estimate.part445 +"
-                " estimate.part445 + estimate.part445 + (0.0 + float(B * 8))) / rate.memory, estimate.part446 *"
-                " estimate.part462 / rate.clock, estimate.part471,"
-                " (estimate.part472 * (estimate.part36 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part453)) * 1.0 + log2(float(estimate.part453)) * 1.0 +"
-                " log2(float(estimate.part456)) * 1.0 + log2(float(estimate.part456)) * 1.0 +"
-                " log2(float(estimate.part456)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part470 *"
-                " max(estimate.part442 / 4.0, fitted.nest_instruction_latency) + estimate.part462) +"
-                " max(estimate.part472 * estimate.part36 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part473) + fitted.nest_not_overlapped *"
-                " (estimate.part446 * estimate.part462 / rate.clock + estimate.part471 + estimate.part473))"
+                " (estimate.part49 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part315 * max(1.0 - estimate.part51 / max(estimate.part315, 1.0), 0.0) +"
+                " (estimate.part52 if given.temperature else 0.0) + estimate.part52 + float(8) +"
+                " (estimate.part52 if given.top_k else 0.0) + estimate.part53 +"
+                " (estimate.part52 if given.top_p else 0.0) + (estimate.part52 if given.top_p else 0.0) +"
+                " estimate.part53 + (float(B * 4) if given.min_p else 0.0) +"
+                " (0.0 + estimate.part317 + estimate.part317)) / rate.memory, estimate.part341, estimate.part351,"
+                " (estimate.part353 * (estimate.part354 * fitted.nest_memory_latency +"
+                " (0.0 + float(estimate.part319) * (0.0 + log2(float(estimate.part336)) * 1.0) + 1.0 *"
+                " (0.0 + log2(float(estimate.part337)) * 1.0 + log2(float(estimate.part337)) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part350 * estimate.part89 + estimate.part340) +"
+                " max(estimate.part353 * estimate.part354 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part355) + fitted.nest_not_overlapped *"
+                " (estimate.part341 + estimate.part351 + estimate.part355)) +"
+                " (estimate.part49 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part356 * max(1.0 - estimate.part51 / max(estimate.part356, 1.0), 0.0) +"
+                " estimate.part358 + estimate.part358 + (estimate.part52 if given.temperature else 0.0) +"
+                " estimate.part52 + (estimate.part52 if given.top_k else 0.0) + estimate.part53 +"
+                " (estimate.part52 if given.top_p else 0.0) + (estimate.part52 if given.top_p else 0.0) +"
+                " estimate.part53 + (estimate.part52 if given.min_p else 0.0) + float(8) *"
+                " max(1.0 - estimate.part51 / max(float(8), 1.0), 0.0) +"
+                " (0.0 + estimate.part360 + estimate.part360 + estimate.part360)) / rate.memory, estimate.part379,"
+                " estimate.part389, (estimate.part390 *"
+                " (estimate.part391 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part375)) * 1.0 + log2(float(estimate.part375)) * 1.0 +"
+                " log2(float(estimate.part375)) * 1.0 + log2(float(estimate.part372)) * 1.0 +"
+                " log2(float(estimate.part372)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part388 *"
+                " estimate.part89 + estimate.part378) + max(estimate.part390 * estimate.part391 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part392) + fitted.nest_not_overlapped *"
+                " (estimate.part379 + estimate.part389 + estimate.part392)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part395) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part396 + estimate.part396 + estimate.part398 +"
+                " estimate.part398 + estimate.part398 + (0.0 + float(B * 8))) / rate.memory, estimate.part399 *"
+                " estimate.part415 / rate.clock, estimate.part424,"
+                " (estimate.part425 * (estimate.part46 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part406)) * 1.0 + log2(float(estimate.part406)) * 1.0 +"
+                " log2(float(estimate.part409)) * 1.0 + log2(float(estimate.part409)) * 1.0 +"
+                " log2(float(estimate.part409)) * 1.0)) * fitted.nest_shuffle_latency + estimate.part423 *"
+                " max(estimate.part395 / 4.0, fitted.nest_instruction_latency) + estimate.part415) +"
+                " max(estimate.part425 * estimate.part46 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part426) + fitted.nest_not_overlapped *"
+                " (estimate.part399 * estimate.part415 / rate.clock + estimate.part424 + estimate.part426))"
             ),
             terms=(
                 ("stride3.histograms", "20480 if B > 1 else 0"),
                 ("stride2.histograms", "2048"),
                 ("stride1.histograms", "1"),
-                ("stride2.histogram", "2048 if B > 1 else 0"),
-                ("stride1.histogram", "1"),
                 ("stride1.prefix", "1 if B > 1 else 0"),
                 ("stride1.rank_left", "1 if B > 1 else 0"),
                 ("stride1.prefix_2", "1 if B > 1 else 0"),
@@ -3869,8 +3843,6 @@ DESCRIPTION = runtime.Description(
                 ("stride3.histograms_2", "20480 if B > 1 else 0"),
                 ("stride2.histograms_2", "2048"),
                 ("stride1.histograms_2", "1"),
-                ("stride2.histogram_2", "2048 if B > 1 else 0"),
-                ("stride1.histogram_2", "1"),
                 ("stride1.prefix_4", "1 if B > 1 else 0"),
                 ("stride1.rank_left_3", "1 if B > 1 else 0"),
                 ("stride1.prefix_5", "1 if B > 1 else 0"),
@@ -3888,8 +3860,6 @@ DESCRIPTION = runtime.Description(
                 ("stride1.partial_first_at_max_4", "1 if B > 1 else 0"),
                 ("aligned.histograms", "True"),
                 ("bytes.histograms", "4"),
-                ("aligned.histogram", "True"),
-                ("bytes.histogram", "4"),
                 ("aligned.prefix", "True"),
                 ("bytes.prefix", "4"),
                 ("aligned.rank_left", "True"),
@@ -3906,8 +3876,6 @@ DESCRIPTION = runtime.Description(
                 ("bytes.row_sum_2", "4"),
                 ("aligned.histograms_2", "True"),
                 ("bytes.histograms_2", "8"),
-                ("aligned.histogram_2", "True"),
-                ("bytes.histogram_2", "8"),
                 ("aligned.prefix_4", "True"),
                 ("bytes.prefix_4", "4"),
                 ("aligned.rank_left_3", "True"),
@@ -3928,851 +3896,747 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part0",
                     (
-                        "(fitted.nest_launch + 0.0) / rate.clock + float(B) * (float(V) * fitted.select_atomic) /"
-                        " float(gpu.sms) / rate.clock if given.top_k or given.top_p else 0.0"
+                        "(fitted.nest_launch + float(V) * fitted.select_contention) / rate.clock + float(B) *"
+                        " (float(V) * fitted.select_atomic) / float(gpu.sms) / rate.clock if given.top_k"
+                        " or given.top_p else 0.0"
                     ),
                 ),
-                ("estimate.part1", "fit(4, next_power_of_2(8) * next_power_of_2(128) // gpu.warp_size)"),
+                ("estimate.part1", "fit(8, next_power_of_2(8) * next_power_of_2(2048) // gpu.warp_size)"),
                 (
                     "estimate.part2",
                     "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part1)) / rate.clock",
                 ),
-                ("estimate.part3", "min(B * 16 * 128 * 8, B * 10 * 2048)"),
-                ("estimate.part4", "min(B * 16 * 128, B * 2048)"),
-                ("estimate.part5", "tiles(B, 1) * tiles(16, 1)"),
-                ("estimate.part6", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part7", "max(1.0, estimate.part6 if stride3.histograms == 1 else 1.0)"),
-                ("estimate.part8", "max(1.0, estimate.part6 if stride2.histogram == 1 else 1.0)"),
-                ("estimate.part9", "stride2.histograms if given.top_k or given.top_p else 0"),
-                ("estimate.part10", "stride1.histograms if given.top_k or given.top_p else 0"),
-                ("estimate.part11", "gcd(16, estimate.part9, estimate.part10, B) < 16"),
-                ("estimate.part12", "stride3.histograms if given.top_k or given.top_p else 0"),
+                ("estimate.part3", "min(B * 2048 * 8, B * 10 * 2048)"),
+                ("estimate.part4", "float(B * 4) if given.top_k else 0.0"),
+                ("estimate.part5", "max(float(B * 4), 1.0)"),
                 (
-                    "estimate.part13",
-                    (
-                        "max(gcd(16, 128, estimate.part12, estimate.part9)"
-                        " if gcd(16, 128, estimate.part12, estimate.part9) < 16 else 1, 1)"
-                    ),
+                    "estimate.part6",
+                    "float(B * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part5, 0.0)",
                 ),
+                ("estimate.part7", "0.0 + (estimate.part6 if given.top_k or given.top_p else 0.0)"),
                 (
-                    "estimate.part14",
-                    (
-                        "max(min(min(estimate.part13 if estimate.part11"
-                        " else gcd(16, estimate.part9, estimate.part10, B), 16, 4) if stride3.histograms == 1"
-                        " else 1, 1), min(min(estimate.part13"
-                        " if gcd(16, estimate.part12, estimate.part10, 8) < 16"
-                        " else gcd(16, estimate.part12, estimate.part10, 8), 16, 4) if stride2.histograms == 1"
-                        " else 1, next_power_of_2(8)), min(min(estimate.part13"
-                        " if gcd(16, estimate.part12, estimate.part9, 128) < 16"
-                        " else gcd(16, estimate.part12, estimate.part9, 128), gcd(16, 128), 4)"
-                        " if stride1.histograms == 1 else 1, next_power_of_2(128)))"
-                    ),
-                ),
-                (
-                    "estimate.part15",
-                    (
-                        "cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128) else 4)"
-                        " if next_power_of_2(128) >= 128 else next_power_of_2(128)"
-                    ),
-                ),
-                ("estimate.part16", "next_power_of_2(8) * next_power_of_2(128) // (estimate.part1 * gpu.warp_size)"),
-                (
-                    "estimate.part17",
-                    "max(min(estimate.part14 if given.top_k or given.top_p else 0, estimate.part16), 1)",
-                ),
-                ("estimate.part18", "cdiv(estimate.part1 * gpu.warp_size * estimate.part17, next_power_of_2(128))"),
-                (
-                    "estimate.part19",
-                    (
-                        "cdiv(cdiv(128, estimate.part15) * estimate.part15,"
-                        " min(estimate.part1 * gpu.warp_size, cdiv(next_power_of_2(128), estimate.part17))) *"
-                        " cdiv(1, min(1, estimate.part18))"
-                    ),
-                ),
-                (
-                    "estimate.part20",
-                    (
-                        "cdiv(1, min(1, cdiv(estimate.part1 * gpu.warp_size * estimate.part17, next_power_of_2(8) *"
-                        " next_power_of_2(128))))"
-                    ),
-                ),
-                (
-                    "estimate.part21",
-                    (
-                        "estimate.part19 * cdiv(next_power_of_2(8), min(next_power_of_2(8), estimate.part18)) *"
-                        " estimate.part20"
-                    ),
-                ),
-                (
-                    "estimate.part22",
-                    (
-                        "16.0 + (0.0 + ((1.0 if estimate.part14 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part21) if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers"
-                        " * float(max(estimate.part21, estimate.part19 * estimate.part20))) + 1.0"
-                    ),
-                ),
-                ("estimate.part23", "rate.registers / float(estimate.part1 * gpu.warp_size)"),
-                (
-                    "estimate.part24",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1024.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part7, 8.0 *"
-                        " (estimate.part6 if 8.0 >= float(stride3.histograms) else 1.0)"
-                        " if stride2.histograms == 1 else 1.0), 128.0 *"
-                        " (8.0 if 128.0 >= float(stride2.histograms) else 1.0) if stride1.histograms == 1 else 1.0) *"
-                        " 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (128.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(estimate.part8, 32.0), 0.25) * 4.0))"
-                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part22 - min(min(estimate.part22, 255.0), estimate.part23)) *"
-                        " float(estimate.part1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part25", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part24 / rate.clock"),
-                ("estimate.part26", "float(cdiv(estimate.part5, gpu.sms) * estimate.part1 * gpu.warp_size)"),
-                ("estimate.part27", "gcd(16, stride1.histogram if given.top_k or given.top_p else 0, B)"),
-                (
-                    "estimate.part28",
-                    (
-                        "min(min(1 if estimate.part27 < 16 else estimate.part27, 16, 4) if stride2.histogram == 1"
-                        " else 1, 1)"
-                    ),
-                ),
-                ("estimate.part29", "cdiv(next_power_of_2(128), estimate.part1 * gpu.warp_size)"),
-                (
-                    "estimate.part30",
-                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part17, next_power_of_2(128)))",
-                ),
-                (
-                    "estimate.part31",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part18)) + estimate.part19 * 5 +"
-                        " estimate.part21 * 3) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part21, estimate.part14)) / 1.0 if given.top_k or given.top_p else 0.0)"
-                        " + ((fitted.nest_access * float(cdiv(estimate.part19 * estimate.part20, estimate.part28)) +"
-                        " (0.0 if min(estimate.part28, estimate.part29) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part19 * estimate.part20))) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + float(estimate.part19 * estimate.part20) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part30)) +"
-                        " (fitted.nest_across_warps if min(next_power_of_2(8), estimate.part18) > estimate.part30"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part32", "estimate.part26 * estimate.part31 / rate.lanes / rate.clock"),
-                ("estimate.part33", "1024.0 * estimate.part6 * 4.0 if given.top_k or given.top_p else 0.0"),
-                (
-                    "estimate.part34",
-                    (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part22, 255.0), estimate.part23),"
-                        " rate.threads) / float(estimate.part1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part33), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part35", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
-                ("estimate.part36", "0.0 + 1.0 * (1.0 / estimate.part35)"),
-                ("estimate.part37", "max(float(estimate.part1) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part38", "float(estimate.part5) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part39", "fit(8, next_power_of_2(2048) // gpu.warp_size)"),
-                (
-                    "estimate.part40",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part39)) / rate.clock",
-                ),
-                ("estimate.part41", "float(B * 2048 * 4)"),
-                ("estimate.part42", "float(B * 4) if given.top_k else 0.0"),
-                ("estimate.part43", "max(float(B * 4), 1.0)"),
-                (
-                    "estimate.part44",
-                    "float(B * 4) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / estimate.part43, 0.0)",
-                ),
-                ("estimate.part45", "0.0 + (estimate.part44 if given.top_k or given.top_p else 0.0)"),
-                (
-                    "estimate.part46",
+                    "estimate.part8",
                     (
                         "float(B * 8) * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(B * 8), 1.0), 0.0)"
                         " if given.top_k or given.top_p else 0.0"
                     ),
                 ),
-                ("estimate.part47", "float(cdiv(tiles(B, 1), gpu.sms))"),
-                ("estimate.part48", "max(1.0, estimate.part6 if stride1.prefix == 1 else 1.0) * 4.0"),
-                ("estimate.part49", "max(1.0, estimate.part6 if stride1.rank_left == 1 else 1.0) * 8.0"),
-                ("estimate.part50", "gcd(16, stride2.histogram if given.top_k or given.top_p else 0, 2048)"),
+                ("estimate.part9", "float(cdiv(tiles(B, 1), gpu.sms))"),
+                ("estimate.part10", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part11", "max(1.0, estimate.part10 if stride3.histograms == 1 else 1.0)"),
+                ("estimate.part12", "max(1.0, estimate.part10 if stride1.prefix == 1 else 1.0) * 4.0"),
+                ("estimate.part13", "max(1.0, estimate.part10 if stride1.rank_left == 1 else 1.0) * 8.0"),
+                ("estimate.part14", "stride2.histograms if given.top_k or given.top_p else 0"),
+                ("estimate.part15", "stride1.histograms if given.top_k or given.top_p else 0"),
                 (
-                    "estimate.part51",
+                    "estimate.part16",
                     (
-                        "max(estimate.part28, min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride1.histogram == 1 else 1, next_power_of_2(2048)))"
+                        "min(min(1 if gcd(16, estimate.part14, estimate.part15, B) < 16"
+                        " else gcd(16, estimate.part14, estimate.part15, B), 16, 4) if stride3.histograms == 1"
+                        " else 1, 1)"
+                    ),
+                ),
+                ("estimate.part17", "stride3.histograms if given.top_k or given.top_p else 0"),
+                (
+                    "estimate.part18",
+                    (
+                        "min(min(1 if gcd(16, estimate.part17, estimate.part14, 2048) < 16"
+                        " else gcd(16, estimate.part17, estimate.part14, 2048), 16, 4) if stride1.histograms == 1"
+                        " else 1, next_power_of_2(2048))"
                     ),
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part19",
+                    (
+                        "max(estimate.part16, min(min(1 if gcd(16, estimate.part17, estimate.part15, 8) < 16"
+                        " else gcd(16, estimate.part17, estimate.part15, 8), 16, 4) if stride2.histograms == 1"
+                        " else 1, next_power_of_2(8)), estimate.part18)"
+                    ),
+                ),
+                (
+                    "estimate.part20",
                     (
                         "cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024 and divides(64, 2048) else 4)"
                         " if next_power_of_2(2048) >= 128 else next_power_of_2(2048)"
                     ),
                 ),
-                ("estimate.part53", "next_power_of_2(2048) // (estimate.part39 * gpu.warp_size)"),
+                ("estimate.part21", "next_power_of_2(8) * next_power_of_2(2048) // (estimate.part1 * gpu.warp_size)"),
                 (
-                    "estimate.part54",
-                    "max(min(estimate.part51 if given.top_k or given.top_p else 0, estimate.part53), 1)",
+                    "estimate.part22",
+                    "max(min(estimate.part19 if given.top_k or given.top_p else 0, estimate.part21), 1)",
                 ),
                 (
-                    "estimate.part55",
-                    "min(estimate.part39 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part54))",
+                    "estimate.part23",
+                    "min(estimate.part1 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part22))",
                 ),
-                ("estimate.part56", "cdiv(cdiv(2048, estimate.part52) * estimate.part52, estimate.part55)"),
+                ("estimate.part24", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part23)"),
                 (
-                    "estimate.part57",
-                    "cdiv(1, min(1, cdiv(estimate.part39 * gpu.warp_size * estimate.part54, next_power_of_2(2048))))",
-                ),
-                ("estimate.part58", "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)"),
-                ("estimate.part59", "min(estimate.part58, 4) if stride1.top_k == 1 else 1"),
-                (
-                    "estimate.part60",
+                    "estimate.part25",
                     (
-                        "16.0 + (0.0 + ((1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part56 * estimate.part57) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part59, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part57) if given.top_k else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part56 * estimate.part57, estimate.part57))) + 1.0"
+                        "min(next_power_of_2(8), cdiv(estimate.part1 * gpu.warp_size * estimate.part22,"
+                        " next_power_of_2(2048)))"
                     ),
                 ),
-                ("estimate.part61", "rate.registers / float(estimate.part39 * gpu.warp_size)"),
                 (
-                    "estimate.part62",
+                    "estimate.part26",
                     (
-                        "(0.0 + 1.0 * (0.0 + (2048.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part8, 2048.0 *"
-                        " (estimate.part6 if 2048.0 >= float(stride2.histogram) else 1.0)"
-                        " if stride1.histogram == 1 else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 /"
-                        " 1.0 + (1.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6 if stride1.top_k == 1 else 1.0) *"
-                        " 4.0)) if given.top_k else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part48)"
+                        "cdiv(1, min(1, cdiv(estimate.part1 * gpu.warp_size * estimate.part22, next_power_of_2(8) *"
+                        " next_power_of_2(2048))))"
+                    ),
+                ),
+                ("estimate.part27", "estimate.part24 * cdiv(next_power_of_2(8), estimate.part25) * estimate.part26"),
+                ("estimate.part28", "min(1 if gcd(16, B) < 16 else gcd(16, B), 16)"),
+                ("estimate.part29", "min(estimate.part28, 4) if stride1.top_k == 1 else 1"),
+                (
+                    "estimate.part30",
+                    (
+                        "16.0 + (0.0 + ((1.0 if estimate.part19 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part27) if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if min(estimate.part29, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part26) if given.top_k else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part27, estimate.part26))) + 1.0"
+                    ),
+                ),
+                ("estimate.part31", "rate.registers / float(estimate.part1 * gpu.warp_size)"),
+                (
+                    "estimate.part32",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (16384.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part11, 8.0 *"
+                        " (estimate.part10 if 8.0 >= float(stride3.histograms) else 1.0)"
+                        " if stride2.histograms == 1 else 1.0), 2048.0 *"
+                        " (8.0 if 2048.0 >= float(stride2.histograms) else 1.0) if stride1.histograms == 1 else 1.0) *"
+                        " 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part10 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
+                        " 1.0 / 1.0 + (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part12)"
                         " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part49)"
+                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part13)"
                         " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part60 - min(min(estimate.part60, 255.0), estimate.part61)) *"
-                        " float(estimate.part39 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part30 - min(min(estimate.part30, 255.0), estimate.part31)) *"
+                        " float(estimate.part1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part63", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part39 * gpu.warp_size)"),
-                ("estimate.part64", "2 if given.top_k or given.top_p else 0"),
-                ("estimate.part65", "(15 if given.top_k or given.top_p else 0) + 1"),
-                ("estimate.part66", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part57)"),
-                ("estimate.part67", "min(estimate.part58, 4) if stride1.prefix == 1 else 1"),
-                ("estimate.part68", "min(estimate.part67, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"),
-                ("estimate.part69", "min(min(estimate.part58, 2) if stride1.rank_left == 1 else 1, 1)"),
-                ("estimate.part70", "min(estimate.part69, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"),
-                ("estimate.part71", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part54))"),
+                ("estimate.part33", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part1 * gpu.warp_size)"),
+                ("estimate.part34", "2 if given.top_k or given.top_p else 0"),
+                ("estimate.part35", "15 if given.top_k or given.top_p else 0"),
+                ("estimate.part36", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part26)"),
+                ("estimate.part37", "min(estimate.part28, 4) if stride1.prefix == 1 else 1"),
+                ("estimate.part38", "min(min(estimate.part28, 2) if stride1.rank_left == 1 else 1, 1)"),
+                ("estimate.part39", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part22))"),
                 (
-                    "estimate.part72",
+                    "estimate.part40",
                     (
-                        "float(estimate.part57) * (fitted.nest_shuffle * log2(float(estimate.part71)) +"
-                        " (fitted.nest_across_warps if estimate.part55 > estimate.part71 else 0.0)) * 1.0"
+                        "float(estimate.part26) * (fitted.nest_shuffle * log2(float(estimate.part39)) +"
+                        " (fitted.nest_across_warps if estimate.part23 > estimate.part39 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part73",
+                    "estimate.part41",
+                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part22, next_power_of_2(2048)))",
+                ),
+                (
+                    "estimate.part42",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part57 * (3 + estimate.part64) + estimate.part56 *"
-                        " estimate.part57 * estimate.part65 + estimate.part56) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part56 * estimate.part57, estimate.part51))"
-                        " / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part57, min(estimate.part59, 1))) +"
-                        " (0.0 if min(estimate.part59, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
-                        " else estimate.part66)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part57, min(estimate.part67, 1))) +"
-                        " (0.0 if estimate.part68 else estimate.part66)) / 1.0 if given.top_k or given.top_p else 0.0)"
-                        " + ((fitted.nest_access * float(cdiv(estimate.part57, estimate.part69)) +"
-                        " (0.0 if estimate.part70 else estimate.part66)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0)) + (0.0 + estimate.part72 + estimate.part72) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part26 * (3 + estimate.part34) + estimate.part24 *"
+                        " estimate.part26 * estimate.part35 + estimate.part24 + estimate.part27 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part27, estimate.part19)) / 1.0"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part26, min(estimate.part29, 1))) +"
+                        " (0.0 if min(estimate.part29, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
+                        " else estimate.part36)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part26, min(estimate.part37, 1))) +"
+                        " (0.0 if min(estimate.part37, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
+                        " else estimate.part36)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part26, estimate.part38)) +"
+                        " (0.0 if min(estimate.part38, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
+                        " else estimate.part36)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part40 + float(estimate.part24 * estimate.part26) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part41)) +"
+                        " (fitted.nest_across_warps if estimate.part25 > estimate.part41 else 0.0)) * 1.0 +"
+                        " estimate.part40) + 0.0))"
                     ),
                 ),
-                ("estimate.part74", "estimate.part63 * estimate.part73 / rate.lanes / rate.clock"),
-                ("estimate.part75", "2048.0 * estimate.part6 * 4.0 if given.top_k or given.top_p else 0.0"),
+                ("estimate.part43", "estimate.part33 * estimate.part42 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part76",
+                    "estimate.part44",
                     (
-                        "max(estimate.part47 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part60, 255.0), estimate.part61), rate.threads) /"
-                        " float(estimate.part39 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part75 + (1.0 * estimate.part6 * 4.0 if given.top_k else 0.0)),"
-                        " 1.0)), 32.0), 1.0), 1.0)"
+                        "max(estimate.part9 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part30, 255.0), estimate.part31), rate.threads) /"
+                        " float(estimate.part1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (16384.0 * estimate.part10 * 4.0 if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 * estimate.part10 * 4.0 if given.top_k else 0.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part77", "max(float(estimate.part39) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part78", "float(tiles(B, 1)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part79", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part80", "float(B * V * bytes_of(T))"),
+                ("estimate.part45", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                ("estimate.part46", "0.0 + 1.0 * (1.0 / estimate.part45)"),
+                ("estimate.part47", "max(float(estimate.part1) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part48", "float(tiles(B, 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part49", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
+                ("estimate.part50", "float(B * V * bytes_of(T))"),
                 (
-                    "estimate.part81",
+                    "estimate.part51",
                     (
                         "fitted.nest_l2_share * rate.l2_bytes *"
                         " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
                     ),
                 ),
-                ("estimate.part82", "float(B * 4) * max(1.0 - estimate.part81 / estimate.part43, 0.0)"),
-                ("estimate.part83", "estimate.part82 if given.top_k or given.top_p else 0.0"),
-                ("estimate.part84", "min(B, B * 10 * 2048)"),
+                ("estimate.part52", "float(B * 4) * max(1.0 - estimate.part51 / estimate.part5, 0.0)"),
+                ("estimate.part53", "estimate.part52 if given.top_k or given.top_p else 0.0"),
+                ("estimate.part54", "min(B, B * 10 * 2048)"),
                 (
-                    "estimate.part85",
+                    "estimate.part55",
                     (
-                        "fitted.nest_dram * (0.0 + estimate.part80 + estimate.part83 +"
-                        " (0.0 + (float(estimate.part84 * 4) *"
-                        " max(1.0 - estimate.part81 / max(float(estimate.part84 * 4), 1.0), 0.0) if given.top_k"
+                        "fitted.nest_dram * (0.0 + estimate.part50 + estimate.part53 +"
+                        " (0.0 + (float(estimate.part54 * 4) *"
+                        " max(1.0 - estimate.part51 / max(float(estimate.part54 * 4), 1.0), 0.0) if given.top_k"
                         " or given.top_p else 0.0))) / rate.memory"
                     ),
                 ),
-                ("estimate.part86", "tiles(B, tile.b) * tiles(V, tile.v)"),
-                ("estimate.part87", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
-                ("estimate.part88", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
-                ("estimate.part89", "1.0 * estimate.part87 * estimate.part88 * float(bytes_of(T))"),
-                ("estimate.part90", "max(1.0, estimate.part88 if stride2.logits == 1 else 1.0)"),
+                ("estimate.part56", "tiles(B, tile.b) * tiles(V, tile.v)"),
+                ("estimate.part57", "float(max(V, 1)) / float(cdiv(max(V, 1), tile.v))"),
+                ("estimate.part58", "float(max(B, 1)) / float(cdiv(max(B, 1), tile.b))"),
+                ("estimate.part59", "1.0 * estimate.part57 * estimate.part58 * float(bytes_of(T))"),
+                ("estimate.part60", "max(1.0, estimate.part58 if stride2.logits == 1 else 1.0)"),
                 (
-                    "estimate.part91",
+                    "estimate.part61",
                     (
-                        "0.0 + estimate.part89 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part90, estimate.part87 *"
-                        " (estimate.part88 if estimate.part87 >= float(stride2.logits) else 1.0)"
+                        "0.0 + estimate.part59 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part60, estimate.part57 *"
+                        " (estimate.part58 if estimate.part57 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0"
                     ),
                 ),
-                ("estimate.part92", "fitted.nest_l1_hit if float(B * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part62", "fitted.nest_l1_hit if float(B * 4) <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part93",
+                    "estimate.part63",
                     (
-                        "1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part88 if stride3.histograms == 1 else 1.0) * 4.0)) if given.top_k"
+                        "1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part58 if stride3.histograms == 1 else 1.0) * 4.0)) if given.top_k"
                         " or given.top_p else 0.0"
                     ),
                 ),
-                ("estimate.part94", "gcd(16, stride1.logits, B) < 16"),
+                ("estimate.part64", "gcd(16, stride1.logits, B) < 16"),
                 (
-                    "estimate.part95",
+                    "estimate.part65",
                     (
                         "0 if stride1.logits == 1 and V > 0 and V % 2 == 1 else gcd(16, V, stride2.logits)"
                         " if gcd(16, V, stride2.logits) < 16 else 1"
                     ),
                 ),
-                ("estimate.part96", "gcd(16, stride2.logits, V) < 16"),
+                ("estimate.part66", "gcd(16, stride2.logits, V) < 16"),
                 (
-                    "estimate.part97",
+                    "estimate.part67",
                     (
-                        "max(min(min(max(estimate.part95, 1) if estimate.part94"
+                        "max(min(min(max(estimate.part65, 1) if estimate.part64"
                         " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(max(estimate.part95, 1) if estimate.part96"
+                        " else 1, tile.b), min(min(max(estimate.part65, 1) if estimate.part66"
                         " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
                         " else 1, tile.v))"
                     ),
                 ),
-                ("estimate.part98", "tile.b * tile.v // (config.warps * gpu.warp_size)"),
+                ("estimate.part68", "tile.b * tile.v // (config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part99",
+                    "estimate.part69",
                     (
                         "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part97, estimate.part98), 1), tile.v)))"
+                        " max(min(estimate.part67, estimate.part68), 1), tile.v)))"
                     ),
                 ),
                 (
-                    "estimate.part100",
+                    "estimate.part70",
                     (
                         "cdiv(tile.v, min(config.warps * gpu.warp_size,"
-                        " cdiv(tile.v, max(min(estimate.part97, estimate.part98), 1)))) * estimate.part99"
+                        " cdiv(tile.v, max(min(estimate.part67, estimate.part68), 1)))) * estimate.part69"
                     ),
                 ),
                 (
-                    "estimate.part101",
+                    "estimate.part71",
                     (
-                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part97 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part100)"
+                        "0.0 + (float(bytes_of(T)) / 4.0 if estimate.part67 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part70)"
                     ),
                 ),
-                ("estimate.part102", "fitted.nest_registers * float(max(estimate.part100, estimate.part99))"),
+                ("estimate.part72", "fitted.nest_registers * float(max(estimate.part70, estimate.part69))"),
                 (
-                    "estimate.part103",
+                    "estimate.part73",
                     (
-                        "16.0 + (estimate.part101 + ((1.0 if min(estimate.part67, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part99) if given.top_k"
-                        " or given.top_p else 0.0) + 0.0 + estimate.part102) + 1.0"
+                        "16.0 + (estimate.part71 + ((1.0 if min(estimate.part37, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part69) if given.top_k"
+                        " or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
                     ),
                 ),
-                ("estimate.part104", "rate.registers / float(config.warps * gpu.warp_size)"),
+                ("estimate.part74", "rate.registers / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part105",
+                    "estimate.part75",
                     (
-                        "(0.0 + 1.0 * (estimate.part91 + (1.0 * estimate.part88 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part88 if stride1.prefix == 1 else 1.0) *"
-                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part92 / 1.0 + estimate.part93) +"
-                        " fitted.nest_spill_bytes * ((estimate.part103 -"
-                        " min(min(estimate.part103, 255.0), estimate.part104)) * float(config.warps * gpu.warp_size) *"
+                        "(0.0 + 1.0 * (estimate.part61 + (1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58 if stride1.prefix == 1 else 1.0) *"
+                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part63) +"
+                        " fitted.nest_spill_bytes * ((estimate.part73 -"
+                        " min(min(estimate.part73, 255.0), estimate.part74)) * float(config.warps * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part106", "float(cdiv(estimate.part86, gpu.sms)) * estimate.part105 / rate.clock"),
-                ("estimate.part107", "float(cdiv(estimate.part86, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part76", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part75 / rate.clock"),
+                ("estimate.part77", "float(cdiv(estimate.part56, gpu.sms) * config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part108",
+                    "estimate.part78",
                     (
-                        "fitted.nest_issue * float(estimate.part99 + estimate.part100 *"
+                        "fitted.nest_issue * float(estimate.part69 + estimate.part70 *"
                         " ((7 if given.top_k or given.top_p else 0) + 1))"
                     ),
                 ),
-                ("estimate.part109", "0.0 + fitted.nest_access * float(cdiv(estimate.part100, estimate.part97)) / 1.0"),
-                ("estimate.part110", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part99)"),
-                ("estimate.part111", "min(min(estimate.part58, 4) if stride3.histograms == 1 else 1, tile.b)"),
+                ("estimate.part79", "0.0 + fitted.nest_access * float(cdiv(estimate.part70, estimate.part67)) / 1.0"),
+                ("estimate.part80", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part69)"),
+                ("estimate.part81", "min(min(estimate.part28, 4) if stride3.histograms == 1 else 1, tile.b)"),
                 (
-                    "estimate.part112",
+                    "estimate.part82",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part99, estimate.part111)) +"
-                        " (0.0 if min(estimate.part111, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part110)) / 1.0 if given.top_k or given.top_p else 0.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part69, estimate.part81)) +"
+                        " (0.0 if min(estimate.part81, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0"
                     ),
                 ),
                 (
-                    "estimate.part113",
+                    "estimate.part83",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part108 + (estimate.part109 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part67, tile.b))) +"
-                        " (0.0 if min(estimate.part67, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part110)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part112) +"
+                        " (estimate.part78 + (estimate.part79 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part37, tile.b))) +"
+                        " (0.0 if min(estimate.part37, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part82) +"
                         " 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part114", "estimate.part107 * estimate.part113 / rate.lanes / rate.clock"),
-                ("estimate.part115", "1.0 * estimate.part88 * 4.0 if given.top_k or given.top_p else 0.0"),
+                ("estimate.part84", "estimate.part77 * estimate.part83 / rate.lanes / rate.clock"),
+                ("estimate.part85", "1.0 * estimate.part58 * 4.0 if given.top_k or given.top_p else 0.0"),
+                (
+                    "estimate.part86",
+                    "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part59 + estimate.part85), 1.0)",
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part73, 255.0), estimate.part74),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part86), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part88", "estimate.part46 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"),
+                ("estimate.part89", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part90", "float(estimate.part56) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part91", "fit(8, next_power_of_2(2048) // gpu.warp_size)"),
+                (
+                    "estimate.part92",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part91)) / rate.clock",
+                ),
+                ("estimate.part93", "min(B * 2048, B * 10 * 2048)"),
+                ("estimate.part94", "max(1.0, estimate.part10 if stride1.prefix_2 == 1 else 1.0) * 4.0"),
+                ("estimate.part95", "max(1.0, estimate.part10 if stride1.rank_left_2 == 1 else 1.0) * 8.0"),
+                ("estimate.part96", "next_power_of_2(2048) // (estimate.part91 * gpu.warp_size)"),
+                (
+                    "estimate.part97",
+                    (
+                        "max(min(max(estimate.part16, estimate.part18) if given.top_k or given.top_p"
+                        " else 0, estimate.part96), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part98",
+                    "cdiv(1, min(1, cdiv(estimate.part91 * gpu.warp_size * estimate.part97, next_power_of_2(2048))))",
+                ),
+                (
+                    "estimate.part99",
+                    "min(estimate.part91 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part97))",
+                ),
+                ("estimate.part100", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part99)"),
+                (
+                    "estimate.part101",
+                    (
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part37, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part98) if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if max(estimate.part16, estimate.part18) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part100 * estimate.part98) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) * float(estimate.part98)"
+                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part98, estimate.part100 * estimate.part98))) + 1.0"
+                    ),
+                ),
+                ("estimate.part102", "rate.registers / float(estimate.part91 * gpu.warp_size)"),
+                (
+                    "estimate.part103",
+                    (
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part12) if given.top_k or given.top_p else 0.0) * 1.0"
+                        " / 1.0 + (2048.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part11, 2048.0 if stride1.histograms == 1"
+                        " else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part13)"
+                        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part94)"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part95)"
+                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part101 - min(min(estimate.part101, 255.0), estimate.part102)) *"
+                        " float(estimate.part91 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part104", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part91 * gpu.warp_size)"),
+                ("estimate.part105", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part98)"),
+                ("estimate.part106", "min(estimate.part28, 4) if stride1.prefix_2 == 1 else 1"),
+                ("estimate.part107", "min(min(estimate.part28, 2) if stride1.rank_left_2 == 1 else 1, 1)"),
+                ("estimate.part108", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part97))"),
+                (
+                    "estimate.part109",
+                    (
+                        "float(estimate.part98) * (fitted.nest_shuffle * log2(float(estimate.part108)) +"
+                        " (fitted.nest_across_warps if estimate.part99 > estimate.part108 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part110",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part98 * (4 + estimate.part34) + estimate.part100 *"
+                        " estimate.part98 * (estimate.part35 + 1) + estimate.part100) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part98, min(estimate.part37, 1))) +"
+                        " (0.0 if min(estimate.part37, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part105)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part100 * estimate.part98,"
+                        " max(estimate.part16, estimate.part18))) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part98, estimate.part38)) +"
+                        " (0.0 if min(estimate.part38, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part105)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part98, min(estimate.part106, 1))) +"
+                        " (0.0 if min(estimate.part106, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part105)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part98, estimate.part107)) +"
+                        " (0.0 if min(estimate.part107, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part105)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part109 + estimate.part109) + 0.0))"
+                    ),
+                ),
+                ("estimate.part111", "estimate.part104 * estimate.part110 / rate.lanes / rate.clock"),
+                ("estimate.part112", "0.0 + (1.0 * estimate.part10 * 4.0 if given.top_k or given.top_p else 0.0)"),
+                ("estimate.part113", "1.0 * estimate.part10 * 8.0 if given.top_k or given.top_p else 0.0"),
+                (
+                    "estimate.part114",
+                    (
+                        "max(estimate.part9 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part101, 255.0), estimate.part102), rate.threads) /"
+                        " float(estimate.part91 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part112 + (2048.0 * estimate.part10 * 4.0 if given.top_k"
+                        " or given.top_p else 0.0) + estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part115", "max(float(estimate.part91) / 4.0, fitted.nest_instruction_latency)"),
                 (
                     "estimate.part116",
-                    "float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part89 + estimate.part115), 1.0)",
+                    (
+                        "16.0 + (estimate.part71 + ((1.0 if min(estimate.part106, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part69) if given.top_k"
+                        " or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
+                    ),
                 ),
                 (
                     "estimate.part117",
                     (
-                        "max(float(cdiv(estimate.part86, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part103, 255.0), estimate.part104),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part116), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part118",
-                    "estimate.part36 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency",
-                ),
-                ("estimate.part119", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part120", "float(estimate.part86) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part121", "min(B * 2048, B * 10 * 2048)"),
-                ("estimate.part122", "max(1.0, estimate.part6 if stride1.prefix_2 == 1 else 1.0) * 4.0"),
-                ("estimate.part123", "max(1.0, estimate.part6 if stride1.rank_left_2 == 1 else 1.0) * 8.0"),
-                (
-                    "estimate.part124",
-                    (
-                        "min(min(1 if estimate.part11 else gcd(16, estimate.part9, estimate.part10, B), 16, 4)"
-                        " if stride3.histograms == 1 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part125",
-                    (
-                        "max(estimate.part124, min(min(1 if gcd(16, estimate.part12, estimate.part9, 2048) < 16"
-                        " else gcd(16, estimate.part12, estimate.part9, 2048), 16, 4) if stride1.histograms == 1"
-                        " else 1, next_power_of_2(2048)))"
-                    ),
-                ),
-                (
-                    "estimate.part126",
-                    "max(min(estimate.part125 if given.top_k or given.top_p else 0, estimate.part53), 1)",
-                ),
-                (
-                    "estimate.part127",
-                    "cdiv(1, min(1, cdiv(estimate.part39 * gpu.warp_size * estimate.part126, next_power_of_2(2048))))",
-                ),
-                (
-                    "estimate.part128",
-                    "min(estimate.part39 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part126))",
-                ),
-                ("estimate.part129", "cdiv(cdiv(2048, estimate.part52) * estimate.part52, estimate.part128)"),
-                (
-                    "estimate.part130",
-                    (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part67, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part127) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if estimate.part125 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part129 * estimate.part127) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) * float(estimate.part127)"
-                        " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part127, estimate.part129 * estimate.part127))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part131",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part48) if given.top_k or given.top_p else 0.0) * 1.0"
-                        " / 1.0 + (2048.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part7, 2048.0 if stride1.histograms == 1"
-                        " else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part49)"
-                        " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part122)"
-                        " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part123)"
-                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part130 - min(min(estimate.part130, 255.0), estimate.part61)) *"
-                        " float(estimate.part39 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part132", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part127)"),
-                ("estimate.part133", "min(estimate.part58, 4) if stride1.prefix_2 == 1 else 1"),
-                ("estimate.part134", "min(min(estimate.part58, 2) if stride1.rank_left_2 == 1 else 1, 1)"),
-                ("estimate.part135", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part126))"),
-                (
-                    "estimate.part136",
-                    (
-                        "float(estimate.part127) * (fitted.nest_shuffle * log2(float(estimate.part135)) +"
-                        " (fitted.nest_across_warps if estimate.part128 > estimate.part135 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part137",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part127 * (4 + estimate.part64) + estimate.part129 *"
-                        " estimate.part127 * estimate.part65 + estimate.part129) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part127, min(estimate.part67, 1))) +"
-                        " (0.0 if estimate.part68 else estimate.part132)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part129 * estimate.part127, estimate.part125)) / 1.0 if given.top_k"
-                        " or given.top_p else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part127, estimate.part69)) +"
-                        " (0.0 if estimate.part70 else estimate.part132)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part127, min(estimate.part133, 1))) +"
-                        " (0.0 if min(estimate.part133, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
-                        " else estimate.part132)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part127, estimate.part134)) +"
-                        " (0.0 if min(estimate.part134, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
-                        " else estimate.part132)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part136 + estimate.part136) + 0.0))"
-                    ),
-                ),
-                ("estimate.part138", "estimate.part63 * estimate.part137 / rate.lanes / rate.clock"),
-                ("estimate.part139", "0.0 + (1.0 * estimate.part6 * 4.0 if given.top_k or given.top_p else 0.0)"),
-                ("estimate.part140", "1.0 * estimate.part6 * 8.0 if given.top_k or given.top_p else 0.0"),
-                (
-                    "estimate.part141",
-                    (
-                        "max(estimate.part47 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part130, 255.0), estimate.part61), rate.threads) /"
-                        " float(estimate.part39 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part139 + estimate.part75 + estimate.part140), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part142",
-                    (
-                        "16.0 + (estimate.part101 + ((1.0 if min(estimate.part133, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part99) if given.top_k"
-                        " or given.top_p else 0.0) + 0.0 + estimate.part102) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part143",
-                    (
-                        "(0.0 + 1.0 * (estimate.part91 + (1.0 * estimate.part88 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part88 if stride1.prefix_2 == 1 else 1.0) *"
-                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part92 / 1.0 + estimate.part93) +"
-                        " fitted.nest_spill_bytes * ((estimate.part142 -"
-                        " min(min(estimate.part142, 255.0), estimate.part104)) * float(config.warps * gpu.warp_size) *"
+                        "(0.0 + 1.0 * (estimate.part61 + (1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part58 if stride1.prefix_2 == 1 else 1.0) *"
+                        " 4.0)) if given.top_k or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part63) +"
+                        " fitted.nest_spill_bytes * ((estimate.part116 -"
+                        " min(min(estimate.part116, 255.0), estimate.part74)) * float(config.warps * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part144", "float(cdiv(estimate.part86, gpu.sms)) * estimate.part143 / rate.clock"),
+                ("estimate.part118", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part117 / rate.clock"),
                 (
-                    "estimate.part145",
+                    "estimate.part119",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part108 + (estimate.part109 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part133, tile.b))) +"
-                        " (0.0 if min(estimate.part133, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part110)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part112) +"
+                        " (estimate.part78 + (estimate.part79 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part106, tile.b))) +"
+                        " (0.0 if min(estimate.part106, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part82) +"
                         " 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part146", "estimate.part107 * estimate.part145 / rate.lanes / rate.clock"),
+                ("estimate.part120", "estimate.part77 * estimate.part119 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part147",
+                    "estimate.part121",
                     (
-                        "max(float(cdiv(estimate.part86, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part142, 255.0), estimate.part104),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part116), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part116, 255.0), estimate.part74),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part86), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part148", "fit(8, next_power_of_2(1024) // gpu.warp_size)"),
+                ("estimate.part122", "fit(8, next_power_of_2(1024) // gpu.warp_size)"),
                 (
-                    "estimate.part149",
-                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part148)) / rate.clock",
+                    "estimate.part123",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(estimate.part122)) / rate.clock",
                 ),
-                ("estimate.part150", "min(B * 1024, B * 10 * 2048)"),
+                ("estimate.part124", "min(B * 1024, B * 10 * 2048)"),
                 (
-                    "estimate.part151",
+                    "estimate.part125",
                     (
-                        "max(estimate.part124, min(min(1 if gcd(16, estimate.part12, estimate.part9, 1024) < 16"
-                        " else gcd(16, estimate.part12, estimate.part9, 1024), 16, 4) if stride1.histograms == 1"
+                        "max(estimate.part16, min(min(1 if gcd(16, estimate.part17, estimate.part14, 1024) < 16"
+                        " else gcd(16, estimate.part17, estimate.part14, 1024), 16, 4) if stride1.histograms == 1"
                         " else 1, next_power_of_2(1024)))"
                     ),
                 ),
-                ("estimate.part152", "next_power_of_2(1024) // (estimate.part148 * gpu.warp_size)"),
+                ("estimate.part126", "next_power_of_2(1024) // (estimate.part122 * gpu.warp_size)"),
                 (
-                    "estimate.part153",
-                    "max(min(estimate.part151 if given.top_k or given.top_p else 0, estimate.part152), 1)",
+                    "estimate.part127",
+                    "max(min(estimate.part125 if given.top_k or given.top_p else 0, estimate.part126), 1)",
                 ),
                 (
-                    "estimate.part154",
-                    "cdiv(1, min(1, cdiv(estimate.part148 * gpu.warp_size * estimate.part153, next_power_of_2(1024))))",
+                    "estimate.part128",
+                    "cdiv(1, min(1, cdiv(estimate.part122 * gpu.warp_size * estimate.part127, next_power_of_2(1024))))",
                 ),
                 (
-                    "estimate.part155",
+                    "estimate.part129",
                     (
                         "cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024 and divides(64, 1024) else 4)"
                         " if next_power_of_2(1024) >= 128 else next_power_of_2(1024)"
                     ),
                 ),
                 (
-                    "estimate.part156",
-                    "min(estimate.part148 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part153))",
+                    "estimate.part130",
+                    "min(estimate.part122 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part127))",
                 ),
-                ("estimate.part157", "cdiv(cdiv(1024, estimate.part155) * estimate.part155, estimate.part156)"),
+                ("estimate.part131", "cdiv(cdiv(1024, estimate.part129) * estimate.part129, estimate.part130)"),
                 (
-                    "estimate.part158",
+                    "estimate.part132",
                     (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part133, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part154) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if estimate.part151 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part157 * estimate.part154) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part134 > 1 else fitted.nest_scalar_registers) * float(estimate.part154)"
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part106, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part128) if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if estimate.part125 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part131 * estimate.part128) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part107 > 1 else fitted.nest_scalar_registers) * float(estimate.part128)"
                         " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part154, estimate.part157 * estimate.part154))) + 1.0"
+                        " float(max(estimate.part128, estimate.part131 * estimate.part128))) + 1.0"
                     ),
                 ),
-                ("estimate.part159", "rate.registers / float(estimate.part148 * gpu.warp_size)"),
+                ("estimate.part133", "rate.registers / float(estimate.part122 * gpu.warp_size)"),
                 (
-                    "estimate.part160",
+                    "estimate.part134",
                     (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part122) if given.top_k or given.top_p else 0.0) *"
-                        " 1.0 / 1.0 + (1024.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part7, 1024.0 if stride1.histograms == 1"
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part94) if given.top_k or given.top_p else 0.0) * 1.0"
+                        " / 1.0 + (1024.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part11, 1024.0 if stride1.histograms == 1"
                         " else 1.0) * 4.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part123)"
+                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part95)"
                         " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part6 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part10 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if given.top_k"
                         " or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part158 - min(min(estimate.part158, 255.0), estimate.part159)) *"
-                        " float(estimate.part148 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part132 - min(min(estimate.part132, 255.0), estimate.part133)) *"
+                        " float(estimate.part122 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part161", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part148 * gpu.warp_size)"),
-                ("estimate.part162", "4 + (1 if given.top_k or given.top_p else 0)"),
-                ("estimate.part163", "(13 if given.top_k or given.top_p else 0) + 1"),
-                ("estimate.part164", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part154)"),
-                ("estimate.part165", "min(estimate.part58, 4) if stride1.prefix_3 == 1 else 1"),
-                ("estimate.part166", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part153))"),
+                ("estimate.part135", "float(cdiv(tiles(B, 1), gpu.sms) * estimate.part122 * gpu.warp_size)"),
+                ("estimate.part136", "4 + (1 if given.top_k or given.top_p else 0)"),
+                ("estimate.part137", "(13 if given.top_k or given.top_p else 0) + 1"),
+                ("estimate.part138", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part128)"),
+                ("estimate.part139", "min(estimate.part28, 4) if stride1.prefix_3 == 1 else 1"),
+                ("estimate.part140", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part127))"),
                 (
-                    "estimate.part167",
+                    "estimate.part141",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part154 * estimate.part162 + estimate.part157 *"
-                        " estimate.part154 * estimate.part163 + estimate.part157) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part154, min(estimate.part133, 1))) +"
-                        " (0.0 if min(estimate.part133, 1, cdiv(1, estimate.part148 * gpu.warp_size)) == 0"
-                        " else estimate.part164)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part157 * estimate.part154, estimate.part151)) /"
+                        " (fitted.nest_issue * float(estimate.part128 * estimate.part136 + estimate.part131 *"
+                        " estimate.part128 * estimate.part137 + estimate.part131) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part128, min(estimate.part106, 1))) +"
+                        " (0.0 if min(estimate.part106, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
+                        " else estimate.part138)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part131 * estimate.part128, estimate.part125)) /"
                         " 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part154, estimate.part134)) +"
-                        " (0.0 if min(estimate.part134, cdiv(1, estimate.part148 * gpu.warp_size)) == 0"
-                        " else estimate.part164)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part154, min(estimate.part165, 1))) +"
-                        " (0.0 if min(estimate.part165, 1, cdiv(1, estimate.part148 * gpu.warp_size)) == 0"
-                        " else estimate.part164)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + float(estimate.part154) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part166)) +"
-                        " (fitted.nest_across_warps if estimate.part156 > estimate.part166 else 0.0)) * 1.0) + 0.0))"
+                        " ((fitted.nest_access * float(cdiv(estimate.part128, estimate.part107)) +"
+                        " (0.0 if min(estimate.part107, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
+                        " else estimate.part138)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part128, min(estimate.part139, 1))) +"
+                        " (0.0 if min(estimate.part139, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
+                        " else estimate.part138)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + float(estimate.part128) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part140)) +"
+                        " (fitted.nest_across_warps if estimate.part130 > estimate.part140 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part168", "estimate.part161 * estimate.part167 / rate.lanes / rate.clock"),
+                ("estimate.part142", "estimate.part135 * estimate.part141 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part169",
+                    "estimate.part143",
                     (
-                        "max(estimate.part47 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part158, 255.0), estimate.part159), rate.threads) /"
-                        " float(estimate.part148 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part139 + estimate.part33 + estimate.part140), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(estimate.part9 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part132, 255.0), estimate.part133), rate.threads) /"
+                        " float(estimate.part122 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part112 + (1024.0 * estimate.part10 * 4.0 if given.top_k"
+                        " or given.top_p else 0.0) + estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part170", "max(float(estimate.part148) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part144", "max(float(estimate.part122) / 4.0, fitted.nest_instruction_latency)"),
                 (
-                    "estimate.part171",
-                    "0.0 + estimate.part80 * max(1.0 - estimate.part81 / max(estimate.part80, 1.0), 0.0)",
+                    "estimate.part145",
+                    "0.0 + estimate.part50 * max(1.0 - estimate.part51 / max(estimate.part50, 1.0), 0.0)",
                 ),
-                ("estimate.part172", "float(split.v * B * 4)"),
+                ("estimate.part146", "float(split.v * B * 4)"),
                 (
-                    "estimate.part173",
-                    "0.0 + estimate.part172 * max(1.0 - estimate.part81 / max(estimate.part172, 1.0), 0.0)",
+                    "estimate.part147",
+                    "0.0 + estimate.part146 * max(1.0 - estimate.part51 / max(estimate.part146, 1.0), 0.0)",
                 ),
-                ("estimate.part174", "tiles(B, tile.b) * tiles(split.v, 1)"),
+                ("estimate.part148", "tiles(B, tile.b) * tiles(split.v, 1)"),
                 (
-                    "estimate.part175",
+                    "estimate.part149",
                     (
                         "16 // bytes_of(T) if gcd(16, V, stride2.logits) < 16 // bytes_of(T) and tile.v >= 512"
                         " and V > 0 and invariance.is_requested == 0 and stride1.logits == 1"
                         " and aligned.logits > 0 and stride2.logits >= 0 else 1"
                     ),
                 ),
-                ("estimate.part176", "cdiv(cdiv(V + (estimate.part175 - 1), tile.v), split.v)"),
-                ("estimate.part177", "0.0 + float(estimate.part176) * estimate.part91"),
-                ("estimate.part178", "max(1 if estimate.part175 > 1 else estimate.part95, 1)"),
+                ("estimate.part150", "cdiv(cdiv(V + (estimate.part149 - 1), tile.v), split.v)"),
+                ("estimate.part151", "0.0 + float(estimate.part150) * estimate.part61"),
+                ("estimate.part152", "max(1 if estimate.part149 > 1 else estimate.part65, 1)"),
                 (
-                    "estimate.part179",
+                    "estimate.part153",
                     (
-                        "max(min(min(estimate.part178 if estimate.part94"
+                        "max(min(min(estimate.part152 if estimate.part64"
                         " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
-                        " else 1, tile.b), min(min(estimate.part178 if estimate.part96"
+                        " else 1, tile.b), min(min(estimate.part152 if estimate.part66"
                         " else gcd(16, stride2.logits, V), 16, 16 // bytes_of(T)) if stride1.logits == 1"
-                        " else 1, tile.v), min(estimate.part175, 16 // bytes_of(T)))"
+                        " else 1, tile.v), min(estimate.part149, 16 // bytes_of(T)))"
                     ),
                 ),
                 (
-                    "estimate.part180",
+                    "estimate.part154",
                     (
                         "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size *"
-                        " max(min(estimate.part179, estimate.part98), 1), tile.v)))"
+                        " max(min(estimate.part153, estimate.part68), 1), tile.v)))"
                     ),
                 ),
                 (
-                    "estimate.part181",
-                    "float(bytes_of(T)) / 4.0 if estimate.part179 > 1 else fitted.nest_scalar_registers",
+                    "estimate.part155",
+                    "float(bytes_of(T)) / 4.0 if estimate.part153 > 1 else fitted.nest_scalar_registers",
                 ),
-                ("estimate.part182", "cdiv(tile.v, max(min(estimate.part179, estimate.part98), 1))"),
+                ("estimate.part156", "cdiv(tile.v, max(min(estimate.part153, estimate.part68), 1))"),
                 (
-                    "estimate.part183",
-                    "cdiv(tile.v, min(config.warps * gpu.warp_size, estimate.part182)) * estimate.part180",
+                    "estimate.part157",
+                    "cdiv(tile.v, min(config.warps * gpu.warp_size, estimate.part156)) * estimate.part154",
                 ),
                 (
-                    "estimate.part184",
+                    "estimate.part158",
                     (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part180)) +"
-                        " (0.0 + estimate.part181 * float(estimate.part183) + 0.0 + fitted.nest_registers *"
-                        " float(estimate.part183))"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part154)) +"
+                        " (0.0 + estimate.part155 * float(estimate.part157) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part157))"
                     ),
                 ),
                 (
-                    "estimate.part185",
+                    "estimate.part159",
                     (
-                        "(estimate.part177 + 1.0 * (0.0 + 1.0 * estimate.part88 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.partial_max_4 == 1"
+                        "(estimate.part151 + 1.0 * (0.0 + 1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_max_4 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part184 - min(min(estimate.part184, 255.0), estimate.part104)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part176, 1)))) /"
+                        " ((estimate.part158 - min(min(estimate.part158, 255.0), estimate.part74)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part150, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part186", "float(cdiv(estimate.part174, gpu.sms)) * estimate.part185 / rate.clock"),
-                ("estimate.part187", "float(cdiv(estimate.part174, gpu.sms) * config.warps * gpu.warp_size)"),
-                ("estimate.part188", "config.stages if max(min(estimate.part179, estimate.part98), 1) > 1 else 1"),
+                ("estimate.part160", "float(cdiv(estimate.part148, gpu.sms)) * estimate.part159 / rate.clock"),
+                ("estimate.part161", "float(cdiv(estimate.part148, gpu.sms) * config.warps * gpu.warp_size)"),
+                ("estimate.part162", "config.stages if max(min(estimate.part153, estimate.part68), 1) > 1 else 1"),
                 (
-                    "estimate.part189",
+                    "estimate.part163",
                     (
                         "min(1 if gcd(16, stride2.partial_max_4, B) < 16"
                         " else gcd(16, stride2.partial_max_4, B), 16, 4) if stride1.partial_max_4 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part190",
+                    "estimate.part164",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part176) *"
-                        " (fitted.nest_issue * float(estimate.part183 * 3) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part183, estimate.part179)) +"
-                        " (fitted.nest_peeled * float(estimate.part183) if estimate.part175 > 1 else 0.0)) / 1.0) +"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part150) *"
+                        " (fitted.nest_issue * float(estimate.part157 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part157, estimate.part153)) +"
+                        " (fitted.nest_peeled * float(estimate.part157) if estimate.part149 > 1 else 0.0)) / 1.0) +"
                         " 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part188 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_staged * 1.0 if estimate.part162 > 1 else 0.0))) + 1.0 *"
                         " (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part180, min(estimate.part189, tile.b))) +"
-                        " (0.0 if min(estimate.part189, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part180))) / 1.0) +"
-                        " (0.0 + float(estimate.part180) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part182))) +"
-                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part182) >"
-                        " min(gpu.warp_size, estimate.part182) else 0.0)) * 1.0) + 0.0))"
+                        " (fitted.nest_access * float(cdiv(estimate.part154, min(estimate.part163, tile.b))) +"
+                        " (0.0 if min(estimate.part163, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part154))) / 1.0) +"
+                        " (0.0 + float(estimate.part154) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, estimate.part156))) +"
+                        " (fitted.nest_across_warps if min(config.warps * gpu.warp_size, estimate.part156) >"
+                        " min(gpu.warp_size, estimate.part156) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part191", "estimate.part187 * estimate.part190 / rate.lanes / rate.clock"),
+                ("estimate.part165", "estimate.part161 * estimate.part164 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part192",
+                    "estimate.part166",
                     (
-                        "max(float(cdiv(estimate.part174, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part184, 255.0), estimate.part104),"
+                        "max(float(cdiv(estimate.part148, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part158, 255.0), estimate.part74),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part188 - 1) * (0.0 + estimate.part89), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part162 - 1) * (0.0 + estimate.part59), 0.0), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part193",
+                    "estimate.part167",
                     (
-                        "0.0 + float(estimate.part176) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part188 - 1)))) + 1.0 *"
-                        " (0.0 / estimate.part35)"
+                        "0.0 + float(estimate.part150) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part162 - 1)))) + 1.0 *"
+                        " (0.0 / estimate.part45)"
                     ),
                 ),
-                ("estimate.part194", "float(estimate.part174) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part195", "float(min(B * split.v, split.v * B) * 4)"),
-                ("estimate.part196", "float(B * 4) if given.temperature else 0.0"),
+                ("estimate.part168", "float(estimate.part148) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part169", "float(min(B * split.v, split.v * B) * 4)"),
+                ("estimate.part170", "float(B * 4) if given.temperature else 0.0"),
                 (
-                    "estimate.part197",
+                    "estimate.part171",
                     (
-                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part88 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
-                        " estimate.part92 / 1.0"
+                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.top_k == 1 else 1.0) * 4.0)) if given.top_k else 0.0) *"
+                        " estimate.part62 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part198",
+                    "estimate.part172",
                     (
-                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part88 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) * estimate.part92 / 1.0"
+                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.prefix_3 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part62 / 1.0"
                     ),
                 ),
-                ("estimate.part199", "1.0 * float(max(split.v, 1)) * estimate.part88 * 4.0"),
-                ("estimate.part200", "max(1.0, float(max(split.v, 1)) if stride2.partial_max_4 == 1 else 1.0)"),
+                ("estimate.part173", "1.0 * float(max(split.v, 1)) * estimate.part58 * 4.0"),
+                ("estimate.part174", "max(1.0, float(max(split.v, 1)) if stride2.partial_max_4 == 1 else 1.0)"),
                 (
-                    "estimate.part201",
+                    "estimate.part175",
                     (
-                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part88 if stride1.temperature == 1 else 1.0) * 4.0))"
-                        " if given.temperature else 0.0) * estimate.part92 / 1.0"
+                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.temperature == 1 else 1.0) * 4.0))"
+                        " if given.temperature else 0.0) * estimate.part62 / 1.0"
                     ),
                 ),
-                ("estimate.part202", "1.0 if min(estimate.part59, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part176", "1.0 if min(estimate.part29, tile.b) > 1 else fitted.nest_scalar_registers"),
                 (
-                    "estimate.part203",
+                    "estimate.part177",
                     (
-                        "max(min(estimate.part179, max(tile.b * next_power_of_2(split.v), tile.b * tile.v) //"
+                        "max(min(estimate.part153, max(tile.b * next_power_of_2(split.v), tile.b * tile.v) //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part204",
+                    "estimate.part178",
                     (
-                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part203,"
+                        "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part177,"
                         " next_power_of_2(split.v))))"
                     ),
                 ),
-                ("estimate.part205", "1.0 if min(estimate.part165, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part179", "1.0 if min(estimate.part139, tile.b) > 1 else fitted.nest_scalar_registers"),
                 (
-                    "estimate.part206",
+                    "estimate.part180",
                     (
                         "min(min(1 if gcd(16, stride1.partial_max_4, split.v) < 16"
                         " else gcd(16, stride1.partial_max_4, split.v), 16, 4) if stride2.partial_max_4 == 1"
@@ -4780,1083 +4644,994 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part207",
-                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part203))",
+                    "estimate.part181",
+                    "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part177))",
                 ),
-                ("estimate.part208", "cdiv(next_power_of_2(split.v), estimate.part207) * estimate.part204"),
-                ("estimate.part209", "min(min(estimate.part58, 4) if stride1.temperature == 1 else 1, tile.b)"),
-                ("estimate.part210", "1.0 if estimate.part209 > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part211", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part203))"),
-                ("estimate.part212", "float(cdiv(tile.v, estimate.part211) * estimate.part204)"),
+                ("estimate.part182", "cdiv(next_power_of_2(split.v), estimate.part181) * estimate.part178"),
+                ("estimate.part183", "min(min(estimate.part28, 4) if stride1.temperature == 1 else 1, tile.b)"),
+                ("estimate.part184", "1.0 if estimate.part183 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part185", "min(config.warps * gpu.warp_size, cdiv(tile.v, estimate.part177))"),
+                ("estimate.part186", "float(cdiv(tile.v, estimate.part185) * estimate.part178)"),
                 (
-                    "estimate.part213",
+                    "estimate.part187",
                     (
-                        "16.0 + (0.0 + (estimate.part202 * float(estimate.part204) if given.top_k else 0.0) +"
-                        " (estimate.part205 * float(estimate.part204) if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 if max(estimate.part206, min(estimate.part189, tile.b)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part208) +"
-                        " (estimate.part210 * float(estimate.part204) if given.temperature else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part204, estimate.part208))) +"
-                        " (0.0 + estimate.part181 * estimate.part212 + estimate.part212 + fitted.nest_registers *"
-                        " estimate.part212)"
+                        "16.0 + (0.0 + (estimate.part176 * float(estimate.part178) if given.top_k else 0.0) +"
+                        " (estimate.part179 * float(estimate.part178) if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 if max(estimate.part180, min(estimate.part163, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part182) +"
+                        " (estimate.part184 * float(estimate.part178) if given.temperature else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part178, estimate.part182))) +"
+                        " (0.0 + estimate.part155 * estimate.part186 + estimate.part186 + fitted.nest_registers *"
+                        " estimate.part186)"
                     ),
                 ),
                 (
-                    "estimate.part214",
+                    "estimate.part188",
                     (
-                        "(estimate.part177 + 1.0 * (0.0 + estimate.part197 + estimate.part198 + estimate.part199 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part200, estimate.part88 *"
-                        " (float(max(split.v, 1)) if estimate.part88 >= float(stride2.partial_max_4) else 1.0)"
+                        "(estimate.part151 + 1.0 * (0.0 + estimate.part171 + estimate.part172 + estimate.part173 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part174, estimate.part58 *"
+                        " (float(max(split.v, 1)) if estimate.part58 >= float(stride2.partial_max_4) else 1.0)"
                         " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) *"
-                        " (fitted.nest_l1_hit if estimate.part195 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part201 + 1.0 * estimate.part88 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.partial_sum_3 == 1"
+                        " (fitted.nest_l1_hit if estimate.part169 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part175 + 1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_sum_3 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part213 - min(min(estimate.part213, 255.0), estimate.part104)) *"
-                        " float(config.warps * gpu.warp_size) * float(max(estimate.part176, 1)))) /"
+                        " ((estimate.part187 - min(min(estimate.part187, 255.0), estimate.part74)) *"
+                        " float(config.warps * gpu.warp_size) * float(max(estimate.part150, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part215", "float(cdiv(estimate.part174, gpu.sms)) * estimate.part214 / rate.clock"),
-                ("estimate.part216", "config.stages if estimate.part203 > 1 else 1"),
-                ("estimate.part217", "min(estimate.part59, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part218", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part204)"),
-                ("estimate.part219", "min(estimate.part165, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part220", "min(estimate.part209, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part189", "float(cdiv(estimate.part148, gpu.sms)) * estimate.part188 / rate.clock"),
+                ("estimate.part190", "config.stages if estimate.part177 > 1 else 1"),
+                ("estimate.part191", "min(estimate.part29, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part192", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part178)"),
+                ("estimate.part193", "min(estimate.part139, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part194", "min(estimate.part183, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
                 (
-                    "estimate.part221",
+                    "estimate.part195",
                     (
                         "min(1 if gcd(16, stride2.partial_sum_3, B) < 16"
                         " else gcd(16, stride2.partial_sum_3, B), 16, 4) if stride1.partial_sum_3 == 1 else 1"
                     ),
                 ),
-                ("estimate.part222", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part203))"),
+                ("estimate.part196", "min(gpu.warp_size, cdiv(next_power_of_2(split.v), estimate.part177))"),
                 (
-                    "estimate.part223",
+                    "estimate.part197",
                     (
-                        "fitted.nest_prologue + (0.0 + float(estimate.part176) *"
-                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part211) * estimate.part204 *"
+                        "fitted.nest_prologue + (0.0 + float(estimate.part150) *"
+                        " (fitted.nest_issue * float(cdiv(tile.v, estimate.part185) * estimate.part178 *"
                         " (14 + (1 if given.top_k else 0) + (8 if given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part211) * estimate.part204,"
-                        " estimate.part179)) + (fitted.nest_peeled * estimate.part212 if estimate.part175 > 1"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.v, estimate.part185) * estimate.part178,"
+                        " estimate.part153)) + (fitted.nest_peeled * estimate.part186 if estimate.part149 > 1"
                         " else 0.0)) / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
-                        " (fitted.nest_staged * 1.0 if estimate.part216 > 1 else 0.0))) + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part204 * (7 + (4 if given.top_k else 0)) +"
-                        " estimate.part208 * 3) + (0.0 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part204, min(estimate.part59, tile.b))) +"
-                        " (0.0 if estimate.part217 else estimate.part218)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part165, tile.b))) +"
-                        " (0.0 if estimate.part219 else estimate.part218)) / 1.0 if given.top_k or given.top_p"
+                        " (fitted.nest_staged * 1.0 if estimate.part190 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part178 * (7 + (4 if given.top_k else 0)) +"
+                        " estimate.part182 * 3) + (0.0 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part178, min(estimate.part29, tile.b))) +"
+                        " (0.0 if estimate.part191 else estimate.part192)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part178, min(estimate.part139, tile.b))) +"
+                        " (0.0 if estimate.part193 else estimate.part192)) / 1.0 if given.top_k or given.top_p"
                         " else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part208, max(estimate.part206, min(estimate.part189, tile.b)))) +"
-                        " (0.0 if min(max(estimate.part206, min(estimate.part189, tile.b)),"
+                        " float(cdiv(estimate.part182, max(estimate.part180, min(estimate.part163, tile.b)))) +"
+                        " (0.0 if min(max(estimate.part180, min(estimate.part163, tile.b)),"
                         " cdiv(next_power_of_2(split.v) * tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part208))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part204, estimate.part209)) +"
-                        " (0.0 if estimate.part220 else estimate.part218)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part204, min(estimate.part221, tile.b))) +"
-                        " (0.0 if min(estimate.part221, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part218)) / 1.0) +"
-                        " (0.0 + float(estimate.part204) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part203)))) +"
-                        " (fitted.nest_across_warps if estimate.part211 >"
-                        " min(gpu.warp_size, cdiv(tile.v, estimate.part203)) else 0.0)) * 1.0 +"
-                        " float(estimate.part204) * (fitted.nest_shuffle * log2(float(estimate.part222)) +"
-                        " (fitted.nest_across_warps if estimate.part207 > estimate.part222 else 0.0)) * 1.0) + 0.0))"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part182))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part178, estimate.part183)) +"
+                        " (0.0 if estimate.part194 else estimate.part192)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part178, min(estimate.part195, tile.b))) +"
+                        " (0.0 if min(estimate.part195, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part192)) / 1.0) +"
+                        " (0.0 + float(estimate.part178) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.v, estimate.part177)))) +"
+                        " (fitted.nest_across_warps if estimate.part185 >"
+                        " min(gpu.warp_size, cdiv(tile.v, estimate.part177)) else 0.0)) * 1.0 +"
+                        " float(estimate.part178) * (fitted.nest_shuffle * log2(float(estimate.part196)) +"
+                        " (fitted.nest_across_warps if estimate.part181 > estimate.part196 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part224", "estimate.part187 * estimate.part223 / rate.lanes / rate.clock"),
-                ("estimate.part225", "1.0 * estimate.part88 * 4.0 if given.top_k else 0.0"),
-                ("estimate.part226", "1.0 * estimate.part88 * 4.0 if given.temperature else 0.0"),
+                ("estimate.part198", "estimate.part161 * estimate.part197 / rate.lanes / rate.clock"),
+                ("estimate.part199", "1.0 * estimate.part58 * 4.0 if given.top_k else 0.0"),
+                ("estimate.part200", "1.0 * estimate.part58 * 4.0 if given.temperature else 0.0"),
                 (
-                    "estimate.part227",
+                    "estimate.part201",
                     (
-                        "max(float(cdiv(estimate.part174, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part213, 255.0), estimate.part104),"
+                        "max(float(cdiv(estimate.part148, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part187, 255.0), estimate.part74),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part216 - 1) * (0.0 + estimate.part89), 0.0 *"
-                        " (0.0 + estimate.part225 + estimate.part115 + estimate.part199 + estimate.part226)), 1.0)),"
+                        " max(max(float(estimate.part190 - 1) * (0.0 + estimate.part59), 0.0 *"
+                        " (0.0 + estimate.part199 + estimate.part85 + estimate.part173 + estimate.part200)), 1.0)),"
                         " 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part228",
+                    "estimate.part202",
                     (
-                        "0.0 + float(estimate.part176) * (1.0 /"
-                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part216 - 1)))) + 1.0 *"
-                        " (1.0 / estimate.part35)"
+                        "0.0 + float(estimate.part150) * (1.0 /"
+                        " (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part190 - 1)))) + 1.0 *"
+                        " (1.0 / estimate.part45)"
                     ),
                 ),
-                ("estimate.part229", "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"),
-                ("estimate.part230", "fit(8, next_power_of_2(split.v) * estimate.part229 // 512)"),
+                ("estimate.part203", "fit(B, min(4096 // next_power_of_2(split.v), config.merge))"),
+                ("estimate.part204", "fit(8, next_power_of_2(split.v) * estimate.part203 // 512)"),
                 (
-                    "estimate.part231",
+                    "estimate.part205",
                     (
-                        "estimate.part195 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part195, 1.0), 0.0)"
+                        "estimate.part169 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part169, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part232", "float(cdiv(tiles(B, estimate.part229), gpu.sms))"),
-                ("estimate.part233", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part229))"),
-                ("estimate.part234", "1.0 * estimate.part233 * float(max(split.v, 1)) * 4.0"),
+                ("estimate.part206", "float(cdiv(tiles(B, estimate.part203), gpu.sms))"),
+                ("estimate.part207", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part203))"),
+                ("estimate.part208", "1.0 * estimate.part207 * float(max(split.v, 1)) * 4.0"),
+                (
+                    "estimate.part209",
+                    (
+                        "max(min(max(estimate.part180, min(estimate.part163, estimate.part203)),"
+                        " next_power_of_2(split.v) * estimate.part203 // (estimate.part204 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part210",
+                    (
+                        "cdiv(estimate.part203, min(estimate.part204 * gpu.warp_size,"
+                        " cdiv(estimate.part203, estimate.part209)))"
+                    ),
+                ),
+                (
+                    "estimate.part211",
+                    (
+                        "min(next_power_of_2(split.v), cdiv(estimate.part204 * gpu.warp_size * estimate.part209,"
+                        " estimate.part203))"
+                    ),
+                ),
+                ("estimate.part212", "estimate.part210 * cdiv(next_power_of_2(split.v), estimate.part211)"),
+                (
+                    "estimate.part213",
+                    (
+                        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.v) < 16"
+                        " else gcd(16, stride1.partial_sum_3, split.v), 16, 4) if stride2.partial_sum_3 == 1"
+                        " else 1, next_power_of_2(split.v)), min(estimate.part195, estimate.part203))"
+                    ),
+                ),
+                (
+                    "estimate.part214",
+                    (
+                        "16.0 + (0.0 + (1.0 if max(estimate.part180, min(estimate.part163, estimate.part203)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part212) +"
+                        " (1.0 if estimate.part213 > 1 else fitted.nest_scalar_registers) * float(estimate.part212) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part212, estimate.part210))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part215",
+                    "min(min(estimate.part214, 255.0), rate.registers / float(estimate.part204 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part216",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part208 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part174, estimate.part207 *"
+                        " (float(max(split.v, 1)) if estimate.part207 >= float(stride2.partial_max_4) else 1.0)"
+                        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part208 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
+                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part207 *"
+                        " (float(max(split.v, 1)) if estimate.part207 >= float(stride2.partial_sum_3) else 1.0)"
+                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part207 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part207 if stride1.greatest_2 == 1"
+                        " else 1.0) * 4.0)) + (1.0 * estimate.part207 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part207 if stride1.row_sum_2 == 1"
+                        " else 1.0) * 4.0)) if given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part214 - estimate.part215) * float(estimate.part204 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part217", "min(estimate.part28, 4) if stride1.greatest_2 == 1 else 1"),
+                ("estimate.part218", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part210)"),
+                ("estimate.part219", "min(estimate.part28, 4) if stride1.row_sum_2 == 1 else 1"),
+                (
+                    "estimate.part220",
+                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part209, estimate.part203))",
+                ),
+                (
+                    "estimate.part221",
+                    (
+                        "float(estimate.part210) * (fitted.nest_shuffle * log2(float(estimate.part220)) +"
+                        " (fitted.nest_across_warps if estimate.part211 > estimate.part220 else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part222",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part212 * 6) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part212,"
+                        " max(estimate.part180, min(estimate.part163, estimate.part203)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part212, estimate.part213)) +"
+                        " (0.0 if min(estimate.part213, cdiv(estimate.part203 * next_power_of_2(split.v),"
+                        " estimate.part204 * gpu.warp_size)) == estimate.part209"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part212))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part210, min(estimate.part217, estimate.part203)))"
+                        " + (0.0 if min(estimate.part217, estimate.part203,"
+                        " cdiv(estimate.part203, estimate.part204 * gpu.warp_size)) == estimate.part209"
+                        " else estimate.part218)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part210,"
+                        " min(estimate.part219, estimate.part203))) +"
+                        " (0.0 if min(estimate.part219, estimate.part203,"
+                        " cdiv(estimate.part203, estimate.part204 * gpu.warp_size)) == estimate.part209"
+                        " else estimate.part218)) / 1.0 if given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part221 + estimate.part221) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part223",
+                    (
+                        "float(cdiv(tiles(B, estimate.part203), gpu.sms) * estimate.part204 * gpu.warp_size) *"
+                        " estimate.part222 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part224",
+                    (
+                        "max(estimate.part206 / max(min(min(min(rate.registers / estimate.part215, rate.threads) /"
+                        " float(estimate.part204 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part208 + estimate.part208), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part225", "float(tiles(B, estimate.part203)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part226", "float(B * 4) if given.top_p else 0.0"),
+                ("estimate.part227", "max(1.0, estimate.part10 if stride3.histograms_2 == 1 else 1.0)"),
+                ("estimate.part228", "max(1.0, estimate.part10 if stride1.prefix_4 == 1 else 1.0) * 4.0"),
+                ("estimate.part229", "max(1.0, estimate.part10 if stride1.rank_left_3 == 1 else 1.0) * 8.0"),
+                ("estimate.part230", "stride2.histograms_2 if given.top_k or given.top_p else 0"),
+                ("estimate.part231", "stride1.histograms_2 if given.top_k or given.top_p else 0"),
+                (
+                    "estimate.part232",
+                    (
+                        "min(min(1 if gcd(16, estimate.part230, estimate.part231, B) < 16"
+                        " else gcd(16, estimate.part230, estimate.part231, B), 16, 2)"
+                        " if stride3.histograms_2 == 1 else 1, 1)"
+                    ),
+                ),
+                ("estimate.part233", "stride3.histograms_2 if given.top_k or given.top_p else 0"),
+                (
+                    "estimate.part234",
+                    (
+                        "min(min(1 if gcd(16, estimate.part233, estimate.part230, 2048) < 16"
+                        " else gcd(16, estimate.part233, estimate.part230, 2048), 16, 2)"
+                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(2048))"
+                    ),
+                ),
                 (
                     "estimate.part235",
                     (
-                        "max(min(max(estimate.part206, min(estimate.part189, estimate.part229)),"
-                        " next_power_of_2(split.v) * estimate.part229 // (estimate.part230 * gpu.warp_size)), 1)"
+                        "max(estimate.part232, min(min(1 if gcd(16, estimate.part233, estimate.part231, 8) < 16"
+                        " else gcd(16, estimate.part233, estimate.part231, 8), 16, 2)"
+                        " if stride2.histograms_2 == 1 else 1, next_power_of_2(8)), estimate.part234)"
                     ),
                 ),
                 (
                     "estimate.part236",
-                    (
-                        "cdiv(estimate.part229, min(estimate.part230 * gpu.warp_size,"
-                        " cdiv(estimate.part229, estimate.part235)))"
-                    ),
+                    "max(min(estimate.part235 if given.top_k or given.top_p else 0, estimate.part21), 1)",
                 ),
                 (
                     "estimate.part237",
-                    (
-                        "min(next_power_of_2(split.v), cdiv(estimate.part230 * gpu.warp_size * estimate.part235,"
-                        " estimate.part229))"
-                    ),
+                    "min(estimate.part1 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part236))",
                 ),
-                ("estimate.part238", "estimate.part236 * cdiv(next_power_of_2(split.v), estimate.part237)"),
+                ("estimate.part238", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part237)"),
                 (
                     "estimate.part239",
                     (
-                        "max(min(min(1 if gcd(16, stride1.partial_sum_3, split.v) < 16"
-                        " else gcd(16, stride1.partial_sum_3, split.v), 16, 4) if stride2.partial_sum_3 == 1"
-                        " else 1, next_power_of_2(split.v)), min(estimate.part221, estimate.part229))"
+                        "min(next_power_of_2(8), cdiv(estimate.part1 * gpu.warp_size * estimate.part236,"
+                        " next_power_of_2(2048)))"
                     ),
                 ),
                 (
                     "estimate.part240",
                     (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part206, min(estimate.part189, estimate.part229)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part238) +"
-                        " (1.0 if estimate.part239 > 1 else fitted.nest_scalar_registers) * float(estimate.part238) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part238, estimate.part236))) + 1.0"
+                        "cdiv(1, min(1, cdiv(estimate.part1 * gpu.warp_size * estimate.part236, next_power_of_2(8) *"
+                        " next_power_of_2(2048))))"
                     ),
                 ),
                 (
                     "estimate.part241",
-                    "min(min(estimate.part240, 255.0), rate.registers / float(estimate.part230 * gpu.warp_size))",
+                    "estimate.part238 * cdiv(next_power_of_2(8), estimate.part239) * estimate.part240",
                 ),
+                ("estimate.part242", "min(estimate.part28, 4) if stride1.top_p == 1 else 1"),
                 (
-                    "estimate.part242",
+                    "estimate.part243",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part234 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part200, estimate.part233 *"
-                        " (float(max(split.v, 1)) if estimate.part233 >= float(stride2.partial_max_4) else 1.0)"
-                        " if stride1.partial_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part234 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.v, 1))"
-                        " if stride2.partial_sum_3 == 1 else 1.0), estimate.part233 *"
-                        " (float(max(split.v, 1)) if estimate.part233 >= float(stride2.partial_sum_3) else 1.0)"
-                        " if stride1.partial_sum_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part233 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part233 if stride1.greatest_2 == 1"
-                        " else 1.0) * 4.0)) + (1.0 * estimate.part233 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part233 if stride1.row_sum_2 == 1"
-                        " else 1.0) * 4.0)) if given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part240 - estimate.part241) * float(estimate.part230 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part243", "min(estimate.part58, 4) if stride1.greatest_2 == 1 else 1"),
-                ("estimate.part244", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part236)"),
-                ("estimate.part245", "min(estimate.part58, 4) if stride1.row_sum_2 == 1 else 1"),
-                (
-                    "estimate.part246",
-                    "min(next_power_of_2(split.v), cdiv(gpu.warp_size * estimate.part235, estimate.part229))",
-                ),
-                (
-                    "estimate.part247",
-                    (
-                        "float(estimate.part236) * (fitted.nest_shuffle * log2(float(estimate.part246)) +"
-                        " (fitted.nest_across_warps if estimate.part237 > estimate.part246 else 0.0)) * 1.0"
+                        "16.0 + (0.0 + ((2.0 if estimate.part235 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part241) if given.top_k or given.top_p else 0.0) +"
+                        " ((1.0 if min(estimate.part242, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part240) if given.top_p else 0.0) +"
+                        " ((1.0 if min(estimate.part219, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part240) if given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part241, estimate.part240))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part248",
+                    "estimate.part244",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part238 * 6) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part238,"
-                        " max(estimate.part206, min(estimate.part189, estimate.part229)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part238, estimate.part239)) +"
-                        " (0.0 if min(estimate.part239, cdiv(estimate.part229 * next_power_of_2(split.v),"
-                        " estimate.part230 * gpu.warp_size)) == estimate.part235"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part238))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part236, min(estimate.part243, estimate.part229)))"
-                        " + (0.0 if min(estimate.part243, estimate.part229,"
-                        " cdiv(estimate.part229, estimate.part230 * gpu.warp_size)) == estimate.part235"
-                        " else estimate.part244)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part236,"
-                        " min(estimate.part245, estimate.part229))) +"
-                        " (0.0 if min(estimate.part245, estimate.part229,"
-                        " cdiv(estimate.part229, estimate.part230 * gpu.warp_size)) == estimate.part235"
-                        " else estimate.part244)) / 1.0 if given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part247 + estimate.part247) + 0.0))"
+                        "(0.0 + 1.0 * (0.0 + (16384.0 * estimate.part10 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part227, 8.0 *"
+                        " (estimate.part10 if 8.0 >= float(stride3.histograms_2) else 1.0)"
+                        " if stride2.histograms_2 == 1 else 1.0), 2048.0 *"
+                        " (8.0 if 2048.0 >= float(stride2.histograms_2) else 1.0) if stride1.histograms_2 == 1"
+                        " else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part10 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
+                        " 1.0 / 1.0 + (1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part10 if stride1.row_sum_2 == 1 else 1.0)"
+                        " * 4.0)) if given.top_p else 0.0) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part228)"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part229)"
+                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part243 - min(min(estimate.part243, 255.0), estimate.part31)) *"
+                        " float(estimate.part1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part245", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part240)"),
+                ("estimate.part246", "min(estimate.part28, 4) if stride1.prefix_4 == 1 else 1"),
+                ("estimate.part247", "min(min(estimate.part28, 2) if stride1.rank_left_3 == 1 else 1, 1)"),
+                ("estimate.part248", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part236))"),
                 (
                     "estimate.part249",
                     (
-                        "float(cdiv(tiles(B, estimate.part229), gpu.sms) * estimate.part230 * gpu.warp_size) *"
-                        " estimate.part248 / rate.lanes / rate.clock"
+                        "float(estimate.part240) * (fitted.nest_shuffle * log2(float(estimate.part248)) +"
+                        " (fitted.nest_across_warps if estimate.part237 > estimate.part248 else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part250",
+                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part236, next_power_of_2(2048)))",
+                ),
+                (
+                    "estimate.part251",
                     (
-                        "max(estimate.part232 / max(min(min(min(rate.registers / estimate.part241, rate.threads) /"
-                        " float(estimate.part230 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part234 + estimate.part234), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part240 *"
+                        " (5 + (18 if given.top_k or given.top_p else 0)) + estimate.part238 * estimate.part240 *"
+                        " estimate.part35 + estimate.part238 + estimate.part241 * 3) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part241, estimate.part235)) / 1.0"
+                        " if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part242, 1))) +"
+                        " (0.0 if min(estimate.part242, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
+                        " else estimate.part245)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part219, 1))) +"
+                        " (0.0 if min(estimate.part219, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
+                        " else estimate.part245)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part240, min(estimate.part246, 1))) +"
+                        " (0.0 if min(estimate.part246, 1, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
+                        " else estimate.part245)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part240, estimate.part247)) +"
+                        " (0.0 if min(estimate.part247, cdiv(1, estimate.part1 * gpu.warp_size)) == 0"
+                        " else estimate.part245)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part249 + float(estimate.part238 * estimate.part240) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part250)) +"
+                        " (fitted.nest_across_warps if estimate.part239 > estimate.part250 else 0.0)) * 1.0 +"
+                        " estimate.part249) + 0.0))"
                     ),
                 ),
-                ("estimate.part251", "float(tiles(B, estimate.part229)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part252", "max(1.0, estimate.part6 if stride3.histograms_2 == 1 else 1.0)"),
-                ("estimate.part253", "max(1.0, estimate.part6 if stride2.histogram_2 == 1 else 1.0)"),
-                ("estimate.part254", "stride2.histograms_2 if given.top_k or given.top_p else 0"),
-                ("estimate.part255", "stride1.histograms_2 if given.top_k or given.top_p else 0"),
-                ("estimate.part256", "gcd(16, estimate.part254, estimate.part255, B) < 16"),
-                ("estimate.part257", "stride3.histograms_2 if given.top_k or given.top_p else 0"),
+                ("estimate.part252", "estimate.part33 * estimate.part251 / rate.lanes / rate.clock"),
+                ("estimate.part253", "1.0 * estimate.part10 * 4.0 if given.top_p else 0.0"),
+                (
+                    "estimate.part254",
+                    (
+                        "max(estimate.part9 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part243, 255.0), estimate.part31), rate.threads) /"
+                        " float(estimate.part1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + (16384.0 * estimate.part10 * 8.0 if given.top_k or given.top_p else 0.0) +"
+                        " estimate.part253 + estimate.part253), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part255",
+                    (
+                        "fitted.nest_dram * (0.0 + estimate.part50 + estimate.part4 + estimate.part53 +"
+                        " estimate.part52 + estimate.part170 + estimate.part226 +"
+                        " (estimate.part52 if given.top_p else 0.0) + estimate.part53 +"
+                        " (0.0 + (float(estimate.part54 * 8) *"
+                        " max(1.0 - estimate.part51 / max(float(estimate.part54 * 8), 1.0), 0.0) if given.top_k"
+                        " or given.top_p else 0.0))) / rate.memory"
+                    ),
+                ),
+                (
+                    "estimate.part256",
+                    (
+                        "1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.greatest_2 == 1 else 1.0) * 4.0)) * estimate.part62 /"
+                        " 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part257",
+                    (
+                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
+                        " estimate.part62 / 1.0"
+                    ),
+                ),
                 (
                     "estimate.part258",
                     (
-                        "max(gcd(16, 128, estimate.part257, estimate.part254)"
-                        " if gcd(16, 128, estimate.part257, estimate.part254) < 16 else 1, 1)"
+                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.row_sum_2 == 1 else 1.0) * 4.0)) if given.top_p"
+                        " else 0.0) * estimate.part62 / 1.0"
                     ),
                 ),
                 (
                     "estimate.part259",
                     (
-                        "max(min(min(estimate.part258 if estimate.part256"
-                        " else gcd(16, estimate.part254, estimate.part255, B), 16, 2)"
-                        " if stride3.histograms_2 == 1 else 1, 1),"
-                        " min(min(estimate.part258 if gcd(16, estimate.part257, estimate.part255, 8) < 16"
-                        " else gcd(16, estimate.part257, estimate.part255, 8), 16, 2)"
-                        " if stride2.histograms_2 == 1 else 1, next_power_of_2(8)),"
-                        " min(min(estimate.part258 if gcd(16, estimate.part257, estimate.part254, 128) < 16"
-                        " else gcd(16, estimate.part257, estimate.part254, 128), gcd(16, 128), 2)"
-                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(128)))"
+                        "estimate.part61 + estimate.part171 + estimate.part172 + estimate.part256 + estimate.part175 +"
+                        " estimate.part257 + estimate.part258"
                     ),
                 ),
                 (
                     "estimate.part260",
-                    "max(min(estimate.part259 if given.top_k or given.top_p else 0, estimate.part16), 1)",
-                ),
-                ("estimate.part261", "cdiv(estimate.part1 * gpu.warp_size * estimate.part260, next_power_of_2(128))"),
-                (
-                    "estimate.part262",
                     (
-                        "cdiv(cdiv(128, estimate.part15) * estimate.part15,"
-                        " min(estimate.part1 * gpu.warp_size, cdiv(next_power_of_2(128), estimate.part260))) *"
-                        " cdiv(1, min(1, estimate.part261))"
+                        "1.0 * estimate.part58 * 8.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part58 if stride3.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k"
+                        " or given.top_p else 0.0"
                     ),
                 ),
-                (
-                    "estimate.part263",
-                    (
-                        "cdiv(1, min(1, cdiv(estimate.part1 * gpu.warp_size * estimate.part260, next_power_of_2(8) *"
-                        " next_power_of_2(128))))"
-                    ),
-                ),
+                ("estimate.part261", "1.0 if min(estimate.part217, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part262", "1.0 if min(estimate.part242, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part263", "1.0 if min(estimate.part219, tile.b) > 1 else fitted.nest_scalar_registers"),
                 (
                     "estimate.part264",
                     (
-                        "estimate.part262 * cdiv(next_power_of_2(8), min(next_power_of_2(8), estimate.part261)) *"
-                        " estimate.part263"
+                        "estimate.part71 + (estimate.part176 * float(estimate.part69) if given.top_k else 0.0) +"
+                        " (estimate.part179 * float(estimate.part69) if given.top_k or given.top_p else 0.0) +"
+                        " estimate.part261 * float(estimate.part69) +"
+                        " (estimate.part184 * float(estimate.part69) if given.temperature else 0.0) +"
+                        " (estimate.part262 * float(estimate.part69) if given.top_p else 0.0) +"
+                        " (estimate.part263 * float(estimate.part69) if given.top_p else 0.0)"
                     ),
                 ),
                 (
                     "estimate.part265",
                     (
-                        "16.0 + (0.0 + ((2.0 if estimate.part259 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part264) if given.top_k or given.top_p else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part264, estimate.part262 * estimate.part263))) +"
-                        " 1.0"
+                        "16.0 + (estimate.part264 + ((1.0 if min(estimate.part246, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part69) if given.top_k"
+                        " or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part266",
                     (
-                        "(0.0 + 1.0 * (0.0 + (1024.0 * estimate.part6 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part252, 8.0 *"
-                        " (estimate.part6 if 8.0 >= float(stride3.histograms_2) else 1.0)"
-                        " if stride2.histograms_2 == 1 else 1.0), 128.0 *"
-                        " (8.0 if 128.0 >= float(stride2.histograms_2) else 1.0) if stride1.histograms_2 == 1"
-                        " else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (128.0 * estimate.part6 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(estimate.part253, 32.0), 0.25) * 8.0))"
-                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part265 - min(min(estimate.part265, 255.0), estimate.part23)) *"
-                        " float(estimate.part1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part267", "float(cdiv(estimate.part5, gpu.sms)) * estimate.part266 / rate.clock"),
-                ("estimate.part268", "gcd(16, stride1.histogram_2 if given.top_k or given.top_p else 0, B)"),
-                (
-                    "estimate.part269",
-                    (
-                        "min(min(1 if estimate.part268 < 16 else estimate.part268, 16, 2)"
-                        " if stride2.histogram_2 == 1 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part270",
-                    "min(next_power_of_2(8), cdiv(gpu.warp_size * estimate.part260, next_power_of_2(128)))",
-                ),
-                (
-                    "estimate.part271",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part261)) + estimate.part262 * 5 +"
-                        " estimate.part264 * 3) + (0.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part264, estimate.part259)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part262 * estimate.part263, estimate.part269)) +"
-                        " (0.0 if min(estimate.part269, estimate.part29) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part262 * estimate.part263))) / 1.0 if given.top_k or given.top_p else 0.0))"
-                        " + (0.0 + float(estimate.part262 * estimate.part263) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part270)) +"
-                        " (fitted.nest_across_warps if min(next_power_of_2(8), estimate.part261) > estimate.part270"
-                        " else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
-                ("estimate.part272", "estimate.part26 * estimate.part271 / rate.lanes / rate.clock"),
-                ("estimate.part273", "1024.0 * estimate.part6 * 8.0 if given.top_k or given.top_p else 0.0"),
-                (
-                    "estimate.part274",
-                    (
-                        "max(float(cdiv(estimate.part5, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part265, 255.0), estimate.part23),"
-                        " rate.threads) / float(estimate.part1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part273), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part275", "float(B * 2048 * 8)"),
-                ("estimate.part276", "float(B * 4) if given.top_p else 0.0"),
-                ("estimate.part277", "max(1.0, estimate.part6 if stride1.prefix_4 == 1 else 1.0) * 4.0"),
-                ("estimate.part278", "max(1.0, estimate.part6 if stride1.rank_left_3 == 1 else 1.0) * 8.0"),
-                ("estimate.part279", "gcd(16, stride2.histogram_2 if given.top_k or given.top_p else 0, 2048)"),
-                (
-                    "estimate.part280",
-                    (
-                        "max(estimate.part269, min(min(1 if estimate.part279 < 16 else estimate.part279, 16, 2)"
-                        " if stride1.histogram_2 == 1 else 1, next_power_of_2(2048)))"
-                    ),
-                ),
-                (
-                    "estimate.part281",
-                    "max(min(estimate.part280 if given.top_k or given.top_p else 0, estimate.part53), 1)",
-                ),
-                (
-                    "estimate.part282",
-                    "min(estimate.part39 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part281))",
-                ),
-                ("estimate.part283", "cdiv(cdiv(2048, estimate.part52) * estimate.part52, estimate.part282)"),
-                (
-                    "estimate.part284",
-                    "cdiv(1, min(1, cdiv(estimate.part39 * gpu.warp_size * estimate.part281, next_power_of_2(2048))))",
-                ),
-                ("estimate.part285", "min(estimate.part58, 4) if stride1.top_p == 1 else 1"),
-                (
-                    "estimate.part286",
-                    (
-                        "16.0 + (0.0 + ((2.0 if estimate.part280 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part283 * estimate.part284) if given.top_k or given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part285, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part284) if given.top_p else 0.0) +"
-                        " ((1.0 if min(estimate.part245, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part284) if given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part283 * estimate.part284, estimate.part284))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part287",
-                    (
-                        "(0.0 + 1.0 * (0.0 + (2048.0 * estimate.part6 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part253, 2048.0 *"
-                        " (estimate.part6 if 2048.0 >= float(stride2.histogram_2) else 1.0)"
-                        " if stride1.histogram_2 == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
-                        " / 1.0 + (1.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part6 if stride1.top_p == 1 else 1.0) *"
-                        " 4.0)) if given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part6 if stride1.row_sum_2 == 1 else 1.0) * 4.0)) if given.top_p"
-                        " else 0.0) * 1.0 / 1.0 + (1.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / estimate.part277) if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part278)"
-                        " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part286 - min(min(estimate.part286, 255.0), estimate.part61)) *"
-                        " float(estimate.part39 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part288", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part284)"),
-                ("estimate.part289", "min(estimate.part58, 4) if stride1.prefix_4 == 1 else 1"),
-                ("estimate.part290", "min(estimate.part289, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"),
-                ("estimate.part291", "min(min(estimate.part58, 2) if stride1.rank_left_3 == 1 else 1, 1)"),
-                ("estimate.part292", "min(estimate.part291, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"),
-                ("estimate.part293", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part281))"),
-                (
-                    "estimate.part294",
-                    (
-                        "float(estimate.part284) * (fitted.nest_shuffle * log2(float(estimate.part293)) +"
-                        " (fitted.nest_across_warps if estimate.part282 > estimate.part293 else 0.0)) * 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part295",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part284 *"
-                        " (5 + (18 if given.top_k or given.top_p else 0)) + estimate.part283 * estimate.part284 *"
-                        " estimate.part65 + estimate.part283) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part283 * estimate.part284,"
-                        " estimate.part280)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part285, 1))) +"
-                        " (0.0 if min(estimate.part285, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
-                        " else estimate.part288)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part245, 1))) +"
-                        " (0.0 if min(estimate.part245, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
-                        " else estimate.part288)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part284, min(estimate.part289, 1))) +"
-                        " (0.0 if estimate.part290 else estimate.part288)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part284, estimate.part291)) +"
-                        " (0.0 if estimate.part292 else estimate.part288)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0)) + (0.0 + estimate.part294 + estimate.part294) + 0.0))"
-                    ),
-                ),
-                ("estimate.part296", "estimate.part63 * estimate.part295 / rate.lanes / rate.clock"),
-                ("estimate.part297", "2048.0 * estimate.part6 * 8.0 if given.top_k or given.top_p else 0.0"),
-                ("estimate.part298", "1.0 * estimate.part6 * 4.0 if given.top_p else 0.0"),
-                (
-                    "estimate.part299",
-                    (
-                        "max(estimate.part47 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part286, 255.0), estimate.part61), rate.threads) /"
-                        " float(estimate.part39 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part297 + estimate.part298 + estimate.part298), 1.0)), 32.0),"
-                        " 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part300",
-                    (
-                        "fitted.nest_dram * (0.0 + estimate.part80 + estimate.part42 + estimate.part83 +"
-                        " estimate.part82 + estimate.part196 + estimate.part276 +"
-                        " (estimate.part82 if given.top_p else 0.0) + estimate.part83 +"
-                        " (0.0 + (float(estimate.part84 * 8) *"
-                        " max(1.0 - estimate.part81 / max(float(estimate.part84 * 8), 1.0), 0.0) if given.top_k"
-                        " or given.top_p else 0.0))) / rate.memory"
-                    ),
-                ),
-                (
-                    "estimate.part301",
-                    (
-                        "1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part88 if stride1.greatest_2 == 1 else 1.0) * 4.0)) * estimate.part92 /"
-                        " 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part302",
-                    (
-                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part88 if stride1.top_p == 1 else 1.0) * 4.0)) if given.top_p else 0.0) *"
-                        " estimate.part92 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part303",
-                    (
-                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part88 if stride1.row_sum_2 == 1 else 1.0) * 4.0)) if given.top_p"
-                        " else 0.0) * estimate.part92 / 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part304",
-                    (
-                        "estimate.part91 + estimate.part197 + estimate.part198 + estimate.part301 + estimate.part201 +"
-                        " estimate.part302 + estimate.part303"
-                    ),
-                ),
-                (
-                    "estimate.part305",
-                    (
-                        "1.0 * estimate.part88 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part88 if stride3.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k"
-                        " or given.top_p else 0.0"
-                    ),
-                ),
-                ("estimate.part306", "1.0 if min(estimate.part243, tile.b) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part307", "1.0 if min(estimate.part285, tile.b) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part308", "1.0 if min(estimate.part245, tile.b) > 1 else fitted.nest_scalar_registers"),
-                (
-                    "estimate.part309",
-                    (
-                        "estimate.part101 + (estimate.part202 * float(estimate.part99) if given.top_k else 0.0) +"
-                        " (estimate.part205 * float(estimate.part99) if given.top_k or given.top_p else 0.0) +"
-                        " estimate.part306 * float(estimate.part99) +"
-                        " (estimate.part210 * float(estimate.part99) if given.temperature else 0.0) +"
-                        " (estimate.part307 * float(estimate.part99) if given.top_p else 0.0) +"
-                        " (estimate.part308 * float(estimate.part99) if given.top_p else 0.0)"
-                    ),
-                ),
-                (
-                    "estimate.part310",
-                    (
-                        "16.0 + (estimate.part309 + ((1.0 if min(estimate.part289, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part99) if given.top_k"
-                        " or given.top_p else 0.0) + 0.0 + estimate.part102) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part311",
-                    (
-                        "(0.0 + 1.0 * (estimate.part304 +"
-                        " (1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part88 if stride1.prefix_4 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) * estimate.part92 / 1.0 + estimate.part305) +"
-                        " fitted.nest_spill_bytes * ((estimate.part310 -"
-                        " min(min(estimate.part310, 255.0), estimate.part104)) * float(config.warps * gpu.warp_size) *"
+                        "(0.0 + 1.0 * (estimate.part259 +"
+                        " (1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.prefix_4 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part260) +"
+                        " fitted.nest_spill_bytes * ((estimate.part265 -"
+                        " min(min(estimate.part265, 255.0), estimate.part74)) * float(config.warps * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part312", "float(cdiv(estimate.part86, gpu.sms)) * estimate.part311 / rate.clock"),
+                ("estimate.part267", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part266 / rate.clock"),
                 (
-                    "estimate.part313",
+                    "estimate.part268",
                     (
-                        "fitted.nest_issue * float(estimate.part99 *"
-                        " (14 + (4 if (given.top_k or given.top_p) and given.top_k else 0)) + estimate.part100 *"
+                        "fitted.nest_issue * float(estimate.part69 *"
+                        " (14 + (4 if (given.top_k or given.top_p) and given.top_k else 0)) + estimate.part70 *"
                         " ((34 if given.top_k or given.top_p else 0) +"
                         " (1 if (given.top_k or given.top_p) and given.top_k else 0) + 2 +"
                         " (8 if (given.top_k or given.top_p) and given.temperature else 0)))"
                     ),
                 ),
-                ("estimate.part314", "min(estimate.part243, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part315", "min(estimate.part285, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part316", "min(estimate.part245, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part269", "min(estimate.part217, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part270", "min(estimate.part242, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part271", "min(estimate.part219, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
                 (
-                    "estimate.part317",
+                    "estimate.part272",
                     (
-                        "estimate.part109 + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part99, min(estimate.part59, tile.b))) +"
-                        " (0.0 if estimate.part217 else estimate.part110)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part165, tile.b))) +"
-                        " (0.0 if estimate.part219 else estimate.part110)) / 1.0 if given.top_k or given.top_p"
+                        "estimate.part79 + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part69, min(estimate.part29, tile.b))) +"
+                        " (0.0 if estimate.part191 else estimate.part80)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part139, tile.b))) +"
+                        " (0.0 if estimate.part193 else estimate.part80)) / 1.0 if given.top_k or given.top_p"
                         " else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part99, min(estimate.part243, tile.b))) +"
-                        " (0.0 if estimate.part314 else estimate.part110)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part99, estimate.part209)) +"
-                        " (0.0 if estimate.part220 else estimate.part110)) / 1.0 if given.temperature else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part285, tile.b))) +"
-                        " (0.0 if estimate.part315 else estimate.part110)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part245, tile.b))) +"
-                        " (0.0 if estimate.part316 else estimate.part110)) / 1.0 if given.top_p else 0.0)"
+                        " float(cdiv(estimate.part69, min(estimate.part217, tile.b))) +"
+                        " (0.0 if estimate.part269 else estimate.part80)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, estimate.part183)) +"
+                        " (0.0 if estimate.part194 else estimate.part80)) / 1.0 if given.temperature else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part242, tile.b))) +"
+                        " (0.0 if estimate.part270 else estimate.part80)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part219, tile.b))) +"
+                        " (0.0 if estimate.part271 else estimate.part80)) / 1.0 if given.top_p else 0.0)"
                     ),
                 ),
-                ("estimate.part318", "min(min(estimate.part58, 2) if stride3.histograms_2 == 1 else 1, tile.b)"),
+                ("estimate.part273", "min(min(estimate.part28, 2) if stride3.histograms_2 == 1 else 1, tile.b)"),
                 (
-                    "estimate.part319",
+                    "estimate.part274",
                     (
-                        "(fitted.nest_access * float(cdiv(estimate.part99, estimate.part318)) +"
-                        " (0.0 if min(estimate.part318, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part110)) / 1.0 if given.top_k or given.top_p else 0.0"
+                        "(fitted.nest_access * float(cdiv(estimate.part69, estimate.part273)) +"
+                        " (0.0 if min(estimate.part273, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0"
                     ),
                 ),
                 (
-                    "estimate.part320",
+                    "estimate.part275",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part313 + (estimate.part317 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part289, tile.b))) +"
-                        " (0.0 if min(estimate.part289, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part110)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part319) +"
+                        " (estimate.part268 + (estimate.part272 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part246, tile.b))) +"
+                        " (0.0 if min(estimate.part246, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part274) +"
                         " 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part321", "estimate.part107 * estimate.part320 / rate.lanes / rate.clock"),
-                ("estimate.part322", "1.0 * estimate.part88 * 4.0 if given.top_p else 0.0"),
+                ("estimate.part276", "estimate.part77 * estimate.part275 / rate.lanes / rate.clock"),
+                ("estimate.part277", "1.0 * estimate.part58 * 4.0 if given.top_p else 0.0"),
                 (
-                    "estimate.part323",
+                    "estimate.part278",
                     (
                         "float(gpu.shared_bytes) / max(0.0 *"
-                        " (0.0 + estimate.part89 + estimate.part225 + estimate.part115 + 1.0 * estimate.part88 * 4.0 +"
-                        " estimate.part226 + estimate.part322 + estimate.part322 + estimate.part115), 1.0)"
+                        " (0.0 + estimate.part59 + estimate.part199 + estimate.part85 + 1.0 * estimate.part58 * 4.0 +"
+                        " estimate.part200 + estimate.part277 + estimate.part277 + estimate.part85), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part324",
+                    "estimate.part279",
                     (
-                        "max(float(cdiv(estimate.part86, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part310, 255.0), estimate.part104),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part323), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part265, 255.0), estimate.part74),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part278), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part325", "max(1.0, estimate.part6 if stride1.prefix_5 == 1 else 1.0) * 4.0"),
-                ("estimate.part326", "max(1.0, estimate.part6 if stride1.rank_left_4 == 1 else 1.0) * 8.0"),
+                ("estimate.part280", "max(1.0, estimate.part10 if stride1.prefix_5 == 1 else 1.0) * 4.0"),
+                ("estimate.part281", "max(1.0, estimate.part10 if stride1.rank_left_4 == 1 else 1.0) * 8.0"),
                 (
-                    "estimate.part327",
+                    "estimate.part282",
                     (
-                        "min(min(1 if estimate.part256 else gcd(16, estimate.part254, estimate.part255, B), 16, 2)"
-                        " if stride3.histograms_2 == 1 else 1, 1)"
-                    ),
-                ),
-                (
-                    "estimate.part328",
-                    (
-                        "max(estimate.part327, min(min(1 if gcd(16, estimate.part257, estimate.part254, 2048) < 16"
-                        " else gcd(16, estimate.part257, estimate.part254, 2048), 16, 2)"
-                        " if stride1.histograms_2 == 1 else 1, next_power_of_2(2048)))"
+                        "max(min(max(estimate.part232, estimate.part234) if given.top_k or given.top_p"
+                        " else 0, estimate.part96), 1)"
                     ),
                 ),
                 (
-                    "estimate.part329",
-                    "max(min(estimate.part328 if given.top_k or given.top_p else 0, estimate.part53), 1)",
+                    "estimate.part283",
+                    "cdiv(1, min(1, cdiv(estimate.part91 * gpu.warp_size * estimate.part282, next_power_of_2(2048))))",
                 ),
                 (
-                    "estimate.part330",
-                    "cdiv(1, min(1, cdiv(estimate.part39 * gpu.warp_size * estimate.part329, next_power_of_2(2048))))",
+                    "estimate.part284",
+                    "min(estimate.part91 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part282))",
                 ),
+                ("estimate.part285", "cdiv(cdiv(2048, estimate.part20) * estimate.part20, estimate.part284)"),
                 (
-                    "estimate.part331",
-                    "min(estimate.part39 * gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part329))",
-                ),
-                ("estimate.part332", "cdiv(cdiv(2048, estimate.part52) * estimate.part52, estimate.part331)"),
-                (
-                    "estimate.part333",
+                    "estimate.part286",
                     (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part289, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part330) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part328 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part332 * estimate.part330) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part291 > 1 else fitted.nest_scalar_registers) * float(estimate.part330)"
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part246, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part283) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if max(estimate.part232, estimate.part234) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part285 * estimate.part283) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part247 > 1 else fitted.nest_scalar_registers) * float(estimate.part283)"
                         " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part330, estimate.part332 * estimate.part330))) + 1.0"
+                        " float(max(estimate.part283, estimate.part285 * estimate.part283))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part334",
+                    "estimate.part287",
                     (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part277) if given.top_k or given.top_p else 0.0) *"
-                        " 1.0 / 1.0 + (2048.0 * estimate.part6 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part252, 2048.0"
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part228) if given.top_k or given.top_p else 0.0) *"
+                        " 1.0 / 1.0 + (2048.0 * estimate.part10 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part227, 2048.0"
                         " if stride1.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
-                        " / 1.0 + (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part278)"
+                        " / 1.0 + (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part229)"
                         " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part325)"
+                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run / estimate.part280)"
                         " if given.top_k or given.top_p else 0.0) +"
-                        " (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part326)"
+                        " (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_store_run / estimate.part281)"
                         " if given.top_k or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part333 - min(min(estimate.part333, 255.0), estimate.part61)) *"
-                        " float(estimate.part39 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part286 - min(min(estimate.part286, 255.0), estimate.part102)) *"
+                        " float(estimate.part91 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part335", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part330)"),
-                ("estimate.part336", "min(estimate.part58, 4) if stride1.prefix_5 == 1 else 1"),
-                ("estimate.part337", "min(min(estimate.part58, 2) if stride1.rank_left_4 == 1 else 1, 1)"),
-                ("estimate.part338", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part329))"),
+                ("estimate.part288", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part283)"),
+                ("estimate.part289", "min(estimate.part28, 4) if stride1.prefix_5 == 1 else 1"),
+                ("estimate.part290", "min(min(estimate.part28, 2) if stride1.rank_left_4 == 1 else 1, 1)"),
+                ("estimate.part291", "min(gpu.warp_size, cdiv(next_power_of_2(2048), estimate.part282))"),
                 (
-                    "estimate.part339",
+                    "estimate.part292",
                     (
-                        "float(estimate.part330) * (fitted.nest_shuffle * log2(float(estimate.part338)) +"
-                        " (fitted.nest_across_warps if estimate.part331 > estimate.part338 else 0.0)) * 1.0"
+                        "float(estimate.part283) * (fitted.nest_shuffle * log2(float(estimate.part291)) +"
+                        " (fitted.nest_across_warps if estimate.part284 > estimate.part291 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part340",
+                    "estimate.part293",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part330 * (4 + estimate.part64) + estimate.part332 *"
-                        " estimate.part330 * estimate.part65 + estimate.part332) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part330, min(estimate.part289, 1))) +"
-                        " (0.0 if estimate.part290 else estimate.part335)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + (fitted.nest_access *"
-                        " float(cdiv(estimate.part332 * estimate.part330, estimate.part328)) / 1.0 if given.top_k"
-                        " or given.top_p else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part330, estimate.part291)) +"
-                        " (0.0 if estimate.part292 else estimate.part335)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part330, min(estimate.part336, 1))) +"
-                        " (0.0 if min(estimate.part336, 1, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
-                        " else estimate.part335)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part330, estimate.part337)) +"
-                        " (0.0 if min(estimate.part337, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
-                        " else estimate.part335)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + estimate.part339 + estimate.part339) + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part283 * (4 + estimate.part34) + estimate.part285 *"
+                        " estimate.part283 * (estimate.part35 + 1) + estimate.part285) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part283, min(estimate.part246, 1))) +"
+                        " (0.0 if min(estimate.part246, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part288)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part285 * estimate.part283,"
+                        " max(estimate.part232, estimate.part234))) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part283, estimate.part247)) +"
+                        " (0.0 if min(estimate.part247, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part288)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part283, min(estimate.part289, 1))) +"
+                        " (0.0 if min(estimate.part289, 1, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part288)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part283, estimate.part290)) +"
+                        " (0.0 if min(estimate.part290, cdiv(1, estimate.part91 * gpu.warp_size)) == 0"
+                        " else estimate.part288)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + estimate.part292 + estimate.part292) + 0.0))"
                     ),
                 ),
-                ("estimate.part341", "estimate.part63 * estimate.part340 / rate.lanes / rate.clock"),
+                ("estimate.part294", "estimate.part104 * estimate.part293 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part342",
+                    "estimate.part295",
                     (
-                        "max(estimate.part47 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part333, 255.0), estimate.part61), rate.threads) /"
-                        " float(estimate.part39 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part139 + estimate.part297 + estimate.part140), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                (
-                    "estimate.part343",
-                    (
-                        "16.0 + (estimate.part309 + ((1.0 if min(estimate.part336, tile.b) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part99) if given.top_k"
-                        " or given.top_p else 0.0) + 0.0 + estimate.part102) + 1.0"
+                        "max(estimate.part9 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part286, 255.0), estimate.part102), rate.threads) /"
+                        " float(estimate.part91 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part112 + (2048.0 * estimate.part10 * 8.0 if given.top_k"
+                        " or given.top_p else 0.0) + estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part344",
+                    "estimate.part296",
                     (
-                        "(0.0 + 1.0 * (estimate.part304 +"
-                        " (1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part88 if stride1.prefix_5 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) * estimate.part92 / 1.0 + estimate.part305) +"
-                        " fitted.nest_spill_bytes * ((estimate.part343 -"
-                        " min(min(estimate.part343, 255.0), estimate.part104)) * float(config.warps * gpu.warp_size) *"
+                        "16.0 + (estimate.part264 + ((1.0 if min(estimate.part289, tile.b) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part69) if given.top_k"
+                        " or given.top_p else 0.0) + 0.0 + estimate.part72) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part297",
+                    (
+                        "(0.0 + 1.0 * (estimate.part259 +"
+                        " (1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.prefix_5 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part62 / 1.0 + estimate.part260) +"
+                        " fitted.nest_spill_bytes * ((estimate.part296 -"
+                        " min(min(estimate.part296, 255.0), estimate.part74)) * float(config.warps * gpu.warp_size) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part345", "float(cdiv(estimate.part86, gpu.sms)) * estimate.part344 / rate.clock"),
+                ("estimate.part298", "float(cdiv(estimate.part56, gpu.sms)) * estimate.part297 / rate.clock"),
                 (
-                    "estimate.part346",
+                    "estimate.part299",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (estimate.part313 + (estimate.part317 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part99, min(estimate.part336, tile.b))) +"
-                        " (0.0 if min(estimate.part336, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part110)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part319) +"
+                        " (estimate.part268 + (estimate.part272 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part69, min(estimate.part289, tile.b))) +"
+                        " (0.0 if min(estimate.part289, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part80)) / 1.0 if given.top_k or given.top_p else 0.0) + estimate.part274) +"
                         " 0.0 + 0.0))"
                     ),
                 ),
-                ("estimate.part347", "estimate.part107 * estimate.part346 / rate.lanes / rate.clock"),
+                ("estimate.part300", "estimate.part77 * estimate.part299 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part348",
+                    "estimate.part301",
                     (
-                        "max(float(cdiv(estimate.part86, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part343, 255.0), estimate.part104),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part323), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part56, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part296, 255.0), estimate.part74),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), estimate.part278), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part349",
+                    "estimate.part302",
                     (
-                        "max(estimate.part327, min(min(1 if gcd(16, estimate.part257, estimate.part254, 1024) < 16"
-                        " else gcd(16, estimate.part257, estimate.part254, 1024), 16, 2)"
+                        "max(estimate.part232, min(min(1 if gcd(16, estimate.part233, estimate.part230, 1024) < 16"
+                        " else gcd(16, estimate.part233, estimate.part230, 1024), 16, 2)"
                         " if stride1.histograms_2 == 1 else 1, next_power_of_2(1024)))"
                     ),
                 ),
                 (
-                    "estimate.part350",
-                    "max(min(estimate.part349 if given.top_k or given.top_p else 0, estimate.part152), 1)",
+                    "estimate.part303",
+                    "max(min(estimate.part302 if given.top_k or given.top_p else 0, estimate.part126), 1)",
                 ),
                 (
-                    "estimate.part351",
-                    "cdiv(1, min(1, cdiv(estimate.part148 * gpu.warp_size * estimate.part350, next_power_of_2(1024))))",
+                    "estimate.part304",
+                    "cdiv(1, min(1, cdiv(estimate.part122 * gpu.warp_size * estimate.part303, next_power_of_2(1024))))",
                 ),
                 (
-                    "estimate.part352",
-                    "min(estimate.part148 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part350))",
+                    "estimate.part305",
+                    "min(estimate.part122 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part303))",
                 ),
-                ("estimate.part353", "cdiv(cdiv(1024, estimate.part155) * estimate.part155, estimate.part352)"),
+                ("estimate.part306", "cdiv(cdiv(1024, estimate.part129) * estimate.part129, estimate.part305)"),
                 (
-                    "estimate.part354",
+                    "estimate.part307",
                     (
-                        "16.0 + (0.0 + ((1.0 if min(estimate.part336, 1) > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part351) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part349 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part353 * estimate.part351) if given.top_k or given.top_p else 0.0) +"
-                        " ((2.0 if estimate.part337 > 1 else fitted.nest_scalar_registers) * float(estimate.part351)"
+                        "16.0 + (0.0 + ((1.0 if min(estimate.part289, 1) > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part304) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part302 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part306 * estimate.part304) if given.top_k or given.top_p else 0.0) +"
+                        " ((2.0 if estimate.part290 > 1 else fitted.nest_scalar_registers) * float(estimate.part304)"
                         " if given.top_k or given.top_p else 0.0) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part351, estimate.part353 * estimate.part351))) + 1.0"
+                        " float(max(estimate.part304, estimate.part306 * estimate.part304))) + 1.0"
                     ),
                 ),
                 (
-                    "estimate.part355",
+                    "estimate.part308",
                     (
-                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part6 * 4.0 *"
-                        " (1.0 + fitted.nest_load_run / estimate.part325) if given.top_k or given.top_p else 0.0) *"
-                        " 1.0 / 1.0 + (1024.0 * estimate.part6 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part252, 1024.0"
+                        "(0.0 + 1.0 * (0.0 + (1.0 * estimate.part10 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / estimate.part280) if given.top_k or given.top_p else 0.0) *"
+                        " 1.0 / 1.0 + (1024.0 * estimate.part10 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part227, 1024.0"
                         " if stride1.histograms_2 == 1 else 1.0) * 8.0)) if given.top_k or given.top_p else 0.0) * 1.0"
-                        " / 1.0 + (1.0 * estimate.part6 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part326)"
+                        " / 1.0 + (1.0 * estimate.part10 * 8.0 * (1.0 + fitted.nest_load_run / estimate.part281)"
                         " if given.top_k or given.top_p else 0.0) * 1.0 / 1.0 +"
-                        " (1.0 * estimate.part6 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part6 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " (1.0 * estimate.part10 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part10 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if given.top_k"
                         " or given.top_p else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part354 - min(min(estimate.part354, 255.0), estimate.part159)) *"
-                        " float(estimate.part148 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        " ((estimate.part307 - min(min(estimate.part307, 255.0), estimate.part133)) *"
+                        " float(estimate.part122 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part356", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part351)"),
-                ("estimate.part357", "min(estimate.part58, 4) if stride1.prefix_6 == 1 else 1"),
-                ("estimate.part358", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part350))"),
+                ("estimate.part309", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part304)"),
+                ("estimate.part310", "min(estimate.part28, 4) if stride1.prefix_6 == 1 else 1"),
+                ("estimate.part311", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part303))"),
                 (
-                    "estimate.part359",
+                    "estimate.part312",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part351 * estimate.part162 + estimate.part353 *"
-                        " estimate.part351 * estimate.part163 + estimate.part353) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part351, min(estimate.part336, 1))) +"
-                        " (0.0 if min(estimate.part336, 1, cdiv(1, estimate.part148 * gpu.warp_size)) == 0"
-                        " else estimate.part356)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part353 * estimate.part351, estimate.part349)) /"
+                        " (fitted.nest_issue * float(estimate.part304 * estimate.part136 + estimate.part306 *"
+                        " estimate.part304 * estimate.part137 + estimate.part306) +"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part304, min(estimate.part289, 1))) +"
+                        " (0.0 if min(estimate.part289, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
+                        " else estimate.part309)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part306 * estimate.part304, estimate.part302)) /"
                         " 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part351, estimate.part337)) +"
-                        " (0.0 if min(estimate.part337, cdiv(1, estimate.part148 * gpu.warp_size)) == 0"
-                        " else estimate.part356)) / 1.0 if given.top_k or given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part351, min(estimate.part357, 1))) +"
-                        " (0.0 if min(estimate.part357, 1, cdiv(1, estimate.part148 * gpu.warp_size)) == 0"
-                        " else estimate.part356)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
-                        " (0.0 + float(estimate.part351) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part358)) +"
-                        " (fitted.nest_across_warps if estimate.part352 > estimate.part358 else 0.0)) * 1.0) + 0.0))"
+                        " ((fitted.nest_access * float(cdiv(estimate.part304, estimate.part290)) +"
+                        " (0.0 if min(estimate.part290, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
+                        " else estimate.part309)) / 1.0 if given.top_k or given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part304, min(estimate.part310, 1))) +"
+                        " (0.0 if min(estimate.part310, 1, cdiv(1, estimate.part122 * gpu.warp_size)) == 0"
+                        " else estimate.part309)) / 1.0 if given.top_k or given.top_p else 0.0)) +"
+                        " (0.0 + float(estimate.part304) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part311)) +"
+                        " (fitted.nest_across_warps if estimate.part305 > estimate.part311 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part360", "estimate.part161 * estimate.part359 / rate.lanes / rate.clock"),
+                ("estimate.part313", "estimate.part135 * estimate.part312 / rate.lanes / rate.clock"),
                 (
-                    "estimate.part361",
+                    "estimate.part314",
                     (
-                        "max(estimate.part47 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part354, 255.0), estimate.part159), rate.threads) /"
-                        " float(estimate.part148 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (estimate.part139 + estimate.part273 + estimate.part140), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(estimate.part9 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part307, 255.0), estimate.part133), rate.threads) /"
+                        " float(estimate.part122 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (estimate.part112 + (1024.0 * estimate.part10 * 8.0 if given.top_k"
+                        " or given.top_p else 0.0) + estimate.part113), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part362", "float(min(B * cdiv(V, 128) * 128, B * V) * bytes_of(T))"),
-                ("estimate.part363", "float(split.g * B * 4)"),
-                ("estimate.part364", "estimate.part363 * max(1.0 - estimate.part81 / max(estimate.part363, 1.0), 0.0)"),
-                ("estimate.part365", "tiles(B, tile.b) * tiles(split.g, 1)"),
-                ("estimate.part366", "cdiv(cdiv(cdiv(V, 128), tile.g), split.g)"),
-                ("estimate.part367", "float(estimate.part366 * cdiv(128, tile.i))"),
-                ("estimate.part368", "128.0 / float(cdiv(128, tile.i))"),
-                ("estimate.part369", "float(max(cdiv(V, 128), 1)) / float(cdiv(max(cdiv(V, 128), 1), tile.g))"),
+                ("estimate.part315", "float(min(B * cdiv(V, 128) * 128, B * V) * bytes_of(T))"),
+                ("estimate.part316", "float(split.g * B * 4)"),
+                ("estimate.part317", "estimate.part316 * max(1.0 - estimate.part51 / max(estimate.part316, 1.0), 0.0)"),
+                ("estimate.part318", "tiles(B, tile.b) * tiles(split.g, 1)"),
+                ("estimate.part319", "cdiv(cdiv(cdiv(V, 128), tile.g), split.g)"),
+                ("estimate.part320", "float(estimate.part319 * cdiv(128, tile.i))"),
+                ("estimate.part321", "128.0 / float(cdiv(128, tile.i))"),
+                ("estimate.part322", "float(max(cdiv(V, 128), 1)) / float(cdiv(max(cdiv(V, 128), 1), tile.g))"),
                 (
-                    "estimate.part370",
-                    "1.0 * estimate.part368 * estimate.part369 * estimate.part88 * float(bytes_of(T))",
+                    "estimate.part323",
+                    "1.0 * estimate.part321 * estimate.part322 * estimate.part58 * float(bytes_of(T))",
                 ),
-                ("estimate.part371", "estimate.part368 * (estimate.part369 if estimate.part368 >= 128.0 else 1.0)"),
+                ("estimate.part324", "estimate.part321 * (estimate.part322 if estimate.part321 >= 128.0 else 1.0)"),
                 (
-                    "estimate.part372",
+                    "estimate.part325",
                     (
                         "8.0 * (1.0 + fitted.nest_load_run / 8.0) *"
                         " (fitted.nest_l1_hit if float(8) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part373",
+                    "estimate.part326",
                     (
-                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part88 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if given.top_k"
-                        " or given.top_p else 0.0) * estimate.part92 / 1.0"
+                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.prefix_6 == 1 else 1.0) * 4.0)) if given.top_k"
+                        " or given.top_p else 0.0) * estimate.part62 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part374",
+                    "estimate.part327",
                     (
-                        "(1.0 * estimate.part88 * 4.0 * (1.0 + fitted.nest_load_run /"
-                        " (max(1.0, estimate.part88 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
-                        " estimate.part92 / 1.0"
+                        "(1.0 * estimate.part58 * 4.0 * (1.0 + fitted.nest_load_run /"
+                        " (max(1.0, estimate.part58 if stride1.min_p == 1 else 1.0) * 4.0)) if given.min_p else 0.0) *"
+                        " estimate.part62 / 1.0"
                     ),
                 ),
                 (
-                    "estimate.part375",
+                    "estimate.part328",
                     "max(gcd(16, 128, stride2.logits) if gcd(16, 128, stride2.logits) < 16 else 1, 1)",
                 ),
                 (
-                    "estimate.part376",
+                    "estimate.part329",
                     (
-                        "min(min(estimate.part375 if estimate.part94"
+                        "min(min(estimate.part328 if estimate.part64"
                         " else gcd(16, stride1.logits, B), 16, 16 // bytes_of(T)) if stride2.logits == 1"
                         " else 1, tile.b)"
                     ),
                 ),
                 (
-                    "estimate.part377",
+                    "estimate.part330",
                     (
-                        "min(estimate.part375 if gcd(16, stride2.logits, 128) < 16"
+                        "min(estimate.part328 if gcd(16, stride2.logits, 128) < 16"
                         " else gcd(16, stride2.logits, 128), gcd(16, 128), 16 // bytes_of(T))"
                         " if stride1.logits == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part378",
+                    "estimate.part331",
                     (
-                        "max(min(max(estimate.part376, min(estimate.part377, tile.i)), tile.b * tile.g * tile.i //"
+                        "max(min(max(estimate.part329, min(estimate.part330, tile.i)), tile.b * tile.g * tile.i //"
                         " (config.warps * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
-                    "estimate.part379",
-                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part378, tile.g * tile.i)))",
+                    "estimate.part332",
+                    "cdiv(tile.b, min(tile.b, cdiv(config.warps * gpu.warp_size * estimate.part331, tile.g * tile.i)))",
                 ),
-                ("estimate.part380", "1.0 if min(estimate.part357, tile.b) > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part381", "min(min(estimate.part58, 4) if stride1.min_p == 1 else 1, tile.b)"),
-                ("estimate.part382", "1.0 if estimate.part381 > 1 else fitted.nest_scalar_registers"),
-                ("estimate.part383", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part378))"),
-                ("estimate.part384", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part378, tile.i))"),
-                ("estimate.part385", "cdiv(tile.i, estimate.part383) * cdiv(tile.g, estimate.part384)"),
+                ("estimate.part333", "1.0 if min(estimate.part310, tile.b) > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part334", "min(min(estimate.part28, 4) if stride1.min_p == 1 else 1, tile.b)"),
+                ("estimate.part335", "1.0 if estimate.part334 > 1 else fitted.nest_scalar_registers"),
+                ("estimate.part336", "min(config.warps * gpu.warp_size, cdiv(tile.i, estimate.part331))"),
+                ("estimate.part337", "min(tile.g, cdiv(config.warps * gpu.warp_size * estimate.part331, tile.i))"),
+                ("estimate.part338", "cdiv(tile.i, estimate.part336) * cdiv(tile.g, estimate.part337)"),
                 (
-                    "estimate.part386",
+                    "estimate.part339",
                     (
-                        "16.0 + (0.0 + (estimate.part210 * float(estimate.part379) if given.temperature else 0.0) +"
-                        " estimate.part306 * float(estimate.part379) + fitted.nest_scalar_registers * 1.0 +"
-                        " (estimate.part202 * float(estimate.part379) if given.top_k else 0.0) +"
-                        " (estimate.part205 * float(estimate.part379) if given.top_k or given.top_p else 0.0) +"
-                        " (estimate.part307 * float(estimate.part379) if given.top_p else 0.0) +"
-                        " (estimate.part308 * float(estimate.part379) if given.top_p else 0.0) +"
-                        " (estimate.part380 * float(estimate.part379) if given.top_k or given.top_p else 0.0) +"
-                        " (estimate.part382 * float(estimate.part379) if given.min_p else 0.0) + 0.0 +"
-                        " fitted.nest_registers * float(max(estimate.part379, 1))) +"
+                        "16.0 + (0.0 + (estimate.part184 * float(estimate.part332) if given.temperature else 0.0) +"
+                        " estimate.part261 * float(estimate.part332) + fitted.nest_scalar_registers * 1.0 +"
+                        " (estimate.part176 * float(estimate.part332) if given.top_k else 0.0) +"
+                        " (estimate.part179 * float(estimate.part332) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part262 * float(estimate.part332) if given.top_p else 0.0) +"
+                        " (estimate.part263 * float(estimate.part332) if given.top_p else 0.0) +"
+                        " (estimate.part333 * float(estimate.part332) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part335 * float(estimate.part332) if given.min_p else 0.0) + 0.0 +"
+                        " fitted.nest_registers * float(max(estimate.part332, 1))) +"
                         " max(0.0 + (float(bytes_of(T)) / 4.0"
-                        " if max(estimate.part376, min(estimate.part377, tile.i)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part385 * estimate.part379) +"
-                        " float(estimate.part385 * estimate.part379) + fitted.nest_registers *"
-                        " float(estimate.part385 * estimate.part379),"
-                        " float(2 * cdiv(tile.g, estimate.part384) * estimate.part379) + fitted.nest_registers * 1.0)"
+                        " if max(estimate.part329, min(estimate.part330, tile.i)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part338 * estimate.part332) +"
+                        " float(estimate.part338 * estimate.part332) + fitted.nest_registers *"
+                        " float(estimate.part338 * estimate.part332),"
+                        " float(2 * cdiv(tile.g, estimate.part337) * estimate.part332) + fitted.nest_registers * 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part387",
+                    "estimate.part340",
                     (
-                        "(0.0 + estimate.part367 * (0.0 + estimate.part370 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part90, estimate.part371 *"
-                        " (estimate.part88 if estimate.part371 >= float(stride2.logits) else 1.0)"
+                        "(0.0 + estimate.part320 * (0.0 + estimate.part323 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part60, estimate.part324 *"
+                        " (estimate.part58 if estimate.part324 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 0.0 + 1.0 *"
-                        " (0.0 + estimate.part201 + estimate.part301 + estimate.part372 + estimate.part197 +"
-                        " estimate.part198 + estimate.part302 + estimate.part303 + estimate.part373 + estimate.part374"
-                        " + 1.0 * estimate.part88 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.partial_max_5 == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part88 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88"
+                        " (0.0 + estimate.part175 + estimate.part256 + estimate.part325 + estimate.part171 +"
+                        " estimate.part172 + estimate.part257 + estimate.part258 + estimate.part326 + estimate.part327"
+                        " + 1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_max_5 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58"
                         " if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part386 - min(min(estimate.part386, 255.0), estimate.part104)) *"
+                        " ((estimate.part339 - min(min(estimate.part339, 255.0), estimate.part74)) *"
                         " float(config.warps * gpu.warp_size) *"
-                        " float(max(estimate.part366 * cdiv(128, tile.i), estimate.part366, 1)))) /"
+                        " float(max(estimate.part319 * cdiv(128, tile.i), estimate.part319, 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part388", "float(cdiv(estimate.part365, gpu.sms)) * estimate.part387 / rate.clock"),
-                ("estimate.part389", "config.stages if estimate.part378 > 1 else 1"),
-                ("estimate.part390", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part379)"),
-                ("estimate.part391", "min(estimate.part357, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
-                ("estimate.part392", "min(estimate.part381, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part341", "float(cdiv(estimate.part318, gpu.sms)) * estimate.part340 / rate.clock"),
+                ("estimate.part342", "config.stages if estimate.part331 > 1 else 1"),
+                ("estimate.part343", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part332)"),
+                ("estimate.part344", "min(estimate.part310, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
+                ("estimate.part345", "min(estimate.part334, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"),
                 (
-                    "estimate.part393",
+                    "estimate.part346",
                     (
                         "min(1 if gcd(16, stride2.partial_max_5, B) < 16"
                         " else gcd(16, stride2.partial_max_5, B), 16, 4) if stride1.partial_max_5 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part394",
+                    "estimate.part347",
                     (
                         "min(1 if gcd(16, stride2.partial_first_at_max_3, B) < 16"
                         " else gcd(16, stride2.partial_first_at_max_3, B), 16, 4)"
                         " if stride1.partial_first_at_max_3 == 1 else 1"
                     ),
                 ),
-                ("estimate.part395", "min(tile.g, cdiv(gpu.warp_size * estimate.part378, tile.i))"),
+                ("estimate.part348", "min(tile.g, cdiv(gpu.warp_size * estimate.part331, tile.i))"),
                 (
-                    "estimate.part396",
+                    "estimate.part349",
                     (
-                        "float(estimate.part379) * (fitted.nest_shuffle * log2(float(estimate.part395)) +"
-                        " (fitted.nest_across_warps if estimate.part384 > estimate.part395 else 0.0)) * 1.0"
+                        "float(estimate.part332) * (fitted.nest_shuffle * log2(float(estimate.part348)) +"
+                        " (fitted.nest_across_warps if estimate.part337 > estimate.part348 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part397",
+                    "estimate.part350",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part367 *"
-                        " (fitted.nest_issue * float(estimate.part385 * 2 + estimate.part385 * estimate.part379 *"
+                        "fitted.nest_prologue + (0.0 + estimate.part320 *"
+                        " (fitted.nest_issue * float(estimate.part338 * 2 + estimate.part338 * estimate.part332 *"
                         " (24 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
                         " (8 if given.temperature else 0))) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part385 * estimate.part379,"
-                        " max(estimate.part376, min(estimate.part377, tile.i)))) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part389 > 1 else 0.0))) +"
-                        " float(estimate.part366) * (fitted.nest_issue *"
-                        " float(cdiv(tile.g, estimate.part384) * 2 + cdiv(tile.g, estimate.part384) * estimate.part379"
-                        " * 55) + 0.0 + (0.0 + float(cdiv(tile.g, estimate.part384) * estimate.part379) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part378)))) +"
-                        " (fitted.nest_across_warps if estimate.part383 >"
-                        " min(gpu.warp_size, cdiv(tile.i, estimate.part378)) else 0.0)) * 1.0) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part338 * estimate.part332,"
+                        " max(estimate.part329, min(estimate.part330, tile.i)))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part342 > 1 else 0.0))) +"
+                        " float(estimate.part319) * (fitted.nest_issue *"
+                        " float(cdiv(tile.g, estimate.part337) * 2 + cdiv(tile.g, estimate.part337) * estimate.part332"
+                        " * 55) + 0.0 + (0.0 + float(cdiv(tile.g, estimate.part337) * estimate.part332) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.i, estimate.part331)))) +"
+                        " (fitted.nest_across_warps if estimate.part336 >"
+                        " min(gpu.warp_size, cdiv(tile.i, estimate.part331)) else 0.0)) * 1.0) +"
                         " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
-                        " (fitted.nest_issue * float(1 + estimate.part379 *"
+                        " (fitted.nest_issue * float(1 + estimate.part332 *"
                         " (21 + (4 if given.top_k else 0) + (22 if given.top_p else 0))) +"
-                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part379, estimate.part209)) +"
-                        " (0.0 if estimate.part220 else estimate.part390)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part243, tile.b))) +"
-                        " (0.0 if estimate.part314 else estimate.part390)) / 1.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part59, tile.b))) +"
-                        " (0.0 if estimate.part217 else estimate.part390)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part165, tile.b))) +"
-                        " (0.0 if estimate.part219 else estimate.part390)) / 1.0 if given.top_k or given.top_p"
+                        " (0.0 + ((fitted.nest_access * float(cdiv(estimate.part332, estimate.part183)) +"
+                        " (0.0 if estimate.part194 else estimate.part343)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part217, tile.b))) +"
+                        " (0.0 if estimate.part269 else estimate.part343)) / 1.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part29, tile.b))) +"
+                        " (0.0 if estimate.part191 else estimate.part343)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part139, tile.b))) +"
+                        " (0.0 if estimate.part193 else estimate.part343)) / 1.0 if given.top_k or given.top_p"
                         " else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part379, min(estimate.part285, tile.b))) +"
-                        " (0.0 if estimate.part315 else estimate.part390)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part245, tile.b))) +"
-                        " (0.0 if estimate.part316 else estimate.part390)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part357, tile.b))) +"
-                        " (0.0 if estimate.part391 else estimate.part390)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part379, estimate.part381)) +"
-                        " (0.0 if estimate.part392 else estimate.part390)) / 1.0 if given.min_p else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part393, tile.b))) +"
-                        " (0.0 if min(estimate.part393, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part390)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part379, min(estimate.part394, tile.b))) +"
-                        " (0.0 if min(estimate.part394, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part390)) / 1.0) + (0.0 + estimate.part396 + estimate.part396) + 0.0))"
+                        " float(cdiv(estimate.part332, min(estimate.part242, tile.b))) +"
+                        " (0.0 if estimate.part270 else estimate.part343)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part219, tile.b))) +"
+                        " (0.0 if estimate.part271 else estimate.part343)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part310, tile.b))) +"
+                        " (0.0 if estimate.part344 else estimate.part343)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part332, estimate.part334)) +"
+                        " (0.0 if estimate.part345 else estimate.part343)) / 1.0 if given.min_p else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part346, tile.b))) +"
+                        " (0.0 if min(estimate.part346, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part343)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part332, min(estimate.part347, tile.b))) +"
+                        " (0.0 if min(estimate.part347, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part343)) / 1.0) + (0.0 + estimate.part349 + estimate.part349) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part398",
+                    "estimate.part351",
                     (
-                        "float(cdiv(estimate.part365, gpu.sms) * config.warps * gpu.warp_size) * estimate.part397 /"
+                        "float(cdiv(estimate.part318, gpu.sms) * config.warps * gpu.warp_size) * estimate.part350 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part399", "1.0 * estimate.part88 * 4.0 if given.min_p else 0.0"),
+                ("estimate.part352", "1.0 * estimate.part58 * 4.0 if given.min_p else 0.0"),
                 (
-                    "estimate.part400",
+                    "estimate.part353",
                     (
-                        "max(float(cdiv(estimate.part365, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part386, 255.0), estimate.part104),"
+                        "max(float(cdiv(estimate.part318, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part339, 255.0), estimate.part74),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(max(float(estimate.part389 - 1) * (0.0 + estimate.part370), 0.0), 0.0 *"
-                        " (0.0 + estimate.part226 + 1.0 * estimate.part88 * 4.0 + 8.0 + estimate.part225 +"
-                        " estimate.part115 + estimate.part322 + estimate.part322 + estimate.part115 +"
-                        " estimate.part399)), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(max(float(estimate.part342 - 1) * (0.0 + estimate.part323), 0.0), 0.0 *"
+                        " (0.0 + estimate.part200 + 1.0 * estimate.part58 * 4.0 + 8.0 + estimate.part199 +"
+                        " estimate.part85 + estimate.part277 + estimate.part277 + estimate.part85 +"
+                        " estimate.part352)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part401",
+                    "estimate.part354",
                     (
-                        "0.0 + estimate.part367 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part389 - 1)))) + float(estimate.part366) *"
-                        " (0.0 / estimate.part35) + 1.0 * (1.0 / estimate.part35)"
+                        "0.0 + estimate.part320 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part342 - 1)))) + float(estimate.part319) *"
+                        " (0.0 / estimate.part45) + 1.0 * (1.0 / estimate.part45)"
                     ),
                 ),
-                ("estimate.part402", "float(estimate.part365) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part403", "float(min(B * 128, B * V) * bytes_of(T))"),
-                ("estimate.part404", "float(min(B * split.g, split.g * B) * 4)"),
-                ("estimate.part405", "estimate.part404 * max(1.0 - estimate.part81 / max(estimate.part404, 1.0), 0.0)"),
-                ("estimate.part406", "float(split.j * B * 4)"),
-                ("estimate.part407", "estimate.part406 * max(1.0 - estimate.part81 / max(estimate.part406, 1.0), 0.0)"),
-                ("estimate.part408", "tiles(B, tile.b) * tiles(split.j, 1)"),
-                ("estimate.part409", "float(cdiv(cdiv(128, tile.j), split.j))"),
-                ("estimate.part410", "128.0 / float(cdiv(128, tile.j))"),
-                ("estimate.part411", "1.0 * estimate.part410 * estimate.part88 * float(bytes_of(T))"),
-                ("estimate.part412", "1.0 * estimate.part88 * float(max(split.g, 1)) * 4.0"),
-                ("estimate.part413", "max(1.0, float(max(split.g, 1)) if stride2.partial_max_5 == 1 else 1.0)"),
-                ("estimate.part414", "fitted.nest_l1_hit if estimate.part404 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part355", "float(estimate.part318) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part356", "float(min(B * 128, B * V) * bytes_of(T))"),
+                ("estimate.part357", "float(min(B * split.g, split.g * B) * 4)"),
+                ("estimate.part358", "estimate.part357 * max(1.0 - estimate.part51 / max(estimate.part357, 1.0), 0.0)"),
+                ("estimate.part359", "float(split.j * B * 4)"),
+                ("estimate.part360", "estimate.part359 * max(1.0 - estimate.part51 / max(estimate.part359, 1.0), 0.0)"),
+                ("estimate.part361", "tiles(B, tile.b) * tiles(split.j, 1)"),
+                ("estimate.part362", "float(cdiv(cdiv(128, tile.j), split.j))"),
+                ("estimate.part363", "128.0 / float(cdiv(128, tile.j))"),
+                ("estimate.part364", "1.0 * estimate.part363 * estimate.part58 * float(bytes_of(T))"),
+                ("estimate.part365", "1.0 * estimate.part58 * float(max(split.g, 1)) * 4.0"),
+                ("estimate.part366", "max(1.0, float(max(split.g, 1)) if stride2.partial_max_5 == 1 else 1.0)"),
+                ("estimate.part367", "fitted.nest_l1_hit if estimate.part357 <= float(gpu.shared_bytes // 2) else 1.0"),
                 (
-                    "estimate.part415",
+                    "estimate.part368",
                     "max(1.0, float(max(split.g, 1)) if stride2.partial_first_at_max_3 == 1 else 1.0)",
                 ),
                 (
-                    "estimate.part416",
+                    "estimate.part369",
                     (
                         "min(min(1 if gcd(16, stride1.partial_max_5, split.g) < 16"
                         " else gcd(16, stride1.partial_max_5, split.g), 16, 4) if stride2.partial_max_5 == 1"
@@ -5864,101 +5639,101 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part417",
+                    "estimate.part370",
                     (
-                        "max(min(max(estimate.part416, min(estimate.part393, tile.b)),"
+                        "max(min(max(estimate.part369, min(estimate.part346, tile.b)),"
                         " max(next_power_of_2(split.g) * tile.b, tile.b * tile.j) // (config.warps * gpu.warp_size)),"
                         " 1)"
                     ),
                 ),
-                ("estimate.part418", "cdiv(tile.b, min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part417)))"),
+                ("estimate.part371", "cdiv(tile.b, min(config.warps * gpu.warp_size, cdiv(tile.b, estimate.part370)))"),
                 (
-                    "estimate.part419",
-                    "min(next_power_of_2(split.g), cdiv(config.warps * gpu.warp_size * estimate.part417, tile.b))",
+                    "estimate.part372",
+                    "min(next_power_of_2(split.g), cdiv(config.warps * gpu.warp_size * estimate.part370, tile.b))",
                 ),
-                ("estimate.part420", "estimate.part418 * cdiv(next_power_of_2(split.g), estimate.part419)"),
+                ("estimate.part373", "estimate.part371 * cdiv(next_power_of_2(split.g), estimate.part372)"),
                 (
-                    "estimate.part421",
+                    "estimate.part374",
                     (
                         "min(min(1 if gcd(16, stride1.partial_first_at_max_3, split.g) < 16"
                         " else gcd(16, stride1.partial_first_at_max_3, split.g), 16, 4)"
                         " if stride2.partial_first_at_max_3 == 1 else 1, next_power_of_2(split.g))"
                     ),
                 ),
-                ("estimate.part422", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part417))"),
-                ("estimate.part423", "float(cdiv(tile.j, estimate.part422) * estimate.part418)"),
+                ("estimate.part375", "min(config.warps * gpu.warp_size, cdiv(tile.j, estimate.part370))"),
+                ("estimate.part376", "float(cdiv(tile.j, estimate.part375) * estimate.part371)"),
                 (
-                    "estimate.part424",
+                    "estimate.part377",
                     (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part416, min(estimate.part393, tile.b)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part420) +"
-                        " (1.0 if max(estimate.part421, min(estimate.part394, tile.b)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part420) +"
-                        " (estimate.part210 * float(estimate.part418) if given.temperature else 0.0) +"
-                        " estimate.part306 * float(estimate.part418) +"
-                        " (estimate.part202 * float(estimate.part418) if given.top_k else 0.0) +"
-                        " (estimate.part205 * float(estimate.part418) if given.top_k or given.top_p else 0.0) +"
-                        " (estimate.part307 * float(estimate.part418) if given.top_p else 0.0) +"
-                        " (estimate.part308 * float(estimate.part418) if given.top_p else 0.0) +"
-                        " (estimate.part380 * float(estimate.part418) if given.top_k or given.top_p else 0.0) +"
-                        " (estimate.part382 * float(estimate.part418) if given.min_p else 0.0) +"
+                        "16.0 + (0.0 + (1.0 if max(estimate.part369, min(estimate.part346, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part373) +"
+                        " (1.0 if max(estimate.part374, min(estimate.part347, tile.b)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part373) +"
+                        " (estimate.part184 * float(estimate.part371) if given.temperature else 0.0) +"
+                        " estimate.part261 * float(estimate.part371) +"
+                        " (estimate.part176 * float(estimate.part371) if given.top_k else 0.0) +"
+                        " (estimate.part179 * float(estimate.part371) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part262 * float(estimate.part371) if given.top_p else 0.0) +"
+                        " (estimate.part263 * float(estimate.part371) if given.top_p else 0.0) +"
+                        " (estimate.part333 * float(estimate.part371) if given.top_k or given.top_p else 0.0) +"
+                        " (estimate.part335 * float(estimate.part371) if given.min_p else 0.0) +"
                         " fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part420, estimate.part418, 1))) +"
+                        " float(max(estimate.part373, estimate.part371, 1))) +"
                         " (0.0 + (float(bytes_of(T)) / 4.0"
-                        " if max(estimate.part376, min(estimate.part377, tile.j)) > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part423 +"
-                        " float(cdiv(tile.j, estimate.part422) * estimate.part418 + 2 * cdiv(tile.j, estimate.part422)"
-                        " * estimate.part418) + fitted.nest_registers * estimate.part423)"
+                        " if max(estimate.part329, min(estimate.part330, tile.j)) > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part376 +"
+                        " float(cdiv(tile.j, estimate.part375) * estimate.part371 + 2 * cdiv(tile.j, estimate.part375)"
+                        " * estimate.part371) + fitted.nest_registers * estimate.part376)"
                     ),
                 ),
                 (
-                    "estimate.part425",
+                    "estimate.part378",
                     (
-                        "(0.0 + estimate.part409 * (0.0 + estimate.part411 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part90, estimate.part410 *"
-                        " (estimate.part88 if estimate.part410 >= float(stride2.logits) else 1.0)"
+                        "(0.0 + estimate.part362 * (0.0 + estimate.part364 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part60, estimate.part363 *"
+                        " (estimate.part58 if estimate.part363 >= float(stride2.logits) else 1.0)"
                         " if stride1.logits == 1 else 1.0) * float(bytes_of(T)))) * 1.0 / 1.0) + 1.0 *"
-                        " (0.0 + estimate.part412 * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part413, estimate.part88 *"
-                        " (float(max(split.g, 1)) if estimate.part88 >= float(stride2.partial_max_5) else 1.0)"
-                        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * estimate.part414 / 1.0 + estimate.part412"
+                        " (0.0 + estimate.part365 * (1.0 + fitted.nest_load_run /"
+                        " (max(estimate.part366, estimate.part58 *"
+                        " (float(max(split.g, 1)) if estimate.part58 >= float(stride2.partial_max_5) else 1.0)"
+                        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * estimate.part367 / 1.0 + estimate.part365"
                         " * (1.0 + fitted.nest_load_run /"
-                        " (max(estimate.part415, estimate.part88 *"
-                        " (float(max(split.g, 1)) if estimate.part88 >= float(stride2.partial_first_at_max_3)"
-                        " else 1.0) if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0)) * estimate.part414 / 1.0"
-                        " + estimate.part201 + estimate.part301 + estimate.part197 + estimate.part198 +"
-                        " estimate.part302 + estimate.part303 + estimate.part373 + estimate.part374 + estimate.part372"
-                        " + 1.0 * estimate.part88 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.partial_sum_4 == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part88 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88 if stride1.partial_max_6 == 1"
-                        " else 1.0) * 4.0)) + 1.0 * estimate.part88 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part88"
+                        " (max(estimate.part368, estimate.part58 *"
+                        " (float(max(split.g, 1)) if estimate.part58 >= float(stride2.partial_first_at_max_3)"
+                        " else 1.0) if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0)) * estimate.part367 / 1.0"
+                        " + estimate.part175 + estimate.part256 + estimate.part171 + estimate.part172 +"
+                        " estimate.part257 + estimate.part258 + estimate.part326 + estimate.part327 + estimate.part325"
+                        " + 1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_sum_4 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58 if stride1.partial_max_6 == 1"
+                        " else 1.0) * 4.0)) + 1.0 * estimate.part58 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part58"
                         " if stride1.partial_first_at_max_4 == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part424 - min(min(estimate.part424, 255.0), estimate.part104)) *"
+                        " ((estimate.part377 - min(min(estimate.part377, 255.0), estimate.part74)) *"
                         " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(128, tile.j), split.j), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part426", "float(cdiv(estimate.part408, gpu.sms)) * estimate.part425 / rate.clock"),
-                ("estimate.part427", "config.stages if estimate.part417 > 1 else 1"),
-                ("estimate.part428", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part418)"),
+                ("estimate.part379", "float(cdiv(estimate.part361, gpu.sms)) * estimate.part378 / rate.clock"),
+                ("estimate.part380", "config.stages if estimate.part370 > 1 else 1"),
+                ("estimate.part381", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part371)"),
                 (
-                    "estimate.part429",
+                    "estimate.part382",
                     (
                         "min(1 if gcd(16, stride2.partial_sum_4, B) < 16"
                         " else gcd(16, stride2.partial_sum_4, B), 16, 4) if stride1.partial_sum_4 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part430",
+                    "estimate.part383",
                     (
                         "min(1 if gcd(16, stride2.partial_max_6, B) < 16"
                         " else gcd(16, stride2.partial_max_6, B), 16, 4) if stride1.partial_max_6 == 1 else 1"
                     ),
                 ),
                 (
-                    "estimate.part431",
+                    "estimate.part384",
                     (
                         "min(1 if gcd(16, stride2.partial_first_at_max_4, B) < 16"
                         " else gcd(16, stride2.partial_first_at_max_4, B), 16, 4)"
@@ -5966,289 +5741,289 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part432",
+                    "estimate.part385",
                     (
-                        "float(estimate.part418) * (fitted.nest_shuffle *"
-                        " log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part417)))) +"
-                        " (fitted.nest_across_warps if estimate.part422 >"
-                        " min(gpu.warp_size, cdiv(tile.j, estimate.part417)) else 0.0)) * 1.0"
+                        "float(estimate.part371) * (fitted.nest_shuffle *"
+                        " log2(float(min(gpu.warp_size, cdiv(tile.j, estimate.part370)))) +"
+                        " (fitted.nest_across_warps if estimate.part375 >"
+                        " min(gpu.warp_size, cdiv(tile.j, estimate.part370)) else 0.0)) * 1.0"
                     ),
                 ),
-                ("estimate.part433", "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part417, tile.b))"),
+                ("estimate.part386", "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part370, tile.b))"),
                 (
-                    "estimate.part434",
+                    "estimate.part387",
                     (
-                        "float(estimate.part418) * (fitted.nest_shuffle * log2(float(estimate.part433)) +"
-                        " (fitted.nest_across_warps if estimate.part419 > estimate.part433 else 0.0)) * 1.0"
+                        "float(estimate.part371) * (fitted.nest_shuffle * log2(float(estimate.part386)) +"
+                        " (fitted.nest_across_warps if estimate.part372 > estimate.part386 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part435",
+                    "estimate.part388",
                     (
-                        "fitted.nest_prologue + (0.0 + estimate.part409 *"
-                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part422) * estimate.part418 *"
+                        "fitted.nest_prologue + (0.0 + estimate.part362 *"
+                        " (fitted.nest_issue * float(cdiv(tile.j, estimate.part375) * estimate.part371 *"
                         " (80 + (1 if given.top_k else 0) + (1 if given.top_p else 0) + (1 if given.min_p else 0) +"
                         " (8 if given.temperature else 0))) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part422) * estimate.part418,"
-                        " max(estimate.part376, min(estimate.part377, tile.j)))) +"
-                        " (0.0 if min(max(estimate.part376, min(estimate.part377, tile.j)),"
-                        " cdiv(tile.j * tile.b, config.warps * gpu.warp_size)) == estimate.part417"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part423)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part427 > 1 else 0.0))) +"
-                        " 1.0 * (fitted.nest_issue * float(1 + estimate.part418 *"
-                        " (23 + (4 if given.top_k else 0) + (22 if given.top_p else 0)) + estimate.part420 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part420,"
-                        " max(estimate.part416, min(estimate.part393, tile.b)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part420,"
-                        " max(estimate.part421, min(estimate.part394, tile.b)))) +"
-                        " (0.0 if min(max(estimate.part421, min(estimate.part394, tile.b)),"
+                        " (0.0 + (fitted.nest_access * float(cdiv(cdiv(tile.j, estimate.part375) * estimate.part371,"
+                        " max(estimate.part329, min(estimate.part330, tile.j)))) +"
+                        " (0.0 if min(max(estimate.part329, min(estimate.part330, tile.j)),"
+                        " cdiv(tile.j * tile.b, config.warps * gpu.warp_size)) == estimate.part370"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part376)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part380 > 1 else 0.0))) +"
+                        " 1.0 * (fitted.nest_issue * float(1 + estimate.part371 *"
+                        " (23 + (4 if given.top_k else 0) + (22 if given.top_p else 0)) + estimate.part373 * 9) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part373,"
+                        " max(estimate.part369, min(estimate.part346, tile.b)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part373,"
+                        " max(estimate.part374, min(estimate.part347, tile.b)))) +"
+                        " (0.0 if min(max(estimate.part374, min(estimate.part347, tile.b)),"
                         " cdiv(tile.b * next_power_of_2(split.g), config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part420))) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part418, estimate.part209)) +"
-                        " (0.0 if estimate.part220 else estimate.part428)) / 1.0 if given.temperature else 0.0) +"
-                        " (fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part243, tile.b))) +"
-                        " (0.0 if estimate.part314 else estimate.part428)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part59, tile.b))) +"
-                        " (0.0 if estimate.part217 else estimate.part428)) / 1.0 if given.top_k else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part165, tile.b))) +"
-                        " (0.0 if estimate.part219 else estimate.part428)) / 1.0 if given.top_k or given.top_p"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part373))) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part371, estimate.part183)) +"
+                        " (0.0 if estimate.part194 else estimate.part381)) / 1.0 if given.temperature else 0.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part217, tile.b))) +"
+                        " (0.0 if estimate.part269 else estimate.part381)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part29, tile.b))) +"
+                        " (0.0 if estimate.part191 else estimate.part381)) / 1.0 if given.top_k else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part139, tile.b))) +"
+                        " (0.0 if estimate.part193 else estimate.part381)) / 1.0 if given.top_k or given.top_p"
                         " else 0.0) + ((fitted.nest_access *"
-                        " float(cdiv(estimate.part418, min(estimate.part285, tile.b))) +"
-                        " (0.0 if estimate.part315 else estimate.part428)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part245, tile.b))) +"
-                        " (0.0 if estimate.part316 else estimate.part428)) / 1.0 if given.top_p else 0.0) +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part357, tile.b))) +"
-                        " (0.0 if estimate.part391 else estimate.part428)) / 1.0 if given.top_k or given.top_p"
-                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part418, estimate.part381)) +"
-                        " (0.0 if estimate.part392 else estimate.part428)) / 1.0 if given.min_p else 0.0) +"
+                        " float(cdiv(estimate.part371, min(estimate.part242, tile.b))) +"
+                        " (0.0 if estimate.part270 else estimate.part381)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part219, tile.b))) +"
+                        " (0.0 if estimate.part271 else estimate.part381)) / 1.0 if given.top_p else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part310, tile.b))) +"
+                        " (0.0 if estimate.part344 else estimate.part381)) / 1.0 if given.top_k or given.top_p"
+                        " else 0.0) + ((fitted.nest_access * float(cdiv(estimate.part371, estimate.part334)) +"
+                        " (0.0 if estimate.part345 else estimate.part381)) / 1.0 if given.min_p else 0.0) +"
                         " fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part429, tile.b))) +"
-                        " (0.0 if min(estimate.part429, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part428)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part430, tile.b))) +"
-                        " (0.0 if min(estimate.part430, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part428)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part418, min(estimate.part431, tile.b))) +"
-                        " (0.0 if min(estimate.part431, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
-                        " else estimate.part428)) / 1.0) +"
-                        " (0.0 + estimate.part432 + estimate.part432 + estimate.part432 + estimate.part434 +"
-                        " estimate.part434) + 0.0))"
+                        " (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part382, tile.b))) +"
+                        " (0.0 if min(estimate.part382, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part381)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part383, tile.b))) +"
+                        " (0.0 if min(estimate.part383, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part381)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part371, min(estimate.part384, tile.b))) +"
+                        " (0.0 if min(estimate.part384, tile.b, cdiv(tile.b, config.warps * gpu.warp_size)) == 0"
+                        " else estimate.part381)) / 1.0) +"
+                        " (0.0 + estimate.part385 + estimate.part385 + estimate.part385 + estimate.part387 +"
+                        " estimate.part387) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part436",
+                    "estimate.part389",
                     (
-                        "float(cdiv(estimate.part408, gpu.sms) * config.warps * gpu.warp_size) * estimate.part435 /"
+                        "float(cdiv(estimate.part361, gpu.sms) * config.warps * gpu.warp_size) * estimate.part388 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part437",
+                    "estimate.part390",
                     (
-                        "max(float(cdiv(estimate.part408, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part424, 255.0), estimate.part104),"
+                        "max(float(cdiv(estimate.part361, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part377, 255.0), estimate.part74),"
                         " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part427 - 1) * (0.0 + estimate.part411), 0.0 *"
-                        " (0.0 + estimate.part412 + estimate.part412 + estimate.part226 + 1.0 * estimate.part88 * 4.0"
-                        " + estimate.part225 + estimate.part115 + estimate.part322 + estimate.part322 +"
-                        " estimate.part115 + estimate.part399 + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
+                        " max(max(float(estimate.part380 - 1) * (0.0 + estimate.part364), 0.0 *"
+                        " (0.0 + estimate.part365 + estimate.part365 + estimate.part200 + 1.0 * estimate.part58 * 4.0"
+                        " + estimate.part199 + estimate.part85 + estimate.part277 + estimate.part277 + estimate.part85"
+                        " + estimate.part352 + 8.0)), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 (
-                    "estimate.part438",
+                    "estimate.part391",
                     (
-                        "0.0 + estimate.part409 * (2.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part427 - 1)))) + 1.0 * (1.0 / estimate.part35)"
+                        "0.0 + estimate.part362 * (2.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part380 - 1)))) + 1.0 * (1.0 / estimate.part45)"
                     ),
                 ),
-                ("estimate.part439", "float(estimate.part408) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part392", "float(estimate.part361) * fitted.nest_dispatch / rate.clock"),
                 (
-                    "estimate.part440",
+                    "estimate.part393",
                     "fit(B, min(4096 // max(next_power_of_2(split.g), next_power_of_2(split.j)), config.merge))",
                 ),
                 (
-                    "estimate.part441",
-                    "max(next_power_of_2(split.g) * estimate.part440, next_power_of_2(split.j) * estimate.part440)",
+                    "estimate.part394",
+                    "max(next_power_of_2(split.g) * estimate.part393, next_power_of_2(split.j) * estimate.part393)",
                 ),
-                ("estimate.part442", "float(fit(8, estimate.part441 // 512))"),
+                ("estimate.part395", "float(fit(8, estimate.part394 // 512))"),
                 (
-                    "estimate.part443",
+                    "estimate.part396",
                     (
-                        "estimate.part404 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part404, 1.0), 0.0)"
+                        "estimate.part357 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part357, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part444", "float(min(B * split.j, split.j * B) * 4)"),
+                ("estimate.part397", "float(min(B * split.j, split.j * B) * 4)"),
                 (
-                    "estimate.part445",
+                    "estimate.part398",
                     (
-                        "estimate.part444 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
-                        " max(estimate.part444, 1.0), 0.0)"
+                        "estimate.part397 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes /"
+                        " max(estimate.part397, 1.0), 0.0)"
                     ),
                 ),
-                ("estimate.part446", "float(cdiv(tiles(B, estimate.part440), gpu.sms))"),
-                ("estimate.part447", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part440))"),
-                ("estimate.part448", "1.0 * estimate.part447 * float(max(split.g, 1)) * 4.0"),
-                ("estimate.part449", "1.0 * estimate.part447 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part450", "fit(8, estimate.part441 // 512) * gpu.warp_size"),
+                ("estimate.part399", "float(cdiv(tiles(B, estimate.part393), gpu.sms))"),
+                ("estimate.part400", "float(max(B, 1)) / float(cdiv(max(B, 1), estimate.part393))"),
+                ("estimate.part401", "1.0 * estimate.part400 * float(max(split.g, 1)) * 4.0"),
+                ("estimate.part402", "1.0 * estimate.part400 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part403", "fit(8, estimate.part394 // 512) * gpu.warp_size"),
                 (
-                    "estimate.part451",
+                    "estimate.part404",
                     (
-                        "max(min(max(estimate.part416, min(estimate.part393, estimate.part440)), estimate.part441 //"
-                        " estimate.part450), 1)"
+                        "max(min(max(estimate.part369, min(estimate.part346, estimate.part393)), estimate.part394 //"
+                        " estimate.part403), 1)"
                     ),
                 ),
                 (
-                    "estimate.part452",
-                    "cdiv(estimate.part440, min(estimate.part450, cdiv(estimate.part440, estimate.part451)))",
+                    "estimate.part405",
+                    "cdiv(estimate.part393, min(estimate.part403, cdiv(estimate.part393, estimate.part404)))",
                 ),
                 (
-                    "estimate.part453",
-                    "min(next_power_of_2(split.g), cdiv(estimate.part450 * estimate.part451, estimate.part440))",
+                    "estimate.part406",
+                    "min(next_power_of_2(split.g), cdiv(estimate.part403 * estimate.part404, estimate.part393))",
                 ),
-                ("estimate.part454", "estimate.part452 * cdiv(next_power_of_2(split.g), estimate.part453)"),
+                ("estimate.part407", "estimate.part405 * cdiv(next_power_of_2(split.g), estimate.part406)"),
                 (
-                    "estimate.part455",
+                    "estimate.part408",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum_4, split.j) < 16"
                         " else gcd(16, stride1.partial_sum_4, split.j), 16, 4) if stride2.partial_sum_4 == 1"
-                        " else 1, next_power_of_2(split.j)), min(estimate.part429, estimate.part440))"
+                        " else 1, next_power_of_2(split.j)), min(estimate.part382, estimate.part393))"
                     ),
                 ),
                 (
-                    "estimate.part456",
-                    "min(next_power_of_2(split.j), cdiv(estimate.part450 * estimate.part451, estimate.part440))",
+                    "estimate.part409",
+                    "min(next_power_of_2(split.j), cdiv(estimate.part403 * estimate.part404, estimate.part393))",
                 ),
-                ("estimate.part457", "estimate.part452 * cdiv(next_power_of_2(split.j), estimate.part456)"),
+                ("estimate.part410", "estimate.part405 * cdiv(next_power_of_2(split.j), estimate.part409)"),
                 (
-                    "estimate.part458",
+                    "estimate.part411",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_max_6, split.j) < 16"
                         " else gcd(16, stride1.partial_max_6, split.j), 16, 4) if stride2.partial_max_6 == 1"
-                        " else 1, next_power_of_2(split.j)), min(estimate.part430, estimate.part440))"
+                        " else 1, next_power_of_2(split.j)), min(estimate.part383, estimate.part393))"
                     ),
                 ),
                 (
-                    "estimate.part459",
+                    "estimate.part412",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_first_at_max_4, split.j) < 16"
                         " else gcd(16, stride1.partial_first_at_max_4, split.j), 16, 4)"
                         " if stride2.partial_first_at_max_4 == 1 else 1, next_power_of_2(split.j)),"
-                        " min(estimate.part431, estimate.part440))"
+                        " min(estimate.part384, estimate.part393))"
                     ),
                 ),
                 (
-                    "estimate.part460",
+                    "estimate.part413",
                     (
-                        "16.0 + (0.0 + (1.0 if max(estimate.part416, min(estimate.part393, estimate.part440)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part454) +"
-                        " (1.0 if max(estimate.part421, min(estimate.part394, estimate.part440)) > 1"
-                        " else fitted.nest_scalar_registers) * float(estimate.part454) +"
-                        " (1.0 if estimate.part455 > 1 else fitted.nest_scalar_registers) * float(estimate.part457) +"
-                        " (1.0 if estimate.part458 > 1 else fitted.nest_scalar_registers) * float(estimate.part457) +"
-                        " (1.0 if estimate.part459 > 1 else fitted.nest_scalar_registers) * float(estimate.part457) +"
-                        " 0.0 + fitted.nest_registers * float(max(estimate.part454, estimate.part457,"
-                        " estimate.part452))) + 1.0"
+                        "16.0 + (0.0 + (1.0 if max(estimate.part369, min(estimate.part346, estimate.part393)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part407) +"
+                        " (1.0 if max(estimate.part374, min(estimate.part347, estimate.part393)) > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part407) +"
+                        " (1.0 if estimate.part408 > 1 else fitted.nest_scalar_registers) * float(estimate.part410) +"
+                        " (1.0 if estimate.part411 > 1 else fitted.nest_scalar_registers) * float(estimate.part410) +"
+                        " (1.0 if estimate.part412 > 1 else fitted.nest_scalar_registers) * float(estimate.part410) +"
+                        " 0.0 + fitted.nest_registers * float(max(estimate.part407, estimate.part410,"
+                        " estimate.part405))) + 1.0"
                     ),
                 ),
-                ("estimate.part461", "min(min(estimate.part460, 255.0), rate.registers / float(estimate.part450))"),
+                ("estimate.part414", "min(min(estimate.part413, 255.0), rate.registers / float(estimate.part403))"),
                 (
-                    "estimate.part462",
+                    "estimate.part415",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part448 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part413, estimate.part447 *"
-                        " (float(max(split.g, 1)) if estimate.part447 >= float(stride2.partial_max_5) else 1.0)"
-                        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part448 *"
-                        " (1.0 + fitted.nest_load_run / (max(estimate.part415, estimate.part447 *"
-                        " (float(max(split.g, 1)) if estimate.part447 >= float(stride2.partial_first_at_max_3)"
+                        "(0.0 + 1.0 * (0.0 + estimate.part401 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part366, estimate.part400 *"
+                        " (float(max(split.g, 1)) if estimate.part400 >= float(stride2.partial_max_5) else 1.0)"
+                        " if stride1.partial_max_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part401 *"
+                        " (1.0 + fitted.nest_load_run / (max(estimate.part368, estimate.part400 *"
+                        " (float(max(split.g, 1)) if estimate.part400 >= float(stride2.partial_first_at_max_3)"
                         " else 1.0) if stride1.partial_first_at_max_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " estimate.part449 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part402 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, float(max(split.j, 1)) if stride2.partial_sum_4 == 1 else 1.0),"
-                        " estimate.part447 * (float(max(split.j, 1))"
-                        " if estimate.part447 >= float(stride2.partial_sum_4) else 1.0)"
-                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part449 *"
+                        " estimate.part400 * (float(max(split.j, 1))"
+                        " if estimate.part400 >= float(stride2.partial_sum_4) else 1.0)"
+                        " if stride1.partial_sum_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part402 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
-                        " if stride2.partial_max_6 == 1 else 1.0), estimate.part447 *"
-                        " (float(max(split.j, 1)) if estimate.part447 >= float(stride2.partial_max_6) else 1.0)"
-                        " if stride1.partial_max_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part449 *"
+                        " if stride2.partial_max_6 == 1 else 1.0), estimate.part400 *"
+                        " (float(max(split.j, 1)) if estimate.part400 >= float(stride2.partial_max_6) else 1.0)"
+                        " if stride1.partial_max_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part402 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.j, 1))"
-                        " if stride2.partial_first_at_max_4 == 1 else 1.0), estimate.part447 *"
-                        " (float(max(split.j, 1)) if estimate.part447 >= float(stride2.partial_first_at_max_4)"
+                        " if stride2.partial_first_at_max_4 == 1 else 1.0), estimate.part400 *"
+                        " (float(max(split.j, 1)) if estimate.part400 >= float(stride2.partial_first_at_max_4)"
                         " else 1.0) if stride1.partial_first_at_max_4 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 *"
-                        " estimate.part447 * 8.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part447 if stride1.token == 1 else 1.0) * 8.0))) +"
-                        " fitted.nest_spill_bytes * ((estimate.part460 - estimate.part461) * float(estimate.part450) *"
+                        " estimate.part400 * 8.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part400 if stride1.token == 1 else 1.0) * 8.0))) +"
+                        " fitted.nest_spill_bytes * ((estimate.part413 - estimate.part414) * float(estimate.part403) *"
                         " 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part463", "cdiv(estimate.part440 * next_power_of_2(split.j), estimate.part450)"),
-                ("estimate.part464", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part457)"),
-                ("estimate.part465", "min(min(estimate.part58, 2) if stride1.token == 1 else 1, estimate.part440)"),
+                ("estimate.part416", "cdiv(estimate.part393 * next_power_of_2(split.j), estimate.part403)"),
+                ("estimate.part417", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part410)"),
+                ("estimate.part418", "min(min(estimate.part28, 2) if stride1.token == 1 else 1, estimate.part393)"),
                 (
-                    "estimate.part466",
-                    "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part451, estimate.part440))",
+                    "estimate.part419",
+                    "min(next_power_of_2(split.g), cdiv(gpu.warp_size * estimate.part404, estimate.part393))",
                 ),
                 (
-                    "estimate.part467",
+                    "estimate.part420",
                     (
-                        "float(estimate.part452) * (fitted.nest_shuffle * log2(float(estimate.part466)) +"
-                        " (fitted.nest_across_warps if estimate.part453 > estimate.part466 else 0.0)) * 1.0"
+                        "float(estimate.part405) * (fitted.nest_shuffle * log2(float(estimate.part419)) +"
+                        " (fitted.nest_across_warps if estimate.part406 > estimate.part419 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part468",
-                    "min(next_power_of_2(split.j), cdiv(gpu.warp_size * estimate.part451, estimate.part440))",
+                    "estimate.part421",
+                    "min(next_power_of_2(split.j), cdiv(gpu.warp_size * estimate.part404, estimate.part393))",
                 ),
                 (
-                    "estimate.part469",
+                    "estimate.part422",
                     (
-                        "float(estimate.part452) * (fitted.nest_shuffle * log2(float(estimate.part468)) +"
-                        " (fitted.nest_across_warps if estimate.part456 > estimate.part468 else 0.0)) * 1.0"
+                        "float(estimate.part405) * (fitted.nest_shuffle * log2(float(estimate.part421)) +"
+                        " (fitted.nest_across_warps if estimate.part409 > estimate.part421 else 0.0)) * 1.0"
                     ),
                 ),
                 (
-                    "estimate.part470",
+                    "estimate.part423",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part452 * 5 + estimate.part454 * 9 + estimate.part457 *"
+                        " (fitted.nest_issue * float(estimate.part405 * 5 + estimate.part407 * 9 + estimate.part410 *"
                         " 12) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part454, max(estimate.part416,"
-                        " min(estimate.part393, estimate.part440)))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part454,"
-                        " max(estimate.part421, min(estimate.part394, estimate.part440)))) +"
-                        " (0.0 if min(max(estimate.part421, min(estimate.part394, estimate.part440)),"
-                        " cdiv(estimate.part440 * next_power_of_2(split.g), estimate.part450)) == estimate.part451"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part454))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part457, estimate.part455)) +"
-                        " (0.0 if min(estimate.part455, estimate.part463) == estimate.part451 else estimate.part464))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part457, estimate.part458)) +"
-                        " (0.0 if min(estimate.part458, estimate.part463) == estimate.part451 else estimate.part464))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part457, estimate.part459)) +"
-                        " (0.0 if min(estimate.part459, estimate.part463) == estimate.part451 else estimate.part464))"
-                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part452, estimate.part465)) +"
-                        " (0.0 if min(estimate.part465, cdiv(estimate.part440, estimate.part450)) == estimate.part451"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part452))) / 1.0) +"
-                        " (0.0 + estimate.part467 + estimate.part467 + estimate.part469 + estimate.part469 +"
-                        " estimate.part469) + 0.0))"
+                        " float(cdiv(estimate.part407, max(estimate.part369,"
+                        " min(estimate.part346, estimate.part393)))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part407,"
+                        " max(estimate.part374, min(estimate.part347, estimate.part393)))) +"
+                        " (0.0 if min(max(estimate.part374, min(estimate.part347, estimate.part393)),"
+                        " cdiv(estimate.part393 * next_power_of_2(split.g), estimate.part403)) == estimate.part404"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part407))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part410, estimate.part408)) +"
+                        " (0.0 if min(estimate.part408, estimate.part416) == estimate.part404 else estimate.part417))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part410, estimate.part411)) +"
+                        " (0.0 if min(estimate.part411, estimate.part416) == estimate.part404 else estimate.part417))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part410, estimate.part412)) +"
+                        " (0.0 if min(estimate.part412, estimate.part416) == estimate.part404 else estimate.part417))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part405, estimate.part418)) +"
+                        " (0.0 if min(estimate.part418, cdiv(estimate.part393, estimate.part403)) == estimate.part404"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part405))) / 1.0) +"
+                        " (0.0 + estimate.part420 + estimate.part420 + estimate.part422 + estimate.part422 +"
+                        " estimate.part422) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part471",
+                    "estimate.part424",
                     (
-                        "float(cdiv(tiles(B, estimate.part440), gpu.sms) * estimate.part450) * estimate.part470 /"
+                        "float(cdiv(tiles(B, estimate.part393), gpu.sms) * estimate.part403) * estimate.part423 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part472",
+                    "estimate.part425",
                     (
-                        "max(estimate.part446 / max(min(min(min(rate.registers / estimate.part461, rate.threads) /"
-                        " float(estimate.part450), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part448 + estimate.part448 + estimate.part449 + estimate.part449 +"
-                        " estimate.part449), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(estimate.part399 / max(min(min(min(rate.registers / estimate.part414, rate.threads) /"
+                        " float(estimate.part403), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part401 + estimate.part401 + estimate.part402 + estimate.part402 +"
+                        " estimate.part402), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part473", "float(tiles(B, estimate.part440)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part426", "float(tiles(B, estimate.part393)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_memory_latency", "169.0"),
@@ -6258,20 +6033,21 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.select_atomic", "3.5"),
+                ("fitted.select_contention", "0.111"),
+                ("fitted.select_atomic", "4.54"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.nest_prologue", "40.1"),
-                ("fitted.nest_issue", "0.414"),
-                ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
                 ("fitted.nest_l2_bypassed", "1.85"),
@@ -6285,7 +6061,7 @@ DESCRIPTION = runtime.Description(
             ),
             legal=(
                 (
-                    "max(launch.elements, next_power_of_2(8) * next_power_of_2(128), next_power_of_2(2048),"
+                    "max(launch.elements, next_power_of_2(8) * next_power_of_2(2048), next_power_of_2(2048),"
                     " next_power_of_2(1024), next_power_of_2(split.v), next_power_of_2(split.g),"
                     " next_power_of_2(split.j)) <= 65536"
                 ),
@@ -6317,13 +6093,6 @@ DESCRIPTION = runtime.Description(
                     exists="given.top_k or given.top_p",
                     cleared="True",
                 ),
-                runtime.Tensor(
-                    "histogram",
-                    "call.int",
-                    ("B", "2048"),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
-                ),
                 runtime.Tensor("prefix", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
                 runtime.Tensor("rank_left", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
                 runtime.Tensor("prefix_2", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
@@ -6340,13 +6109,6 @@ DESCRIPTION = runtime.Description(
                     role="scratch",
                     exists="given.top_k or given.top_p",
                     cleared="True",
-                ),
-                runtime.Tensor(
-                    "histogram_2",
-                    "i64",
-                    ("B", "2048"),
-                    role="scratch",
-                    exists="given.top_k or given.top_p",
                 ),
                 runtime.Tensor("prefix_4", "call.int", ("B",), role="scratch", exists="given.top_k or given.top_p"),
                 runtime.Tensor("rank_left_3", "i64", ("B",), role="scratch", exists="given.top_k or given.top_p"),
@@ -6387,58 +6149,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_2",
-                    programs="tiles(B, 1) * tiles(16, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(4, next_power_of_2(8) * next_power_of_2(128) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("histograms", "histogram"),
-                    scalars=(),
-                    values=(
-                        "tiles(16, 1)",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "next_power_of_2(128)",
-                        (
-                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        "next_power_of_2(8)",
-                        "divides(next_power_of_2(8), 8)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_k or given.top_p",
-                        (
-                            "gcd(16, 128, stride3.histograms if given.top_k or given.top_p"
-                            " else 0, stride2.histograms if given.top_k or given.top_p else 0)"
-                            " if gcd(16, 128, stride3.histograms if given.top_k or given.top_p"
-                            " else 0, stride2.histograms if given.top_k or given.top_p else 0) < 16 else 1"
-                        ),
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
                     "sample_radix_merge",
                     programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(8, next_power_of_2(2048) // gpu.warp_size)",
+                    warps="fit(8, next_power_of_2(8) * next_power_of_2(2048) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
-                    tensors=("top_k", "histogram", "prefix", "rank_left"),
+                    tensors=("top_k", "histograms", "prefix", "rank_left"),
                     scalars=(),
                     values=(
                         "B",
@@ -6470,6 +6185,8 @@ DESCRIPTION = runtime.Description(
                             " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
                             " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
                         ),
+                        "next_power_of_2(8)",
+                        "divides(next_power_of_2(8), 8)",
                         "config.overlap",
                         "given.top_k",
                         "given.top_k or given.top_p",
@@ -6478,7 +6195,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_3",
+                    "sample_radix_2",
                     programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -6550,7 +6267,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_4",
+                    "sample_radix_3",
                     programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -6750,7 +6467,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_5",
+                    "sample_radix_4",
                     programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -6784,58 +6501,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_6",
-                    programs="tiles(B, 1) * tiles(16, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(4, next_power_of_2(8) * next_power_of_2(128) // gpu.warp_size)",
-                    pdl="config.overlap != 'none'",
-                    tensors=("histograms_2", "histogram_2"),
-                    scalars=(),
-                    values=(
-                        "tiles(16, 1)",
-                        "B",
-                        "dtype(call.int)",
-                        "1",
-                        "1",
-                        "next_power_of_2(128)",
-                        (
-                            "divides(cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)), 128)"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) -"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        (
-                            "cdiv(128, cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024"
-                            " and divides(64, 128) else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128)) *"
-                            " (cdiv(next_power_of_2(128), 8 if next_power_of_2(128) >= 1024 and divides(64, 128)"
-                            " else 4) if next_power_of_2(128) >= 128 else next_power_of_2(128))"
-                        ),
-                        "next_power_of_2(8)",
-                        "divides(next_power_of_2(8), 8)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
-                        "given.top_k or given.top_p",
-                        (
-                            "gcd(16, 128, stride3.histograms_2 if given.top_k or given.top_p"
-                            " else 0, stride2.histograms_2 if given.top_k or given.top_p else 0)"
-                            " if gcd(16, 128, stride3.histograms_2 if given.top_k or given.top_p"
-                            " else 0, stride2.histograms_2 if given.top_k or given.top_p else 0) < 16 else 1"
-                        ),
-                        "given.top_k or given.top_p",
-                    ),
-                ),
-                runtime.Launch(
                     "sample_radix_merge_5",
                     programs="tiles(B, 1) if given.top_k or given.top_p else 0",
-                    warps="fit(8, next_power_of_2(2048) // gpu.warp_size)",
+                    warps="fit(8, next_power_of_2(8) * next_power_of_2(2048) // gpu.warp_size)",
                     pdl="config.overlap != 'none'",
-                    tensors=("top_p", "histogram_2", "row_sum_2", "prefix_4", "rank_left_3"),
+                    tensors=("top_p", "histograms_2", "row_sum_2", "prefix_4", "rank_left_3"),
                     scalars=(),
                     values=(
                         "B",
@@ -6867,6 +6537,8 @@ DESCRIPTION = runtime.Description(
                             " (cdiv(next_power_of_2(2048), 8 if next_power_of_2(2048) >= 1024"
                             " and divides(64, 2048) else 4) if next_power_of_2(2048) >= 128 else next_power_of_2(2048))"
                         ),
+                        "next_power_of_2(8)",
+                        "divides(next_power_of_2(8), 8)",
                         "config.overlap",
                         "given.top_p",
                         "given.top_k or given.top_p",
@@ -6876,7 +6548,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_7",
+                    "sample_radix_5",
                     programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -6956,7 +6628,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "sample_radix_8",
+                    "sample_radix_6",
                     programs="tiles(B, tile.b) * tiles(V, tile.v) if given.top_k or given.top_p else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
@@ -7581,8 +7253,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
                 ("fitted.nest_step", "24.6"),
-                ("fitted.select_pass", "40.0"),
-                ("fitted.select_pass_crossings", "8.0"),
+                ("fitted.select_pass", "47.2"),
+                ("fitted.select_pass_crossings", "4.46"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
                 ("invariance.batch", "B"),

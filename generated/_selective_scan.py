@@ -50,16 +50,17 @@ def selective_scan(
 
 @triton.jit(do_not_specialize=["N", "split_t"])
 def selective_scan_scan_totals(
-    x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, s_parts_ptr, s_decays_ptr,
+    x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, s_parts_ptr, s_decays_ptr, s_exponents_ptr,
     x_stride_0, x_stride_1, dt_stride_0, dt_stride_1, log_rate_stride_0, log_rate_stride_1, k_stride_0, k_stride_1,
     cu_stride_0,
     s_parts_stride_0, s_parts_stride_1, s_parts_stride_2, s_parts_stride_3,
     s_decays_stride_0, s_decays_stride_1, s_decays_stride_2, s_decays_stride_3,
+    s_exponents_stride_0, s_exponents_stride_1, s_exponents_stride_2, s_exponents_stride_3,
     t_part_tiles, d_tiles, D, S, N, split_t,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr,
     FULL_N: tl.constexpr, USED_N: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Combines each part's steps into one. Writes s_parts, s_decays."""
+    """Combines each part's steps into one. Writes s_parts, s_decays, s_exponents."""
     pid = tl.program_id(0).to(INT)
     b = pid // t_part_tiles // d_tiles
     pid_d = pid // t_part_tiles % d_tiles
@@ -71,6 +72,7 @@ def selective_scan_scan_totals(
     kl.pdl_wait(OVERLAP)
     total = tl.full((1, BLOCK_D, BLOCK_N), 0.0, tl.float32)
     decays = tl.full((1, BLOCK_D, BLOCK_N), 1, tl.float32)
+    exponents = tl.zeros((1, BLOCK_D, BLOCK_N), tl.float32)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
@@ -92,7 +94,7 @@ def selective_scan_scan_totals(
         # let decay = exp(-delta * exp(log_rate[d, n]))
         decay = tl.exp(-delta * tl.exp(log_rate))
         decay = tl.where(t_mask, decay, 1.0)
-        decays *= kl.prod(decay, 0, keep_dims=True)
+        decays, exponents = kl.wide_product(decays, exponents, decay, 0)
 
         # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + delta * x[t, d] * k[t, n] from first[b, d, n] ?? 0
         x = tl.load(x_ptr + t * x_stride_0 + d * x_stride_1, t_mask & d_mask).to(tl.float32)
@@ -109,12 +111,17 @@ def selective_scan_scan_totals(
         + t_part * s_decays_stride_3
     )
     tl.store(tl.broadcast_to(s_decays_ptrs, (1, BLOCK_D, BLOCK_N)), decays, d_mask & n_mask)
+    s_exponents_ptrs = (
+        s_exponents_ptr + b * s_exponents_stride_0 + d * s_exponents_stride_1 + n * s_exponents_stride_2
+        + t_part * s_exponents_stride_3
+    )
+    tl.store(tl.broadcast_to(s_exponents_ptrs, (1, BLOCK_D, BLOCK_N)), exponents, d_mask & n_mask)
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B", "split_t"])
 def selective_scan_scan(
     x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, gate_ptr, first_ptr, y_ptr, last_ptr, s_decays_ptr,
-    s_parts_ptr,
+    s_parts_ptr, s_exponents_ptr,
     x_stride_0, x_stride_1, dt_stride_0, dt_stride_1, log_rate_stride_0, log_rate_stride_1, k_stride_0, k_stride_1,
     q_stride_0, q_stride_1, cu_stride_0, skip_stride_0, gate_stride_0, gate_stride_1,
     first_stride_0, first_stride_1, first_stride_2,
@@ -122,11 +129,13 @@ def selective_scan_scan(
     last_stride_0, last_stride_1, last_stride_2,
     s_decays_stride_0, s_decays_stride_1, s_decays_stride_2, s_decays_stride_3,
     s_parts_stride_0, s_parts_stride_1, s_parts_stride_2, s_parts_stride_3,
+    s_exponents_stride_0, s_exponents_stride_1, s_exponents_stride_2, s_exponents_stride_3,
     t_part_tiles, d_tiles, D, S, checkers, points, N, B, split_t,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, BLOCK_T: tl.constexpr,
     T: tl.constexpr, HAS_FIRST: tl.constexpr, HAS_S_PARTS: tl.constexpr, BLOCK_T_EARLIER: tl.constexpr,
-    HAS_S_DECAYS: tl.constexpr, STAGES: tl.constexpr, HAS_SKIP: tl.constexpr, HAS_GATE: tl.constexpr,
+    HAS_S_DECAYS: tl.constexpr, HAS_S_EXPONENTS: tl.constexpr, STAGES: tl.constexpr, HAS_SKIP: tl.constexpr,
+    HAS_GATE: tl.constexpr,
 ):
     """Each program scans a tile of steps at a time. Writes y, last."""
     checker = tl.program_id(0).to(INT)
@@ -201,7 +210,18 @@ def selective_scan_scan(
             s_parts_t_earlier = 0.0
         s_parts_t_earlier_term = tl.where(t_earlier_mask, s_parts_t_earlier, 0.0)
         term_2 = tl.broadcast_to(s_parts_t_earlier_term, (BLOCK_T_EARLIER, BLOCK_D, BLOCK_N))
-        parts = kl.scan_affine(s, decay_2, term_2, 0, False, PARTS=True)
+        s_exponents_offset = t_earlier * s_exponents_stride_3
+        s_exponents_t_earlier_mask = t_earlier_mask & d_mask & n_mask
+        if HAS_S_EXPONENTS:
+            s_exponents_t_earlier = tl.load(
+                s_exponents_ptr + b * s_exponents_stride_0 + d * s_exponents_stride_1 + n * s_exponents_stride_2
+                + s_exponents_offset,
+                s_exponents_t_earlier_mask
+            )
+        else:
+            s_exponents_t_earlier = 0.0
+        exponents = tl.where(t_earlier_mask & d_mask & n_mask, s_exponents_t_earlier, 0.0)
+        parts = kl.scan_affine(s, decay_2, term_2, 0, False, exponents=exponents)
         s = kl.last_step(parts, 0, False)
 
     # for b < B, t in cu[b]..cu[b + 1]:
@@ -266,7 +286,7 @@ def selective_scan_loop(
     d_tiles, D, S, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
     BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, FULL_N: tl.constexpr, USED_N: tl.constexpr, T: tl.constexpr,
-    HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, HAS_SKIP: tl.constexpr, HAS_GATE: tl.constexpr,
+    HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, HAS_GATE: tl.constexpr, HAS_SKIP: tl.constexpr,
 ):
     """Each program steps through its sequences, with the state in registers. Writes y, last."""
     checker = tl.program_id(0).to(INT)
@@ -323,23 +343,31 @@ def selective_scan_loop(
 
         # let delta = softplus(dt[t, d])
         dt = tl.load(dt_ptr + t * dt_stride_0 + d * dt_stride_1, d_mask).to(tl.float32)
+
+        # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + delta * x[t, d] * k[t, n] from first[b, d, n] ?? 0
+        x = tl.load(x_ptr + t * x_stride_0 + d * x_stride_1, d_mask).to(tl.float32)
+        k = tl.load(k_ptr + t * k_stride_0 + n * k_stride_1, n_mask).to(tl.float32)
+
+        # let mixed = sum(n: q[t, n] * s[b, t, d, n]) + (skip[d] * x[t, d] ?? 0)
+        q = tl.load(q_ptr + t * q_stride_0 + n * q_stride_1, n_mask).to(tl.float32)
+
+        # y[t, d] = mixed * (gate[t, d] * sigmoid(gate[t, d]) ?? 1)
+        gate = tl.load(gate_ptr + t * gate_stride_0 + d * gate_stride_1, d_mask).to(tl.float32) if HAS_GATE else 0.0
+
+        # let delta = softplus(dt[t, d])
         delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
 
         # let decay = exp(-delta * exp(log_rate[d, n]))
         decay = tl.exp(-delta * tl.exp(log_rate))
 
         # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + delta * x[t, d] * k[t, n] from first[b, d, n] ?? 0
-        x = tl.load(x_ptr + t * x_stride_0 + d * x_stride_1, d_mask).to(tl.float32)
-        k = tl.load(k_ptr + t * k_stride_0 + n * k_stride_1, n_mask).to(tl.float32)
         s_next = decay * s + delta * x * k
 
         # let mixed = sum(n: q[t, n] * s[b, t, d, n]) + (skip[d] * x[t, d] ?? 0)
-        q = tl.load(q_ptr + t * q_stride_0 + n * q_stride_1, n_mask).to(tl.float32)
         total = tl.sum(tl.where(n_mask, q * s_next, 0.0), 1, keep_dims=True)
         mixed = total + skip * x if HAS_SKIP else total
 
         # y[t, d] = mixed * (gate[t, d] * sigmoid(gate[t, d]) ?? 1)
-        gate = tl.load(gate_ptr + t * gate_stride_0 + d * gate_stride_1, d_mask).to(tl.float32) if HAS_GATE else 0.0
         y_out = (mixed * (gate * kl.fast_sigmoid(gate)) if HAS_GATE else mixed).to(T)
         tl.store(y_ptr + t * y_stride_0 + d * y_stride_1, y_out, d_mask)
         s = s_next
@@ -500,4 +528,4 @@ def selective_scan_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(selective_scan, DESCRIPTION, digest="d57fb91a9268")
+KERNEL = runtime.Kernel(selective_scan, DESCRIPTION, digest="195dba29fbb2")

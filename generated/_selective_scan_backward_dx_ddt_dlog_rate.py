@@ -88,16 +88,17 @@ def selective_scan_backward_dx_ddt_dlog_rate(
 
 @triton.jit(do_not_specialize=["N", "split_t"])
 def selective_scan_backward_dx_ddt_dlog_rate_s_scan_totals(
-    x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, s_parts_ptr, s_decays_ptr,
+    x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, s_parts_ptr, s_decays_ptr, s_exponents_ptr,
     x_stride_0, x_stride_1, dt_stride_0, dt_stride_1, log_rate_stride_0, log_rate_stride_1, k_stride_0, k_stride_1,
     cu_stride_0,
     s_parts_stride_0, s_parts_stride_1, s_parts_stride_2, s_parts_stride_3,
     s_decays_stride_0, s_decays_stride_1, s_decays_stride_2, s_decays_stride_3,
+    s_exponents_stride_0, s_exponents_stride_1, s_exponents_stride_2, s_exponents_stride_3,
     t_part_tiles, n_tiles, d_tiles, D, S, N, split_t,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
 ):
-    """Combines each part's steps into one. Writes s_parts, s_decays."""
+    """Combines each part's steps into one. Writes s_parts, s_decays, s_exponents."""
     pid = tl.program_id(0).to(INT)
     pid_d = pid // t_part_tiles // n_tiles
     b = pid_d // d_tiles
@@ -111,6 +112,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_scan_totals(
     kl.pdl_wait(OVERLAP)
     total = tl.full((1, BLOCK_D, BLOCK_N), 0.0, tl.float32)
     decays = tl.full((1, BLOCK_D, BLOCK_N), 1, tl.float32)
+    exponents = tl.zeros((1, BLOCK_D, BLOCK_N), tl.float32)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
@@ -132,7 +134,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_scan_totals(
         # let decay = exp(-delta * exp(log_rate[d, n]))
         decay = tl.exp(-delta * tl.exp(log_rate))
         decay = tl.where(t_mask, decay, 1.0)
-        decays *= kl.prod(decay, 0, keep_dims=True)
+        decays, exponents = kl.wide_product(decays, exponents, decay, 0)
 
         # let t2 = delta * x[t, d]
         x = tl.load(x_ptr + t * x_stride_0 + d * x_stride_1, t_mask & d_mask).to(tl.float32)
@@ -152,21 +154,28 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_scan_totals(
         + t_part * s_decays_stride_3
     )
     tl.store(tl.broadcast_to(s_decays_ptrs, (1, BLOCK_D, BLOCK_N)), decays, d_mask & n_mask)
+    s_exponents_ptrs = (
+        s_exponents_ptr + b * s_exponents_stride_0 + d * s_exponents_stride_1 + n * s_exponents_stride_2
+        + t_part * s_exponents_stride_3
+    )
+    tl.store(tl.broadcast_to(s_exponents_ptrs, (1, BLOCK_D, BLOCK_N)), exponents, d_mask & n_mask)
 
 
 @triton.jit(do_not_specialize=["N", "split_t", "B"])
 def selective_scan_backward_dx_ddt_dlog_rate_s_scan(
-    x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_decays_ptr, s_parts_ptr, s_checkpoints_ptr,
+    x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_decays_ptr, s_parts_ptr, s_exponents_ptr,
+    s_checkpoints_ptr,
     x_stride_0, x_stride_1, dt_stride_0, dt_stride_1, log_rate_stride_0, log_rate_stride_1, k_stride_0, k_stride_1,
     cu_stride_0,
     first_stride_0, first_stride_1, first_stride_2,
     s_decays_stride_0, s_decays_stride_1, s_decays_stride_2, s_decays_stride_3,
     s_parts_stride_0, s_parts_stride_1, s_parts_stride_2, s_parts_stride_3,
+    s_exponents_stride_0, s_exponents_stride_1, s_exponents_stride_2, s_exponents_stride_3,
     s_checkpoints_stride_0, s_checkpoints_stride_1, s_checkpoints_stride_2,
     t_part_tiles, n_tiles, d_tiles, D, S, N, split_t, B,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, EVEN_N: tl.constexpr, OVERLAP: tl.constexpr,
     HAS_FIRST: tl.constexpr, HAS_S_PARTS: tl.constexpr, BLOCK_T_EARLIER: tl.constexpr, HAS_S_DECAYS: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
+    HAS_S_EXPONENTS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
 ):
     """Each program scans a tile of steps at a time. Writes s_checkpoints."""
     pid = tl.program_id(0).to(INT)
@@ -215,7 +224,18 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_scan(
             s_parts_t_earlier = 0.0
         s_parts_t_earlier_term = tl.where(t_earlier_mask, s_parts_t_earlier, 0.0)
         term_2 = tl.broadcast_to(s_parts_t_earlier_term, (BLOCK_T_EARLIER, BLOCK_D, BLOCK_N))
-        parts = kl.scan_affine(s, decay_2, term_2, 0, False, PARTS=True)
+        s_exponents_offset = t_earlier * s_exponents_stride_3
+        s_exponents_t_earlier_mask = t_earlier_mask & d_mask & n_mask
+        if HAS_S_EXPONENTS:
+            s_exponents_t_earlier = tl.load(
+                s_exponents_ptr + b * s_exponents_stride_0 + d * s_exponents_stride_1 + n * s_exponents_stride_2
+                + s_exponents_offset,
+                s_exponents_t_earlier_mask
+            )
+        else:
+            s_exponents_t_earlier = 0.0
+        exponents = tl.where(t_earlier_mask & d_mask & n_mask, s_exponents_t_earlier, 0.0)
+        parts = kl.scan_affine(s, decay_2, term_2, 0, False, exponents=exponents)
         s = kl.last_step(parts, 0, False)
 
     # for b < B, t in cu[b]..cu[b + 1]:
@@ -365,17 +385,23 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_loop(
 
         # let delta = dt[t, d] if dt[t, d] > 20.0 else log1p(exp(dt[t, d]))
         dt = tl.load(dt_ptr + t * dt_stride_0 + d * dt_stride_1, d_mask).to(tl.float32)
+
+        # let t2 = delta * x[t, d]
+        x = tl.load(x_ptr + t * x_stride_0 + d * x_stride_1, d_mask).to(tl.float32)
+
+        # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + t2 * k[t, n] from first[b, d, n] ?? 0.0
+        k = tl.load(k_ptr + t * k_stride_0 + n * k_stride_1, n_mask).to(tl.float32)
+
+        # let delta = dt[t, d] if dt[t, d] > 20.0 else log1p(exp(dt[t, d]))
         delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
 
         # let decay = exp(-delta * exp(log_rate[d, n]))
         decay = tl.exp(-delta * tl.exp(log_rate))
 
         # let t2 = delta * x[t, d]
-        x = tl.load(x_ptr + t * x_stride_0 + d * x_stride_1, d_mask).to(tl.float32)
         t2 = delta * x
 
         # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + t2 * k[t, n] from first[b, d, n] ?? 0.0
-        k = tl.load(k_ptr + t * k_stride_0 + n * k_stride_1, n_mask).to(tl.float32)
         s_next = decay * s + t2 * k
         s_checkpoints_index = (
             t - cu
@@ -580,17 +606,23 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
 
             # let delta = dt[t, d] if dt[t, d] > 20.0 else log1p(exp(dt[t, d]))
             dt = tl.load(dt_ptr + t * dt_stride_0 + d * dt_stride_1, d_mask).to(tl.float32)
+
+            # let t2 = delta * x[t, d]
+            x = tl.load(x_ptr + t * x_stride_0 + d * x_stride_1, d_mask).to(tl.float32)
+
+            # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + t2 * k[t, n] from first[b, d, n] ?? 0.0
+            k = tl.load(k_ptr + t * k_stride_0 + n * k_stride_1, n_mask).to(tl.float32)
+
+            # let delta = dt[t, d] if dt[t, d] > 20.0 else log1p(exp(dt[t, d]))
             delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
 
             # let decay = exp(-delta * exp(log_rate[d, n]))
             decay = tl.exp(-delta * tl.exp(log_rate))
 
             # let t2 = delta * x[t, d]
-            x = tl.load(x_ptr + t * x_stride_0 + d * x_stride_1, d_mask).to(tl.float32)
             t2 = delta * x
 
             # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + t2 * k[t, n] from first[b, d, n] ?? 0.0
-            k = tl.load(k_ptr + t * k_stride_0 + n * k_stride_1, n_mask).to(tl.float32)
             s_next = decay * s + t2 * k
             s_chunk_index = (
                 t - cu
@@ -635,22 +667,12 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
             # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
             dy = tl.load(dy_ptr + t * dy_stride_0 + d * dy_stride_1, d_mask).to(tl.float32)
             gate = tl.load(gate_ptr + t * gate_stride_0 + d * gate_stride_1, d_mask).to(tl.float32) if HAS_GATE else 0.0
-            gate_fast_sigmoid = kl.fast_sigmoid(gate)
-            dmixed = dy * (gate * gate_fast_sigmoid) if HAS_GATE else dy
 
             # let t3 = ds[b, t + 1, d, n] + dmixed * q[t, n]
             q = tl.load(q_ptr + t * q_stride_0 + n * q_stride_1, n_mask).to(tl.float32)
-            t3 = ds + dmixed * q
 
             # let delta = dt[t, d] if dt[t, d] > 20.0 else log1p(exp(dt[t, d]))
             dt = tl.load(dt_ptr + t * dt_stride_0 + d * dt_stride_1, d_mask).to(tl.float32)
-            delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
-
-            # let decay = exp(-delta * exp(log_rate[d, n]))
-            decay = tl.exp(-delta * tl.exp(log_rate))
-
-            # state ds[b, t, d, n] = t3 * decay from dlast[b, d, n] ?? 0.0
-            ds_next = t3 * decay
             s_chunk_index = (
                 t - cu
                 & (
@@ -683,6 +705,26 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
                 )
             )
             s_chunk = tl.load(s_chunk_ptrs, d_mask & n_mask & s_chunk_index_test)
+            k = tl.load(k_ptr + t * k_stride_0 + n * k_stride_1, n_mask).to(tl.float32)
+
+            # let t2 = delta * x[t, d]
+            x = tl.load(x_ptr + t * x_stride_0 + d * x_stride_1, d_mask).to(tl.float32)
+
+            # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
+            gate_fast_sigmoid = kl.fast_sigmoid(gate)
+            dmixed = dy * (gate * gate_fast_sigmoid) if HAS_GATE else dy
+
+            # let t3 = ds[b, t + 1, d, n] + dmixed * q[t, n]
+            t3 = ds + dmixed * q
+
+            # let delta = dt[t, d] if dt[t, d] > 20.0 else log1p(exp(dt[t, d]))
+            delta = tl.where(dt > 20.0, dt, libdevice.log1p(tl.exp(dt)))
+
+            # let decay = exp(-delta * exp(log_rate[d, n]))
+            decay = tl.exp(-delta * tl.exp(log_rate))
+
+            # state ds[b, t, d, n] = t3 * decay from dlast[b, d, n] ?? 0.0
+            ds_next = t3 * decay
 
             # let ddecay = t3 * s[b, t - 1, d, n]
             ddecay = t3 * s_chunk
@@ -693,14 +735,8 @@ def selective_scan_backward_dx_ddt_dlog_rate_checkpointed_loop(
             # state ds[b, t, d, n] = t3 * decay from dlast[b, d, n] ?? 0.0
             total_next = total_3 + t5 * delta
 
-            # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + t2 * k[t, n] from first[b, d, n] ?? 0.0
-            k = tl.load(k_ptr + t * k_stride_0 + n * k_stride_1, n_mask).to(tl.float32)
-
             # let t4 = sum(n: t3 * k[t, n])
             t4 = tl.sum(tl.where(n_mask, t3 * k, 0.0), 1, keep_dims=True)
-
-            # let t2 = delta * x[t, d]
-            x = tl.load(x_ptr + t * x_stride_0 + d * x_stride_1, d_mask).to(tl.float32)
 
             # let ddelta = t4 * x[t, d] - sum(n: t5 * exp(log_rate[d, n]))
             total = tl.sum(tl.where(n_mask, t5 * tl.exp(log_rate), 0.0), 1, keep_dims=True)
@@ -1163,8 +1199,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_split_merge(
 
     # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
     # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-    partial_sum_term = tl.where(b_parts_mask, tl.cast(partial_sum, INT), 0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
+    total = kl.reduce_to_scalar(tl.where(b_parts_mask, tl.cast(partial_sum, INT), 0), 0, tl.sum)
     total_2 = tl.sum(tl.where(b_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
@@ -1272,19 +1307,19 @@ def selective_scan_backward_dx_ddt_dlog_rate_dk_row(
 @triton.jit(do_not_specialize=["B", "N"])
 def selective_scan_backward_dx_ddt_dlog_rate_s_copies_stepwise(
     dy_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, gate_ptr, first_ptr, dq_ptr, dgate_ptr,
-    s_copies_ptr, s_steps_ptr,
+    s_copies_ptr, s_steps_2_ptr,
     dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, dt_stride_0, dt_stride_1, log_rate_stride_0, log_rate_stride_1,
     k_stride_0, k_stride_1, q_stride_0, q_stride_1, cu_stride_0, skip_stride_0, gate_stride_0, gate_stride_1,
     first_stride_0, first_stride_1, first_stride_2,
     dq_stride_0, dq_stride_1, dgate_stride_0, dgate_stride_1,
     s_copies_stride_0, s_copies_stride_1, s_copies_stride_2, s_copies_stride_3,
-    s_steps_stride_0, s_steps_stride_1, s_steps_stride_2,
+    s_steps_2_stride_0, s_steps_2_stride_1, s_steps_2_stride_2,
     S, D, B, N,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_N: tl.constexpr, HAS_DQ: tl.constexpr, T: tl.constexpr,
     BLOCK_D: tl.constexpr, HAS_DGATE: tl.constexpr, BLOCK_D_2: tl.constexpr, BLOCK_N_2: tl.constexpr,
     HAS_FIRST: tl.constexpr, HAS_GATE: tl.constexpr, HAS_SKIP: tl.constexpr,
 ):
-    """Each program steps through its sequences, with the state in scratch. Writes s_copies, s_steps, dq, dgate."""
+    """Each program steps through its sequences, with the state in scratch. Writes s_copies, dq, dgate, s_steps_2."""
     b = tl.program_id(0).to(INT)
     kl.pdl_wait(OVERLAP)
 
@@ -1335,22 +1370,6 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_copies_stepwise(
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    for d_start_3 in range(0, D, BLOCK_D_2):
-        d = d_start_3 + tl.arange(0, BLOCK_D_2).to(INT)[:, None]
-        d_mask = d < D
-        for n_start in range(0, S, BLOCK_N_2):
-            n = n_start + tl.arange(0, BLOCK_N_2).to(INT)[None, :]
-            n_mask = n < S
-            s_steps_next_ptrs = (
-                s_steps_ptr + (b + (cu - 1) + 1) * s_steps_stride_0 + d * s_steps_stride_1 + n * s_steps_stride_2
-            )
-            s_copies_ptrs = s_copies_ptr + b * s_copies_stride_1 + d * s_copies_stride_2 + n * s_copies_stride_3
-            tl.store(s_steps_next_ptrs, tl.load(s_copies_ptrs, d_mask & n_mask, other=0.0), d_mask & n_mask)
-
-    # The program's other threads read this, or overwrite what it read.
-    tl.debug_barrier()
-
-    # for b < B, t in cu[b]..cu[b + 1]:
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
     for t_2 in range(cu, cu_next):
         t = t_2.to(INT)
@@ -1480,21 +1499,21 @@ def selective_scan_backward_dx_ddt_dlog_rate_s_copies_stepwise(
             for n_start in range(0, S, BLOCK_N_2):
                 n = n_start + tl.arange(0, BLOCK_N_2).to(INT)[None, :]
                 n_mask = n < S
-                s_steps_next_ptrs = (
-                    s_steps_ptr + (b + t + 1) * s_steps_stride_0 + d * s_steps_stride_1 + n * s_steps_stride_2
+                s_steps_2_ptrs = (
+                    s_steps_2_ptr + t * s_steps_2_stride_0 + d * s_steps_2_stride_1 + n * s_steps_2_stride_2
                 )
                 s_copies_ptrs = (
-                    s_copies_ptr + (t - cu + 1 & 1) * s_copies_stride_0 + b * s_copies_stride_1 + d * s_copies_stride_2
-                    + n * s_copies_stride_3
+                    s_copies_ptr + (t - cu + 1 + 1 & 1) * s_copies_stride_0 + b * s_copies_stride_1
+                    + d * s_copies_stride_2 + n * s_copies_stride_3
                 )
-                tl.store(s_steps_next_ptrs, tl.load(s_copies_ptrs, d_mask & n_mask, other=0.0), d_mask & n_mask)
+                tl.store(s_steps_2_ptrs, tl.load(s_copies_ptrs, d_mask & n_mask, other=0.0), d_mask & n_mask)
         tl.debug_barrier()
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
 def selective_scan_backward_dx_ddt_dlog_rate_stepwise(
     dy_ptr, dlast_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, gate_ptr, dx_ptr, ddt_ptr, dk_ptr,
-    dfirst_ptr, ds_copies_ptr, total_2_copies_ptr, s_steps_ptr, total_2_last_ptr,
+    dfirst_ptr, ds_copies_ptr, total_3_copies_ptr, s_steps_2_ptr, total_3_last_ptr,
     dy_stride_0, dy_stride_1,
     dlast_stride_0, dlast_stride_1, dlast_stride_2,
     x_stride_0, x_stride_1, dt_stride_0, dt_stride_1, log_rate_stride_0, log_rate_stride_1, k_stride_0, k_stride_1,
@@ -1502,17 +1521,17 @@ def selective_scan_backward_dx_ddt_dlog_rate_stepwise(
     ddt_stride_0, ddt_stride_1, dk_stride_0, dk_stride_1,
     dfirst_stride_0, dfirst_stride_1, dfirst_stride_2,
     ds_copies_stride_0, ds_copies_stride_1, ds_copies_stride_2, ds_copies_stride_3,
-    total_2_copies_stride_0, total_2_copies_stride_1, total_2_copies_stride_2, total_2_copies_stride_3,
-    s_steps_stride_0, s_steps_stride_1, s_steps_stride_2,
-    total_2_last_stride_0, total_2_last_stride_1, total_2_last_stride_2,
+    total_3_copies_stride_0, total_3_copies_stride_1, total_3_copies_stride_2, total_3_copies_stride_3,
+    s_steps_2_stride_0, s_steps_2_stride_1, s_steps_2_stride_2,
+    total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     D, S, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_D: tl.constexpr, HAS_DX: tl.constexpr,
     T: tl.constexpr, HAS_DDT: tl.constexpr, BLOCK_N: tl.constexpr, HAS_DK: tl.constexpr, BLOCK_D_2: tl.constexpr,
     BLOCK_N_2: tl.constexpr, HAS_DLAST: tl.constexpr, HAS_GATE: tl.constexpr, HAS_SKIP: tl.constexpr,
     HAS_DFIRST: tl.constexpr,
 ):
-    """Each program steps through its sequences, with the state in scratch. Writes ds_copies, total_2_copies, dx, ddt,
-    dk, dfirst, total_2_last."""
+    """Each program steps through its sequences, with the state in scratch. Writes ds_copies, total_3_copies, dx, ddt,
+    dk, dfirst, total_3_last."""
     checker = tl.program_id(0).to(INT)
 
     # The first programs only check subscripts.
@@ -1583,17 +1602,17 @@ def selective_scan_backward_dx_ddt_dlog_rate_stepwise(
 
     # The program's other threads read this, or overwrite what it read.
     tl.debug_barrier()
-    total_2_copies_offset_3 = b * total_2_copies_stride_1
+    total_3_copies_offset_3 = b * total_3_copies_stride_1
     for d_start_3 in range(0, D, BLOCK_D_2):
         d = d_start_3 + tl.arange(0, BLOCK_D_2).to(INT)[:, None]
         d_mask = d < D
         for n_start in range(0, S, BLOCK_N_2):
             n = n_start + tl.arange(0, BLOCK_N_2).to(INT)[None, :]
             n_mask = n < S
-            total_2_copies_ptrs = (
-                total_2_copies_ptr + total_2_copies_offset_3 + d * total_2_copies_stride_2 + n * total_2_copies_stride_3
+            total_3_copies_ptrs = (
+                total_3_copies_ptr + total_3_copies_offset_3 + d * total_3_copies_stride_2 + n * total_3_copies_stride_3
             )
-            tl.store(total_2_copies_ptrs, tl.cast(0.0, tl.float32), d_mask & n_mask)
+            tl.store(total_3_copies_ptrs, tl.cast(0.0, tl.float32), d_mask & n_mask)
     tl.debug_barrier()
 
     # for b < B, t in cu[b]..cu[b + 1]:
@@ -1654,7 +1673,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_stepwise(
             d_mask = d < D
 
             # let dmixed = dy[t, d] * (gate[t, d] * sigmoid(gate[t, d]) ?? 1.0)
-            total_2_copies_offset_2 = d * total_2_copies_stride_2
+            total_3_copies_offset_2 = d * total_3_copies_stride_2
             dy = tl.load(dy_ptr + t * dy_stride_0 + d * dy_stride_1, d_mask).to(tl.float32)
             gate = tl.load(gate_ptr + t * gate_stride_0 + d * gate_stride_1, d_mask).to(tl.float32) if HAS_GATE else 0.0
 
@@ -1672,12 +1691,12 @@ def selective_scan_backward_dx_ddt_dlog_rate_stepwise(
 
                 # let decay = exp(-delta * exp(log_rate[d, n]))
                 log_rate = tl.load(log_rate_ptr + d * log_rate_stride_0 + n * log_rate_stride_1, d_mask & n_mask)
-                total_2_copies_offset = n * total_2_copies_stride_3
-                total_2_copies_ptrs = (
-                    total_2_copies_ptr + t_term * total_2_copies_stride_0 + total_2_copies_offset_3
-                    + total_2_copies_offset_2 + total_2_copies_offset
+                total_3_copies_offset = n * total_3_copies_stride_3
+                total_3_copies_ptrs = (
+                    total_3_copies_ptr + t_term * total_3_copies_stride_0 + total_3_copies_offset_3
+                    + total_3_copies_offset_2 + total_3_copies_offset
                 )
-                total_2_copies = tl.load(total_2_copies_ptrs, d_mask & n_mask)
+                total_3_copies = tl.load(total_3_copies_ptrs, d_mask & n_mask)
 
                 # let t3 = ds[b, t + 1, d, n] + dmixed * q[t, n]
                 ds_copies_ptrs = (
@@ -1686,14 +1705,14 @@ def selective_scan_backward_dx_ddt_dlog_rate_stepwise(
                 )
                 ds_copies = tl.load(ds_copies_ptrs, d_mask & n_mask)
                 q = tl.load(q_ptr + t * q_stride_0 + n * q_stride_1, n_mask).to(tl.float32)
-                s_steps_next_ptrs = (
-                    s_steps_ptr + (b + (t - 1) + 1) * s_steps_stride_0 + d * s_steps_stride_1 + n * s_steps_stride_2
+                s_steps_2_ptrs = (
+                    s_steps_2_ptr + t * s_steps_2_stride_0 + d * s_steps_2_stride_1 + n * s_steps_2_stride_2
                 )
-                s_steps_next = tl.load(s_steps_next_ptrs, d_mask & n_mask)
+                s_steps_2 = tl.load(s_steps_2_ptrs, d_mask & n_mask)
                 t3 = ds_copies + dmixed * q
 
                 # let ddecay = t3 * s[b, t - 1, d, n]
-                ddecay = t3 * s_steps_next
+                ddecay = t3 * s_steps_2
 
                 # let decay = exp(-delta * exp(log_rate[d, n]))
                 decay = tl.exp(-delta * tl.exp(log_rate))
@@ -1703,11 +1722,11 @@ def selective_scan_backward_dx_ddt_dlog_rate_stepwise(
 
                 # Every thread has read what is about to be overwritten.
                 tl.debug_barrier()
-                total_2_copies_ptrs = (
-                    total_2_copies_ptr + (cu_next - 1 - t + 1 & 1) * total_2_copies_stride_0 + total_2_copies_offset_3
-                    + total_2_copies_offset_2 + total_2_copies_offset
+                total_3_copies_ptrs = (
+                    total_3_copies_ptr + (cu_next - 1 - t + 1 & 1) * total_3_copies_stride_0 + total_3_copies_offset_3
+                    + total_3_copies_offset_2 + total_3_copies_offset
                 )
-                tl.store(total_2_copies_ptrs, total_2_copies + t5 * delta, d_mask & n_mask)
+                tl.store(total_3_copies_ptrs, total_3_copies + t5 * delta, d_mask & n_mask)
         tl.debug_barrier()
         for d_start_2 in range(0, D, BLOCK_D_2):
             d = d_start_2 + tl.arange(0, BLOCK_D_2).to(INT)[:, None]
@@ -1789,10 +1808,10 @@ def selective_scan_backward_dx_ddt_dlog_rate_stepwise(
 
                 # state s[b, t, d, n] = decay * s[b, t - 1, d, n] + t2 * k[t, n] from first[b, d, n] ?? 0.0
                 k = tl.load(k_ptr + t * k_stride_0 + n * k_stride_1, n_mask).to(tl.float32)
-                s_steps_next_ptrs = (
-                    s_steps_ptr + (b + (t - 1) + 1) * s_steps_stride_0 + d * s_steps_stride_1 + n * s_steps_stride_2
+                s_steps_2_ptrs = (
+                    s_steps_2_ptr + t * s_steps_2_stride_0 + d * s_steps_2_stride_1 + n * s_steps_2_stride_2
                 )
-                s_steps_next = tl.load(s_steps_next_ptrs, d_mask & n_mask)
+                s_steps_2 = tl.load(s_steps_2_ptrs, d_mask & n_mask)
 
                 # let t3 = ds[b, t + 1, d, n] + dmixed * q[t, n]
                 t3 = ds_copies + dmixed * q
@@ -1801,7 +1820,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_stepwise(
                 t4_acc = tl.where(n_mask, t4_acc + t3 * k, t4_acc)
 
                 # let ddecay = t3 * s[b, t - 1, d, n]
-                ddecay = t3 * s_steps_next
+                ddecay = t3 * s_steps_2
 
                 # let decay = exp(-delta * exp(log_rate[d, n]))
                 decay = tl.exp(-delta * tl.exp(log_rate))
@@ -1898,23 +1917,23 @@ def selective_scan_backward_dx_ddt_dlog_rate_stepwise(
         for n_start in range(0, S, BLOCK_N_2):
             n = n_start + tl.arange(0, BLOCK_N_2).to(INT)[None, :]
             n_mask = n < S
-            total_2_last_ptrs = (
-                total_2_last_ptr + b * total_2_last_stride_0 + d * total_2_last_stride_1 + n * total_2_last_stride_2
+            total_3_last_ptrs = (
+                total_3_last_ptr + b * total_3_last_stride_0 + d * total_3_last_stride_1 + n * total_3_last_stride_2
             )
-            total_2_copies_ptrs = (
-                total_2_copies_ptr + cu_next_term * total_2_copies_stride_0 + total_2_copies_offset_3
-                + d * total_2_copies_stride_2 + n * total_2_copies_stride_3
+            total_3_copies_ptrs = (
+                total_3_copies_ptr + cu_next_term * total_3_copies_stride_0 + total_3_copies_offset_3
+                + d * total_3_copies_stride_2 + n * total_3_copies_stride_3
             )
-            total_2_copies = tl.load(total_2_copies_ptrs, d_mask & n_mask, other=0.0)
-            tl.store(total_2_last_ptrs, total_2_copies, d_mask & n_mask)
+            total_3_copies = tl.load(total_3_copies_ptrs, d_mask & n_mask, other=0.0)
+            tl.store(total_3_last_ptrs, total_3_copies, d_mask & n_mask)
     tl.debug_barrier()
 
 
 @triton.jit(do_not_specialize=["B", "split_b", "N"])
 def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_split_flat_partials(
-    cu_ptr, total_2_last_ptr, partial_sum_2_ptr, partial_sum_ptr,
+    cu_ptr, total_3_last_ptr, partial_sum_2_ptr, partial_sum_ptr,
     cu_stride_0,
-    total_2_last_stride_0, total_2_last_stride_1, total_2_last_stride_2,
+    total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_stride_0,
     D, S, B, split_b, N,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_B: tl.constexpr, ONE_B_TILE: tl.constexpr, BLOCK_T: tl.constexpr,
@@ -1952,14 +1971,14 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_split_flat_partials(
         for b_start in tl.range(b_first, b_end, b_step, num_stages=STAGES):
             b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None]
             b_mask = b < B
-            total_2_last_ptrs = (
-                total_2_last_ptr + kl.multiple_of(b * total_2_last_stride_0, ALIGN) + d_n * total_2_last_stride_2
+            total_3_last_ptrs = (
+                total_3_last_ptr + kl.multiple_of(b * total_3_last_stride_0, ALIGN) + d_n * total_3_last_stride_2
             )
-            total_2_last = tl.load(total_2_last_ptrs, b_mask & d_n_mask)
+            total_3_last = tl.load(total_3_last_ptrs, b_mask & d_n_mask)
 
             # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t
             # in cu[b]..cu[b + 1]: 1) > 0 else 0.0
-            total_acc = tl.where(b_mask, total_acc + total_2_last, total_acc)
+            total_acc = tl.where(b_mask, total_acc + total_3_last, total_acc)
         total = tl.sum(total_acc, 0, keep_dims=True)
         partial_sum_2_ptrs = (
             partial_sum_2_ptr + kl.multiple_of(b_part * partial_sum_2_stride_0, ALIGN) + d_n * partial_sum_2_stride_1
@@ -1995,8 +2014,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_split_flat_merge(
 
     # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
     # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-    partial_sum_term = tl.where(b_parts_mask, tl.cast(partial_sum, INT), 0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
+    total = kl.reduce_to_scalar(tl.where(b_parts_mask, tl.cast(partial_sum, INT), 0), 0, tl.sum)
     total_2 = tl.sum(tl.where(b_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
@@ -2007,9 +2025,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_split_flat_merge(
 
 @triton.jit(do_not_specialize=["B", "N"])
 def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row_flat(
-    log_rate_ptr, cu_ptr, dlog_rate_ptr, total_2_last_ptr,
+    log_rate_ptr, cu_ptr, dlog_rate_ptr, total_3_last_ptr,
     log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1,
-    total_2_last_stride_0, total_2_last_stride_1, total_2_last_stride_2,
+    total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     D, S, B, N,
     INT: tl.constexpr, BLOCK_D_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_D_N: tl.constexpr, BLOCK_B: tl.constexpr,
     EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, D_N_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
@@ -2026,10 +2044,10 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row_flat(
         log_rate_ptrs = log_rate_ptr + d_n_sector * log_rate_stride_1
         kl.prefetch(log_rate_ptrs, d_n_sector < kl.multiple_of(D * S, ALIGN))
     kl.pdl_wait(OVERLAP)
-    total_2_last_ptrs = (
-        total_2_last_ptr + kl.multiple_of(b * total_2_last_stride_0, ALIGN) + d_n * total_2_last_stride_2
+    total_3_last_ptrs = (
+        total_3_last_ptr + kl.multiple_of(b * total_3_last_stride_0, ALIGN) + d_n * total_3_last_stride_2
     )
-    total_2_last = tl.load(total_2_last_ptrs, b_mask & d_n_mask)
+    total_3_last = tl.load(total_3_last_ptrs, b_mask & d_n_mask)
 
     # let decay = exp(-delta * exp(log_rate[d, n]))
     log_rate = tl.load(log_rate_ptr + d_n * log_rate_stride_1, d_n_mask)
@@ -2051,7 +2069,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row_flat(
 
     # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
     # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-    total_2 = tl.sum(tl.where(b_mask, total_2_last, 0.0), 0, keep_dims=True)
+    total_2 = tl.sum(tl.where(b_mask, total_3_last, 0.0), 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
@@ -2061,9 +2079,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row_flat(
 
 @triton.jit(do_not_specialize=["B", "N"])
 def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped_flat(
-    log_rate_ptr, cu_ptr, dlog_rate_ptr, total_2_last_ptr,
+    log_rate_ptr, cu_ptr, dlog_rate_ptr, total_3_last_ptr,
     log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1,
-    total_2_last_stride_0, total_2_last_stride_1, total_2_last_stride_2,
+    total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     D, S, B, N,
     INT: tl.constexpr, BLOCK_D_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_D_N: tl.constexpr, OVERLAP: tl.constexpr,
     D_N_SECTORS: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr,
@@ -2086,10 +2104,10 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped_flat(
     for b_start in range(0, B, BLOCK_B):
         b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None]
         b_mask = b < B
-        total_2_last_ptrs = (
-            total_2_last_ptr + kl.multiple_of(b * total_2_last_stride_0, ALIGN) + d_n * total_2_last_stride_2
+        total_3_last_ptrs = (
+            total_3_last_ptr + kl.multiple_of(b * total_3_last_stride_0, ALIGN) + d_n * total_3_last_stride_2
         )
-        total_2_last = tl.load(total_2_last_ptrs, b_mask & d_n_mask)
+        total_3_last = tl.load(total_3_last_ptrs, b_mask & d_n_mask)
 
         # for b < B, t in cu[b]..cu[b + 1]:
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
@@ -2106,7 +2124,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped_flat(
 
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc_2 = tl.where(b_mask, total_acc_2 + total_2_last, total_acc_2)
+        total_acc_2 = tl.where(b_mask, total_acc_2 + total_3_last, total_acc_2)
     total = tl.sum(tl.sum(total_acc, 1, keep_dims=True), 0, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
     if HAS_DLOG_RATE:
@@ -2118,9 +2136,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped_flat(
 
 @triton.jit(do_not_specialize=["B", "split_b", "N"])
 def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_split_partials(
-    cu_ptr, total_2_last_ptr, partial_sum_2_ptr, partial_sum_ptr,
+    cu_ptr, total_3_last_ptr, partial_sum_2_ptr, partial_sum_ptr,
     cu_stride_0,
-    total_2_last_stride_0, total_2_last_stride_1, total_2_last_stride_2,
+    total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
     partial_sum_stride_0,
     D, S, B, split_b, N,
@@ -2161,15 +2179,15 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_split_partials(
             for b_start in tl.range(b_first, b_end, b_step, num_stages=STAGES):
                 b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
                 b_mask = b < B
-                total_2_last_ptrs = (
-                    total_2_last_ptr + kl.multiple_of(b * total_2_last_stride_0 + d * total_2_last_stride_1, ALIGN)
-                    + n * total_2_last_stride_2
+                total_3_last_ptrs = (
+                    total_3_last_ptr + kl.multiple_of(b * total_3_last_stride_0 + d * total_3_last_stride_1, ALIGN)
+                    + n * total_3_last_stride_2
                 )
-                total_2_last = tl.load(total_2_last_ptrs, b_mask & d_mask & n_mask)
+                total_3_last = tl.load(total_3_last_ptrs, b_mask & d_mask & n_mask)
 
                 # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B,
                 # t in cu[b]..cu[b + 1]: 1) > 0 else 0.0
-                total_acc = tl.where(b_mask, total_acc + total_2_last, total_acc)
+                total_acc = tl.where(b_mask, total_acc + total_3_last, total_acc)
             total = tl.sum(total_acc, 0, keep_dims=True)
             partial_sum_2_ptrs = (
                 partial_sum_2_ptr + kl.multiple_of(b_part * partial_sum_2_stride_0 + d * partial_sum_2_stride_1, ALIGN)
@@ -2182,9 +2200,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_split_partials(
 
 @triton.jit(do_not_specialize=["B", "N"])
 def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row(
-    log_rate_ptr, cu_ptr, dlog_rate_ptr, total_2_last_ptr,
+    log_rate_ptr, cu_ptr, dlog_rate_ptr, total_3_last_ptr,
     log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1,
-    total_2_last_stride_0, total_2_last_stride_1, total_2_last_stride_2,
+    total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     n_tiles, D, S, B, N,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
     BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr,
@@ -2205,11 +2223,11 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row(
         log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n_sector * log_rate_stride_1
         kl.prefetch(log_rate_ptrs, d_mask & (n_sector < kl.multiple_of(S, ALIGN)))
     kl.pdl_wait(OVERLAP)
-    total_2_last_ptrs = (
-        total_2_last_ptr + kl.multiple_of(b * total_2_last_stride_0 + d * total_2_last_stride_1, ALIGN)
-        + n * total_2_last_stride_2
+    total_3_last_ptrs = (
+        total_3_last_ptr + kl.multiple_of(b * total_3_last_stride_0 + d * total_3_last_stride_1, ALIGN)
+        + n * total_3_last_stride_2
     )
-    total_2_last = tl.load(total_2_last_ptrs, b_mask & d_mask & n_mask)
+    total_3_last = tl.load(total_3_last_ptrs, b_mask & d_mask & n_mask)
 
     # let decay = exp(-delta * exp(log_rate[d, n]))
     log_rate_ptrs = log_rate_ptr + kl.multiple_of(d * log_rate_stride_0, ALIGN) + n * log_rate_stride_1
@@ -2232,7 +2250,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row(
 
     # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
     # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-    total_2 = tl.sum(tl.where(b_mask, total_2_last, 0.0), 0, keep_dims=True)
+    total_2 = tl.sum(tl.where(b_mask, total_3_last, 0.0), 0, keep_dims=True)
     if HAS_DLOG_RATE:
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
@@ -2243,9 +2261,9 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_row(
 
 @triton.jit(do_not_specialize=["B", "N"])
 def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped(
-    log_rate_ptr, cu_ptr, dlog_rate_ptr, total_2_last_ptr,
+    log_rate_ptr, cu_ptr, dlog_rate_ptr, total_3_last_ptr,
     log_rate_stride_0, log_rate_stride_1, cu_stride_0, dlog_rate_stride_0, dlog_rate_stride_1,
-    total_2_last_stride_0, total_2_last_stride_1, total_2_last_stride_2,
+    total_3_last_stride_0, total_3_last_stride_1, total_3_last_stride_2,
     n_tiles, D, S, B, N,
     INT: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_N: tl.constexpr, ALIGN: tl.constexpr, EVEN_N: tl.constexpr,
     OVERLAP: tl.constexpr, N_SECTORS: tl.constexpr, EVICT: tl.constexpr, BLOCK_B: tl.constexpr, BLOCK_T: tl.constexpr,
@@ -2273,11 +2291,11 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped(
     for b_start in range(0, B, BLOCK_B):
         b = b_start + tl.arange(0, BLOCK_B).to(INT)[:, None, None]
         b_mask = b < B
-        total_2_last_ptrs = (
-            total_2_last_ptr + kl.multiple_of(b * total_2_last_stride_0 + d * total_2_last_stride_1, ALIGN)
-            + n * total_2_last_stride_2
+        total_3_last_ptrs = (
+            total_3_last_ptr + kl.multiple_of(b * total_3_last_stride_0 + d * total_3_last_stride_1, ALIGN)
+            + n * total_3_last_stride_2
         )
-        total_2_last = tl.load(total_2_last_ptrs, b_mask & d_mask & n_mask)
+        total_3_last = tl.load(total_3_last_ptrs, b_mask & d_mask & n_mask)
 
         # for b < B, t in cu[b]..cu[b + 1]:
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
@@ -2294,7 +2312,7 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped(
 
         # dlog_rate[d, n] = -(sum(b < B, t in cu[b]..cu[b + 1]: t5 * delta) * exp(log_rate[d, n])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
-        total_acc_2 = tl.where(b_mask, total_acc_2 + total_2_last, total_acc_2)
+        total_acc_2 = tl.where(b_mask, total_acc_2 + total_3_last, total_acc_2)
     total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 0, keep_dims=True)
     if HAS_DLOG_RATE:
@@ -2305,4 +2323,4 @@ def selective_scan_backward_dx_ddt_dlog_rate_partial_sum_looped(
         tl.store(dlog_rate_ptrs, dlog_rate, d_mask & n_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(selective_scan_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="a2ad424afa75")
+KERNEL = runtime.Kernel(selective_scan_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="5a677b838b08")

@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="selective_scan_backward_dx_ddt_dlog_rate",
-    digest="a2ad424afa75",
+    digest="5a677b838b08",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -50,7 +50,6 @@ DESCRIPTION = runtime.Description(
                 " else 3 if N >> 5 >= B + 1 - 1 else 2)) - 1)"
             ),
             "N + N",
-            "B + N + 1 + 1",
             "B * (N + N)",
             "abs(B + 1)",
         ),
@@ -59,7 +58,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="checkpointed_loop",
-            digest="673f2a65efec",
+            digest="0fdb090a392a",
             applies="next_power_of_2(S) <= 32768",
             preferred="True",
             knobs=(
@@ -133,8 +132,10 @@ DESCRIPTION = runtime.Description(
                     "warps_1",
                     (1, 2, 4, 8, 16),
                     (
-                        "fit(16, max(launch.elements_scan_1 // 512, 1)) if config.variant_1 == 'scan'"
-                        " else fit(16, max(launch.elements_loop_1 // 512, 1))"
+                        "fit(16, max(launch.elements_scan_1 // 512, 0 // gpu.warp_size"
+                        " if 0 <= launch.elements_scan_1 else 1, 1)) if config.variant_1 == 'scan'"
+                        " else fit(16, max(launch.elements_loop_1 // 512, 2 // gpu.warp_size"
+                        " if 16 <= launch.elements_loop_1 else 1, 1))"
                     ),
                     group="_1",
                 ),
@@ -157,7 +158,14 @@ DESCRIPTION = runtime.Description(
                         "fit(D, max(64 // next_power_of_2(S), 1))",
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "fit(16, max(launch.elements // 1024, 1))"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    (
+                        "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(S) // gpu.warp_size"
+                        " if 16 * next_power_of_2(S) <= launch.elements else 1, 1))"
+                    ),
+                ),
                 runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
@@ -626,18 +634,18 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "(0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part5_scan_1) / rate.memory, estimate.part9_scan_1 / rate.l2,"
-                " estimate.part13_scan_1, estimate.part14_scan_1) if split.t_1 > 1 else 0.0) +"
+                " overlapped(fitted.scan_dram * float(estimate.part5_scan_1) / rate.memory, estimate.part9_scan_1 /"
+                " rate.l2, estimate.part13_scan_1, estimate.part14_scan_1) if split.t_1 > 1 else 0.0) +"
                 " (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part5_scan_1 + estimate.part16_scan_1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part5_scan_1 + estimate.part16_scan_1) / rate.memory,"
                 " (estimate.part9_scan_1 + (estimate.part17_scan_1"
                 " if abs(estimate.part17_scan_1) >= 4.611686018427388e+18 else float(estimate.part16_scan_1)) *"
                 " estimate.part7_scan_1) / rate.l2, estimate.part13_scan_1, estimate.part14_scan_1))"
                 " if config.variant_1 == 'scan' else 0.0 +"
                 " (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0_loop_1 + estimate.part1_loop_1 + estimate.part0_loop_1 +"
-                " estimate.part3_loop_1 + 4 * D * S + estimate.part3_loop_1 + estimate.part4_loop_1 +"
-                " estimate.part6_loop_1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0_loop_1 + estimate.part1_loop_1 +"
+                " estimate.part0_loop_1 + estimate.part3_loop_1 + 4 * D * S + estimate.part3_loop_1 +"
+                " estimate.part4_loop_1 + estimate.part6_loop_1) / rate.memory,"
                 " (0.0 + estimate.part7_loop_1 + float(estimate.part1_loop_1) * estimate.part8_loop_1 +"
                 " estimate.part7_loop_1 + estimate.part9_loop_1 + float(4 * D * S * tiles(B, 1)) *"
                 " estimate.part8_loop_1 + estimate.part9_loop_1 + float(estimate.part4_loop_1 * tiles(D, tile.d_1)) *"
@@ -649,13 +657,13 @@ DESCRIPTION = runtime.Description(
                 " max(min(min(rate.registers / (min(estimate.part12_loop_1, 255.0) *"
                 " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
                 " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2_loop_1) * (600.0 / float(config.stages_1) + 0.0 + 0.0 / rate.mma +"
-                " estimate.part13_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))) +"
-                " (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part1 if given.dlast else 0) + estimate.part0 +"
-                " estimate.part3 + (estimate.part3 if given.gate else 0) + bytes_of(T) * estimate.part4 +"
-                " estimate.part3 + 4 * D * S + estimate.part8 + bytes_of(T) * estimate.part4 + estimate.part9 +"
-                " estimate.part3 + estimate.part11 + (estimate.part3 if want_dx else 0) +"
+                " (float(estimate.part2_loop_1) * ((600.0 / float(config.stages_1) + 0.0) * fitted.scan_loop_latency +"
+                " 0.0 / rate.mma + estimate.part13_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
+                " rate.clock))) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.dlast else 0) +"
+                " estimate.part0 + estimate.part3 + (estimate.part3 if given.gate else 0) + bytes_of(T) *"
+                " estimate.part4 + estimate.part3 + 4 * D * S + estimate.part8 + bytes_of(T) * estimate.part4 +"
+                " estimate.part9 + estimate.part3 + estimate.part11 + (estimate.part3 if want_dx else 0) +"
                 " (estimate.part3 if want_ddt else 0) + estimate.part12 + 4 * estimate.part4 + 4 * estimate.part4 +"
                 " estimate.part13 + estimate.part1) / rate.memory,"
                 " (0.0 + estimate.part14 + float(estimate.part1 if given.dlast else 0) * estimate.part15 +"
@@ -675,8 +683,8 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part22) / max(min(min(rate.registers /"
                 " (min(estimate.part23, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * (600.0 / float(config.stages) + 240.0 + 0.0 / rate.mma + estimate.part24 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
+                " (float(estimate.part2) * ((600.0 / float(config.stages) + 240.0) * fitted.scan_replay_latency + 0.0"
+                " / rate.mma + estimate.part24 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
                 " (0.0 + (estimate.part0_tokens_row_flat_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_flat_2 +"
                 " estimate.part4_tokens_row_flat_2 + estimate.part4_tokens_row_flat_2 +"
@@ -915,7 +923,7 @@ DESCRIPTION = runtime.Description(
                         " max(tile.d_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 11 *"
                         " max(tile.d_1 * tile.n_1 * tile.t_1, config.warps_1 * gpu.warp_size) +"
                         " max(tile.n_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 56 * tile.t_1 * tile.d_1 *"
-                        " tile.n_1) + 4.0 * max(estimate.part11_scan_1 - 255.0, 0.0) *"
+                        " tile.n_1) * fitted.scan_tiles_issue + 4.0 * max(estimate.part11_scan_1 - 255.0, 0.0) *"
                         " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
@@ -934,8 +942,8 @@ DESCRIPTION = runtime.Description(
                         " float(config.warps_1 * gpu.warp_size)), rate.threads /"
                         " float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
                         " (float(cdiv(cdiv(estimate.part2_scan_1, tile.t_1), split.t_1)) *"
-                        " (600.0 / float(config.stages_1) + 200.0 + 0.0 + 0.0 / rate.mma + estimate.part12_scan_1 *"
-                        " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock"
+                        " ((600.0 / float(config.stages_1) + 200.0 + 0.0) * fitted.scan_tiles_latency + 0.0 / rate.mma"
+                        " + estimate.part12_scan_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock"
                     ),
                 ),
                 (
@@ -954,6 +962,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_tiles_issue", "1.0"),
+                ("fitted.scan_tiles_latency", "1.5"),
                 ("launch.elements_loop_1", "tile.d_1 * tile.n_1"),
                 ("estimate.part0_loop_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_loop_1", "4 * B * D * S if given.first else 0"),
@@ -998,11 +1009,13 @@ DESCRIPTION = runtime.Description(
                         "(float(5 * max(1, config.warps_1 * gpu.warp_size) + 44 *"
                         " max(tile.d_1, config.warps_1 * gpu.warp_size) + 11 *"
                         " max(tile.d_1 * tile.n_1, config.warps_1 * gpu.warp_size) +"
-                        " max(tile.n_1, config.warps_1 * gpu.warp_size)) + 4.0 *"
+                        " max(tile.n_1, config.warps_1 * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
                         " max(estimate.part12_loop_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
                         " rate.lanes"
                     ),
                 ),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("launch.elements", "tile.d * next_power_of_2(S)"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "4 * B * D * S"),
@@ -1055,10 +1068,12 @@ DESCRIPTION = runtime.Description(
                         "(float(2 * max(1, config.warps * gpu.warp_size) + 23 *"
                         " max(next_power_of_2(S) * tile.d, config.warps * gpu.warp_size) + 88 *"
                         " max(tile.d, config.warps * gpu.warp_size) + 2 *"
-                        " max(next_power_of_2(S), config.warps * gpu.warp_size)) + 4.0 *"
+                        " max(next_power_of_2(S), config.warps * gpu.warp_size)) * fitted.scan_replay_issue + 4.0 *"
                         " max(estimate.part23 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
+                ("fitted.scan_replay_latency", "3.0"),
+                ("fitted.scan_replay_issue", "6.0"),
                 (
                     "launch.elements_tokens_row_flat_2",
                     "max(tile.t_n_2, tile.t_2 * next_power_of_2(B), next_power_of_2(B) * tile.d_n_2)",
@@ -3218,6 +3233,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part53_row_2", "float(tiles(S, tile.n_2)) * fitted.nest_dispatch / rate.clock"),
+                ("scan.plan", "0"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.has_atomics", "True"),
@@ -3451,6 +3467,13 @@ DESCRIPTION = runtime.Description(
                     exists="config.variant_1 == 'scan' and split.t_1 > 1",
                 ),
                 runtime.Tensor(
+                    "s_exponents_scan_1",
+                    "f32",
+                    ("B", "D", "S", "split.t_1"),
+                    role="scratch",
+                    exists="config.variant_1 == 'scan' and split.t_1 > 1",
+                ),
+                runtime.Tensor(
                     "partial_sum_split_2",
                     "call.int",
                     ("split.b_2",),
@@ -3474,7 +3497,9 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps_1",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("x", "dt", "log_rate", "k", "cu", "s_parts_scan_1", "s_decays_scan_1"),
+                    tensors=(
+                        "x", "dt", "log_rate", "k", "cu", "s_parts_scan_1", "s_decays_scan_1", "s_exponents_scan_1",
+                    ),
                     scalars=(),
                     values=(
                         "tiles(split.t_1, 1)", "tiles(S, tile.n_1)", "tiles(D, tile.d_1)", "D", "S", "N", "split.t_1",
@@ -3491,13 +3516,15 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_1",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
                     tensors=(
-                        "x", "dt", "log_rate", "k", "cu", "first", "s_decays_scan_1", "s_parts_scan_1", "s_checkpoints",
+                        "x", "dt", "log_rate", "k", "cu", "first", "s_decays_scan_1", "s_parts_scan_1",
+                        "s_exponents_scan_1", "s_checkpoints",
                     ),
                     scalars=(),
                     values=(
                         "tiles(split.t_1, 1)", "tiles(S, tile.n_1)", "tiles(D, tile.d_1)", "D", "S", "N", "split.t_1",
                         "B", "dtype(call.int)", "tile.d_1", "tile.n_1", "divides(tile.n_1, S)", "config.overlap_1",
-                        "given.first", "split.t_1 > 1", "split.t_1", "split.t_1 > 1", "tile.t_1", "config.stages_1",
+                        "given.first", "split.t_1 > 1", "split.t_1", "split.t_1 > 1", "split.t_1 > 1", "tile.t_1",
+                        "config.stages_1",
                     ),
                 ),
                 runtime.Launch(
@@ -4087,7 +4114,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="6129073bae06",
+            digest="fe597d247923",
             applies="next_power_of_2(S) > 32768",
             preferred="True",
             knobs=(
@@ -4608,51 +4635,52 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0_1 + estimate.part1_1 + estimate.part0_1 + estimate.part3_1 + 4 * D *"
-                " S + estimate.part3_1 + estimate.part4_1 + estimate.part3_1 + (estimate.part3_1 if given.gate else 0)"
-                " + estimate.part4_1 + estimate.part5_1 + estimate.part7_1 + (estimate.part4_1 if want_dq else 0) +"
-                " estimate.part8_1 + estimate.part9_1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0_1 + estimate.part1_1 + estimate.part0_1 +"
+                " estimate.part3_1 + 4 * D * S + estimate.part3_1 + estimate.part4_1 + estimate.part3_1 +"
+                " (estimate.part3_1 if given.gate else 0) + estimate.part4_1 + estimate.part5_1 +"
+                " (estimate.part4_1 if want_dq else 0) + estimate.part6_1 + estimate.part7_1) / rate.memory,"
                 " (0.0 + float(estimate.part0_1) * 8.0 + float(estimate.part1_1) * 8.0 + float(estimate.part0_1) * 8.0"
-                " + float(estimate.part3_1) * estimate.part10_1 + float(4 * D * S * tiles(B, 1)) * 8.0 +"
-                " float(estimate.part3_1) * estimate.part10_1 + float(estimate.part4_1) * estimate.part10_1 +"
-                " float(estimate.part3_1) * estimate.part10_1 + float(estimate.part3_1 if given.gate else 0) *"
-                " estimate.part10_1 + float(estimate.part4_1) * estimate.part10_1 +"
-                " float(estimate.part5_1 * tiles(B, 1)) * 8.0 +"
-                " (estimate.part12_1 if abs(estimate.part12_1) >= 4.611686018427388e+18 else float(estimate.part7_1))"
-                " * 8.0 + float(estimate.part4_1 if want_dq else 0) * estimate.part10_1 + float(estimate.part8_1) *"
-                " estimate.part10_1 + (estimate.part13_1 if abs(estimate.part13_1) >= 4.611686018427388e+18"
-                " else float(estimate.part9_1)) * 8.0) / rate.l2, float(cdiv(tiles(B, 1), gpu.sms) * estimate.part2_1)"
-                " * (estimate.part16_1 + 0.0 / rate.mma) / rate.clock,"
+                " + float(estimate.part3_1) * estimate.part8_1 + float(4 * D * S * tiles(B, 1)) * 8.0 +"
+                " float(estimate.part3_1) * estimate.part8_1 + float(estimate.part4_1) * estimate.part8_1 +"
+                " float(estimate.part3_1) * estimate.part8_1 + float(estimate.part3_1 if given.gate else 0) *"
+                " estimate.part8_1 + float(estimate.part4_1) * estimate.part8_1 +"
+                " float(estimate.part5_1 * tiles(B, 1)) * 8.0 + float(estimate.part4_1 if want_dq else 0) *"
+                " estimate.part8_1 + float(estimate.part6_1) * estimate.part8_1 +"
+                " (estimate.part9_1 if abs(estimate.part9_1) >= 4.611686018427388e+18 else float(estimate.part7_1)) *"
+                " 8.0) / rate.l2, float(cdiv(tiles(B, 1), gpu.sms) * estimate.part2_1) *"
+                " (estimate.part12_1 + 0.0 / rate.mma) / rate.clock,"
                 " max(float(cdiv(tiles(B, 1), gpu.sms)) /"
-                " max(min(min(rate.registers / (min(estimate.part15_1, 255.0) *"
+                " max(min(min(rate.registers / (min(estimate.part11_1, 255.0) *"
                 " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
                 " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2_1) * (600.0 * (4.0 + float(estimate.part14_1) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part16_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
+                " (float(estimate.part2_1) * (600.0 * (4.0 + float(estimate.part10_1) / 4096.0) *"
+                " fitted.scan_loop_latency + 0.0 / rate.mma + estimate.part12_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
                 " (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part1 if given.dlast else 0) + estimate.part0 +"
-                " estimate.part3 + (estimate.part3 if given.gate else 0) + estimate.part4 + estimate.part3 + 4 * D * S"
-                " + estimate.part6 + estimate.part4 + estimate.part7 + estimate.part3 +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.dlast else 0) +"
+                " estimate.part0 + estimate.part3 + (estimate.part3 if given.gate else 0) + estimate.part4 +"
+                " estimate.part3 + 4 * D * S + estimate.part5 + estimate.part4 + estimate.part6 + estimate.part3 +"
                 " (estimate.part3 if want_dx else 0) + (estimate.part3 if want_ddt else 0) +"
-                " (estimate.part4 if want_dk else 0) + estimate.part8 + estimate.part1) / rate.memory,"
+                " (estimate.part4 if want_dk else 0) + estimate.part7 + estimate.part1) / rate.memory,"
                 " (0.0 + float(estimate.part0) * 8.0 + float(estimate.part1 if given.dlast else 0) * 8.0 +"
-                " float(estimate.part0) * 8.0 + float(estimate.part3) * estimate.part9 +"
-                " float(estimate.part3 if given.gate else 0) * estimate.part9 + float(estimate.part4) * estimate.part9"
-                " + float(estimate.part3) * estimate.part9 + float(4 * D * S * tiles(B, 1)) * 8.0 +"
-                " (estimate.part11 if abs(estimate.part11) >= 4.611686018427388e+18 else float(estimate.part6)) * 8.0"
-                " + float(estimate.part4) * estimate.part9 + float(estimate.part7 * tiles(B, 1)) * 8.0 +"
-                " float(estimate.part3) * estimate.part9 + float(estimate.part3 if want_dx else 0) * estimate.part9 +"
-                " float(estimate.part3 if want_ddt else 0) * estimate.part9 + float(estimate.part4 if want_dk else 0)"
-                " * estimate.part9 + float(estimate.part8) * 8.0 +"
-                " (4.0 * estimate.part10 if abs(4.0 * estimate.part10) >= 4.611686018427388e+18"
+                " float(estimate.part0) * 8.0 + float(estimate.part3) * estimate.part8 +"
+                " float(estimate.part3 if given.gate else 0) * estimate.part8 + float(estimate.part4) * estimate.part8"
+                " + float(estimate.part3) * estimate.part8 + float(4 * D * S * tiles(B, 1)) * 8.0 +"
+                " (estimate.part10 if abs(estimate.part10) >= 4.611686018427388e+18 else float(estimate.part5)) * 8.0"
+                " + float(estimate.part4) * estimate.part8 + float(estimate.part6 * tiles(B, 1)) * 8.0 +"
+                " float(estimate.part3) * estimate.part8 + float(estimate.part3 if want_dx else 0) * estimate.part8 +"
+                " float(estimate.part3 if want_ddt else 0) * estimate.part8 + float(estimate.part4 if want_dk else 0)"
+                " * estimate.part8 + float(estimate.part7) * 8.0 +"
+                " (4.0 * estimate.part9 if abs(4.0 * estimate.part9) >= 4.611686018427388e+18"
                 " else float(estimate.part1)) * 8.0) / rate.l2, float(cdiv(tiles(B, 1), gpu.sms) * estimate.part2) *"
-                " (estimate.part14 + 0.0 / rate.mma) / rate.clock,"
+                " (estimate.part13 + 0.0 / rate.mma) / rate.clock,"
                 " max(float(cdiv(tiles(B, 1), gpu.sms)) /"
-                " max(min(min(rate.registers / (min(estimate.part13, 255.0) * float(config.warps * gpu.warp_size)),"
+                " max(min(min(rate.registers / (min(estimate.part12, 255.0) * float(config.warps * gpu.warp_size)),"
                 " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0)"
-                " * (float(estimate.part2) * (600.0 * (5.0 + float(estimate.part12) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part14 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
-                " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_2)) / rate.clock +"
+                " * (float(estimate.part2) * (600.0 * (5.0 + float(estimate.part11) / 4096.0) *"
+                " fitted.scan_loop_latency + 0.0 / rate.mma + estimate.part13 * max(4.0 / float(config.warps), 1.0)) +"
+                " 600.0) / rate.clock))) + (0.0 + ((fitted.nest_launch + fitted.nest_warp_start *"
+                " float(config.warps_2)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part0_split_flat_2 *"
                 " max(1.0 - estimate.part1_split_flat_2 / max(estimate.part0_split_flat_2, 1.0), 0.0) +"
                 " (0.0 + estimate.part2_split_flat_2 *"
@@ -4775,79 +4803,74 @@ DESCRIPTION = runtime.Description(
                 " if want_dlog_rate else 0.0))"
             ),
             terms=(
-                ("aligned.s_steps", "True"),
-                ("bytes.s_steps", "4"),
-                ("stride3.s_steps", "D * S if N + B + 1 > 1 else 0"),
-                ("stride2.s_steps", "S if D > 1 else 0"),
-                ("stride1.s_steps", "1 if S > 1 else 0"),
-                ("span.s_steps", "(N + B + 1) * D * S"),
-                ("aligned.total_2_last", "True"),
-                ("bytes.total_2_last", "4"),
-                ("stride3.total_2_last", "D * S if B > 1 else 0"),
-                ("stride2.total_2_last", "S if D > 1 else 0"),
-                ("stride1.total_2_last", "1 if S > 1 else 0"),
-                ("span.total_2_last", "B * D * S"),
+                ("aligned.s_steps_2", "True"),
+                ("bytes.s_steps_2", "4"),
+                ("stride3.s_steps_2", "D * S if N > 1 else 0"),
+                ("stride2.s_steps_2", "S if D > 1 else 0"),
+                ("stride1.s_steps_2", "1 if S > 1 else 0"),
+                ("span.s_steps_2", "N * D * S"),
+                ("aligned.total_3_last", "True"),
+                ("bytes.total_3_last", "4"),
+                ("stride3.total_3_last", "D * S if B > 1 else 0"),
+                ("stride2.total_3_last", "S if D > 1 else 0"),
+                ("stride1.total_3_last", "1 if S > 1 else 0"),
+                ("span.total_3_last", "B * D * S"),
                 ("estimate.part0_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_1", "4 * B * D * S if given.first else 0"),
                 ("estimate.part2_1", "max(cdiv(N, max(B, 1)), 0)"),
                 ("estimate.part3_1", "bytes_of(T) * min(B * D * estimate.part2_1, N * D)"),
                 ("estimate.part4_1", "bytes_of(T) * min(B * S * estimate.part2_1, N * S)"),
                 ("estimate.part5_1", "4 * D if given.skip else 0"),
-                ("estimate.part6_1", "(N + B + 1) * D"),
-                ("estimate.part7_1", "4 * min(B * D * S, estimate.part6_1 * S)"),
-                ("estimate.part8_1", "estimate.part3_1 if given.gate and want_dgate else 0"),
-                ("estimate.part9_1", "4 * min(B * D * S * estimate.part2_1, estimate.part6_1 * S)"),
-                ("estimate.part10_1", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part11_1", "float(B * D) * float(S)"),
-                ("estimate.part12_1", "4.0 * min(estimate.part11_1, float(estimate.part6_1) * float(S))"),
+                ("estimate.part6_1", "estimate.part3_1 if given.gate and want_dgate else 0"),
+                ("estimate.part7_1", "4 * min(B * D * S * estimate.part2_1, N * D * S)"),
+                ("estimate.part8_1", "max(32.0 / float(bytes_of(T)), 1.0)"),
                 (
-                    "estimate.part13_1",
-                    "4.0 * min(estimate.part11_1 * float(estimate.part2_1), float(estimate.part6_1) * float(S))",
+                    "estimate.part9_1",
+                    "4.0 * min(float(B * D) * float(S) * float(estimate.part2_1), float(N * D) * float(S))",
                 ),
                 (
-                    "estimate.part14_1",
+                    "estimate.part10_1",
                     (
-                        "2 * max(1, config.warps_1 * gpu.warp_size) + 73 * max(D, config.warps_1 * gpu.warp_size) + 13"
-                        " * max(D * S, config.warps_1 * gpu.warp_size) + 2 * max(S, config.warps_1 * gpu.warp_size)"
+                        "73 * max(D, config.warps_1 * gpu.warp_size) + 13 * max(D * S, config.warps_1 * gpu.warp_size)"
+                        " + 2 * max(S, config.warps_1 * gpu.warp_size)"
                     ),
                 ),
-                ("estimate.part15_1", "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)"),
+                ("estimate.part11_1", "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)"),
                 (
-                    "estimate.part16_1",
+                    "estimate.part12_1",
                     (
-                        "(float(2 * estimate.part14_1) + 4.0 * max(estimate.part15_1 - 255.0, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part10_1) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part11_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "4 * B * D * S"),
                 ("estimate.part2", "max(cdiv(N, max(B, 1)), 0)"),
                 ("estimate.part3", "bytes_of(T) * min(B * D * estimate.part2, N * D)"),
                 ("estimate.part4", "bytes_of(T) * min(B * S * estimate.part2, N * S)"),
-                ("estimate.part5", "(N + B + 1) * D"),
-                ("estimate.part6", "4 * min(B * D * S * estimate.part2, estimate.part5 * S)"),
-                ("estimate.part7", "4 * D if given.skip else 0"),
-                ("estimate.part8", "estimate.part1 if given.first and want_dfirst else 0"),
-                ("estimate.part9", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part10", "float(B * D) * float(S)"),
+                ("estimate.part5", "4 * min(B * D * S * estimate.part2, N * D * S)"),
+                ("estimate.part6", "4 * D if given.skip else 0"),
+                ("estimate.part7", "estimate.part1 if given.first and want_dfirst else 0"),
+                ("estimate.part8", "max(32.0 / float(bytes_of(T)), 1.0)"),
+                ("estimate.part9", "float(B * D) * float(S)"),
+                ("estimate.part10", "4.0 * min(estimate.part9 * float(estimate.part2), float(N * D) * float(S))"),
                 (
                     "estimate.part11",
-                    "4.0 * min(estimate.part10 * float(estimate.part2), float(estimate.part5) * float(S))",
-                ),
-                (
-                    "estimate.part12",
                     (
-                        "3 * max(1, config.warps * gpu.warp_size) + 19 * max(D * S, config.warps * gpu.warp_size) + 80"
-                        " * max(D, config.warps * gpu.warp_size) + 2 * max(S, config.warps * gpu.warp_size)"
+                        "19 * max(D * S, config.warps * gpu.warp_size) + 80 * max(D, config.warps * gpu.warp_size) + 2"
+                        " * max(S, config.warps * gpu.warp_size)"
                     ),
                 ),
-                ("estimate.part13", "32.0 + 12288.0 / float(config.warps * gpu.warp_size)"),
+                ("estimate.part12", "32.0 + 12288.0 / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part14",
+                    "estimate.part13",
                     (
-                        "(float(2 * estimate.part12) + 4.0 * max(estimate.part13 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part11) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part12 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("stride1.partial_sum_split_flat_2", "1 if split.b_2 > 1 else 0"),
@@ -4877,20 +4900,20 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part11_split_flat_2",
                     (
-                        "max(0 if stride1.total_2_last == 1 and stride1.partial_sum_2_split_flat_2 == 1"
+                        "max(0 if stride1.total_3_last == 1 and stride1.partial_sum_2_split_flat_2 == 1"
                         " and D * S > 0 and D * S % 2 == 1"
-                        " else gcd(16, D * S, stride3.total_2_last, stride2.partial_sum_2_split_flat_2), 1)"
+                        " else gcd(16, D * S, stride3.total_3_last, stride2.partial_sum_2_split_flat_2), 1)"
                     ),
                 ),
-                ("estimate.part12_split_flat_2", "gcd(16, stride3.total_2_last, D * S)"),
+                ("estimate.part12_split_flat_2", "gcd(16, stride3.total_3_last, D * S)"),
                 (
                     "estimate.part13_split_flat_2",
                     (
-                        "max(min(min(estimate.part11_split_flat_2 if gcd(16, stride1.total_2_last, B) < 16"
-                        " else gcd(16, stride1.total_2_last, B), 16, 4) if stride3.total_2_last == 1"
+                        "max(min(min(estimate.part11_split_flat_2 if gcd(16, stride1.total_3_last, B) < 16"
+                        " else gcd(16, stride1.total_3_last, B), 16, 4) if stride3.total_3_last == 1"
                         " else 1, tile.b_2), min(min(estimate.part11_split_flat_2"
                         " if estimate.part12_split_flat_2 < 16 else estimate.part12_split_flat_2, 16, 4)"
-                        " if stride1.total_2_last == 1 else 1, tile.d_n_2))"
+                        " if stride1.total_3_last == 1 else 1, tile.d_n_2))"
                     ),
                 ),
                 (
@@ -4952,8 +4975,8 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + float(estimate.part5_split_flat_2) *"
                         " (0.0 + estimate.part9_split_flat_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part8_split_flat_2"
-                        " if stride3.total_2_last == 1 else 1.0), estimate.part7_split_flat_2"
-                        " if stride1.total_2_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part10_split_flat_2 *"
+                        " if stride3.total_3_last == 1 else 1.0), estimate.part7_split_flat_2"
+                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + estimate.part10_split_flat_2 *"
                         " (0.0 + 1.0 * estimate.part7_split_flat_2 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part7_split_flat_2"
                         " if stride1.partial_sum_2_split_flat_2 == 1 else 1.0) * 4.0))) + 1.0 *"
@@ -5266,20 +5289,20 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part5_row_flat_2",
                     (
-                        "max(0 if stride1.total_2_last == 1 and stride1.log_rate == 1"
+                        "max(0 if stride1.total_3_last == 1 and stride1.log_rate == 1"
                         " and (not want_dlog_rate or stride1.dlog_rate == 1) and D * S > 0 and D * S % 2 == 1"
-                        " else gcd(16, D * S, stride3.total_2_last), 1)"
+                        " else gcd(16, D * S, stride3.total_3_last), 1)"
                     ),
                 ),
-                ("estimate.part6_row_flat_2", "gcd(16, stride3.total_2_last, D * S)"),
+                ("estimate.part6_row_flat_2", "gcd(16, stride3.total_3_last, D * S)"),
                 (
                     "estimate.part7_row_flat_2",
                     (
-                        "max(min(min(estimate.part5_row_flat_2 if gcd(16, stride1.total_2_last, B) < 16"
-                        " else gcd(16, stride1.total_2_last, B), 16, 4) if stride3.total_2_last == 1"
+                        "max(min(min(estimate.part5_row_flat_2 if gcd(16, stride1.total_3_last, B) < 16"
+                        " else gcd(16, stride1.total_3_last, B), 16, 4) if stride3.total_3_last == 1"
                         " else 1, next_power_of_2(B)), min(min(estimate.part5_row_flat_2"
                         " if estimate.part6_row_flat_2 < 16 else estimate.part6_row_flat_2, 16, 4)"
-                        " if stride1.total_2_last == 1 else 1, tile.d_n_2))"
+                        " if stride1.total_3_last == 1 else 1, tile.d_n_2))"
                     ),
                 ),
                 (
@@ -5348,8 +5371,8 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part4_row_flat_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(B, 1))"
-                        " if stride3.total_2_last == 1 else 1.0), estimate.part3_row_flat_2"
-                        " if stride1.total_2_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part3_row_flat_2"
+                        " if stride3.total_3_last == 1 else 1.0), estimate.part3_row_flat_2"
+                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part3_row_flat_2"
                         " * 4.0 * (1.0 + fitted.nest_load_run /"
                         " (max(1.0, estimate.part3_row_flat_2 if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
                         " (1.0 * estimate.part3_row_flat_2 * 4.0 *"
@@ -5446,9 +5469,9 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part6_looped_flat_2",
                     (
-                        "max(0 if stride1.total_2_last == 1 and stride1.log_rate == 1"
+                        "max(0 if stride1.total_3_last == 1 and stride1.log_rate == 1"
                         " and (not want_dlog_rate or stride1.dlog_rate == 1) and D * S > 0 and D * S % 2 == 1"
-                        " else gcd(16, D * S, stride3.total_2_last), 1)"
+                        " else gcd(16, D * S, stride3.total_3_last), 1)"
                     ),
                 ),
                 (
@@ -5459,15 +5482,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part8_looped_flat_2",
                     "min(estimate.part7_looped_flat_2 if stride1.log_rate == 1 else 1, tile.d_n_2)",
                 ),
-                ("estimate.part9_looped_flat_2", "gcd(16, stride3.total_2_last, D * S)"),
+                ("estimate.part9_looped_flat_2", "gcd(16, stride3.total_3_last, D * S)"),
                 (
                     "estimate.part10_looped_flat_2",
                     (
-                        "max(min(min(estimate.part6_looped_flat_2 if gcd(16, stride1.total_2_last, B) < 16"
-                        " else gcd(16, stride1.total_2_last, B), 16, 4) if stride3.total_2_last == 1"
+                        "max(min(min(estimate.part6_looped_flat_2 if gcd(16, stride1.total_3_last, B) < 16"
+                        " else gcd(16, stride1.total_3_last, B), 16, 4) if stride3.total_3_last == 1"
                         " else 1, tile.b_2), min(min(estimate.part6_looped_flat_2"
                         " if estimate.part9_looped_flat_2 < 16 else estimate.part9_looped_flat_2, 16, 4)"
-                        " if stride1.total_2_last == 1 else 1, tile.d_n_2))"
+                        " if stride1.total_3_last == 1 else 1, tile.d_n_2))"
                     ),
                 ),
                 (
@@ -5526,8 +5549,8 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + float(cdiv(B, tile.b_2)) *"
                         " (0.0 + estimate.part5_looped_flat_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_looped_flat_2"
-                        " if stride3.total_2_last == 1 else 1.0), estimate.part3_looped_flat_2"
-                        " if stride1.total_2_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " if stride3.total_3_last == 1 else 1.0), estimate.part3_looped_flat_2"
+                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
                         " (0.0 + 1.0 * estimate.part3_looped_flat_2 * 4.0 *"
                         " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part3_looped_flat_2"
                         " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
@@ -5648,14 +5671,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part11_split_2",
                     (
-                        "gcd(16, S, stride3.total_2_last, stride2.total_2_last, stride3.partial_sum_2_split_2,"
+                        "gcd(16, S, stride3.total_3_last, stride2.total_3_last, stride3.partial_sum_2_split_2,"
                         " stride2.partial_sum_2_split_2)"
                     ),
                 ),
                 (
                     "estimate.part12_split_2",
                     (
-                        "max(0 if stride1.total_2_last == 1 and stride1.partial_sum_2_split_2 == 1 and S > 0"
+                        "max(0 if stride1.total_3_last == 1 and stride1.partial_sum_2_split_2 == 1 and S > 0"
                         " and S % 2 == 1 else estimate.part11_split_2 if estimate.part11_split_2 < 16 else 1, 1)"
                     ),
                 ),
@@ -5663,17 +5686,17 @@ DESCRIPTION = runtime.Description(
                     "estimate.part13_split_2",
                     (
                         "max(min(min(estimate.part12_split_2"
-                        " if gcd(16, stride2.total_2_last, stride1.total_2_last, B) < 16"
-                        " else gcd(16, stride2.total_2_last, stride1.total_2_last, B), 16, 4)"
-                        " if stride3.total_2_last == 1 else 1, tile.b_2),"
+                        " if gcd(16, stride2.total_3_last, stride1.total_3_last, B) < 16"
+                        " else gcd(16, stride2.total_3_last, stride1.total_3_last, B), 16, 4)"
+                        " if stride3.total_3_last == 1 else 1, tile.b_2),"
                         " min(min(estimate.part12_split_2"
-                        " if gcd(16, stride3.total_2_last, stride1.total_2_last, D) < 16"
-                        " else gcd(16, stride3.total_2_last, stride1.total_2_last, D), 16, 4)"
-                        " if stride2.total_2_last == 1 else 1, tile.d_2),"
+                        " if gcd(16, stride3.total_3_last, stride1.total_3_last, D) < 16"
+                        " else gcd(16, stride3.total_3_last, stride1.total_3_last, D), 16, 4)"
+                        " if stride2.total_3_last == 1 else 1, tile.d_2),"
                         " min(min(estimate.part12_split_2"
-                        " if gcd(16, stride3.total_2_last, stride2.total_2_last, S) < 16"
-                        " else gcd(16, stride3.total_2_last, stride2.total_2_last, S), 16, 4)"
-                        " if stride1.total_2_last == 1 else 1, tile.n_2))"
+                        " if gcd(16, stride3.total_3_last, stride2.total_3_last, S) < 16"
+                        " else gcd(16, stride3.total_3_last, stride2.total_3_last, S), 16, 4)"
+                        " if stride1.total_3_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
@@ -5726,11 +5749,11 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + float(estimate.part6_split_2) *"
                         " (0.0 + estimate.part10_split_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_split_2"
-                        " if stride3.total_2_last == 1 else 1.0), estimate.part8_split_2 *"
-                        " (estimate.part9_split_2 if estimate.part8_split_2 >= float(stride3.total_2_last) else 1.0)"
-                        " if stride2.total_2_last == 1 else 1.0), estimate.part7_split_2 *"
-                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride2.total_2_last) else 1.0)"
-                        " if stride1.total_2_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part5_split_2)"
+                        " if stride3.total_3_last == 1 else 1.0), estimate.part8_split_2 *"
+                        " (estimate.part9_split_2 if estimate.part8_split_2 >= float(stride3.total_3_last) else 1.0)"
+                        " if stride2.total_3_last == 1 else 1.0), estimate.part7_split_2 *"
+                        " (estimate.part8_split_2 if estimate.part7_split_2 >= float(stride2.total_3_last) else 1.0)"
+                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + float(estimate.part5_split_2)"
                         " * (0.0 + 1.0 * estimate.part7_split_2 * estimate.part8_split_2 * 4.0 *"
                         " (1.0 + fitted.nest_store_run / (max(max(1.0, estimate.part8_split_2"
                         " if stride2.partial_sum_2_split_2 == 1 else 1.0), estimate.part7_split_2 *"
@@ -6043,14 +6066,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part7_row_2",
                     (
-                        "gcd(16, S, stride3.total_2_last, stride2.total_2_last, stride2.log_rate, stride2.dlog_rate"
+                        "gcd(16, S, stride3.total_3_last, stride2.total_3_last, stride2.log_rate, stride2.dlog_rate"
                         " if want_dlog_rate else 0)"
                     ),
                 ),
                 (
                     "estimate.part8_row_2",
                     (
-                        "max(0 if stride1.total_2_last == 1 and stride1.log_rate == 1"
+                        "max(0 if stride1.total_3_last == 1 and stride1.log_rate == 1"
                         " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
                         " else estimate.part7_row_2 if estimate.part7_row_2 < 16 else 1, 1)"
                     ),
@@ -6059,15 +6082,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part9_row_2",
                     (
                         "max(min(min(estimate.part8_row_2"
-                        " if gcd(16, stride2.total_2_last, stride1.total_2_last, B) < 16"
-                        " else gcd(16, stride2.total_2_last, stride1.total_2_last, B), 16, 4)"
-                        " if stride3.total_2_last == 1 else 1, next_power_of_2(B)),"
-                        " min(min(estimate.part8_row_2 if gcd(16, stride3.total_2_last, stride1.total_2_last, D) < 16"
-                        " else gcd(16, stride3.total_2_last, stride1.total_2_last, D), 16, 4)"
-                        " if stride2.total_2_last == 1 else 1, tile.d_2),"
-                        " min(min(estimate.part8_row_2 if gcd(16, stride3.total_2_last, stride2.total_2_last, S) < 16"
-                        " else gcd(16, stride3.total_2_last, stride2.total_2_last, S), 16, 4)"
-                        " if stride1.total_2_last == 1 else 1, tile.n_2))"
+                        " if gcd(16, stride2.total_3_last, stride1.total_3_last, B) < 16"
+                        " else gcd(16, stride2.total_3_last, stride1.total_3_last, B), 16, 4)"
+                        " if stride3.total_3_last == 1 else 1, next_power_of_2(B)),"
+                        " min(min(estimate.part8_row_2 if gcd(16, stride3.total_3_last, stride1.total_3_last, D) < 16"
+                        " else gcd(16, stride3.total_3_last, stride1.total_3_last, D), 16, 4)"
+                        " if stride2.total_3_last == 1 else 1, tile.d_2),"
+                        " min(min(estimate.part8_row_2 if gcd(16, stride3.total_3_last, stride2.total_3_last, S) < 16"
+                        " else gcd(16, stride3.total_3_last, stride2.total_3_last, S), 16, 4)"
+                        " if stride1.total_3_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
@@ -6127,11 +6150,11 @@ DESCRIPTION = runtime.Description(
                     (
                         "(0.0 + 1.0 * (0.0 + estimate.part5_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(B, 1))"
-                        " if stride3.total_2_last == 1 else 1.0), estimate.part4_row_2 *"
-                        " (float(max(B, 1)) if estimate.part4_row_2 >= float(stride3.total_2_last) else 1.0)"
-                        " if stride2.total_2_last == 1 else 1.0), estimate.part3_row_2 *"
-                        " (estimate.part4_row_2 if estimate.part3_row_2 >= float(stride2.total_2_last) else 1.0)"
-                        " if stride1.total_2_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6_row_2 *"
+                        " if stride3.total_3_last == 1 else 1.0), estimate.part4_row_2 *"
+                        " (float(max(B, 1)) if estimate.part4_row_2 >= float(stride3.total_3_last) else 1.0)"
+                        " if stride2.total_3_last == 1 else 1.0), estimate.part3_row_2 *"
+                        " (estimate.part4_row_2 if estimate.part3_row_2 >= float(stride2.total_3_last) else 1.0)"
+                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part6_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_row_2"
                         " if stride2.log_rate == 1 else 1.0), estimate.part3_row_2 *"
                         " (estimate.part4_row_2 if estimate.part3_row_2 >= float(stride2.log_rate) else 1.0)"
@@ -6237,14 +6260,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part8_looped_2",
                     (
-                        "gcd(16, S, stride3.total_2_last, stride2.total_2_last, stride2.log_rate, stride2.dlog_rate"
+                        "gcd(16, S, stride3.total_3_last, stride2.total_3_last, stride2.log_rate, stride2.dlog_rate"
                         " if want_dlog_rate else 0)"
                     ),
                 ),
                 (
                     "estimate.part9_looped_2",
                     (
-                        "max(0 if stride1.total_2_last == 1 and stride1.log_rate == 1"
+                        "max(0 if stride1.total_3_last == 1 and stride1.log_rate == 1"
                         " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
                         " else estimate.part8_looped_2 if estimate.part8_looped_2 < 16 else 1, 1)"
                     ),
@@ -6262,17 +6285,17 @@ DESCRIPTION = runtime.Description(
                     "estimate.part11_looped_2",
                     (
                         "max(min(min(estimate.part9_looped_2"
-                        " if gcd(16, stride2.total_2_last, stride1.total_2_last, B) < 16"
-                        " else gcd(16, stride2.total_2_last, stride1.total_2_last, B), 16, 4)"
-                        " if stride3.total_2_last == 1 else 1, tile.b_2),"
+                        " if gcd(16, stride2.total_3_last, stride1.total_3_last, B) < 16"
+                        " else gcd(16, stride2.total_3_last, stride1.total_3_last, B), 16, 4)"
+                        " if stride3.total_3_last == 1 else 1, tile.b_2),"
                         " min(min(estimate.part9_looped_2"
-                        " if gcd(16, stride3.total_2_last, stride1.total_2_last, D) < 16"
-                        " else gcd(16, stride3.total_2_last, stride1.total_2_last, D), 16, 4)"
-                        " if stride2.total_2_last == 1 else 1, tile.d_2),"
+                        " if gcd(16, stride3.total_3_last, stride1.total_3_last, D) < 16"
+                        " else gcd(16, stride3.total_3_last, stride1.total_3_last, D), 16, 4)"
+                        " if stride2.total_3_last == 1 else 1, tile.d_2),"
                         " min(min(estimate.part9_looped_2"
-                        " if gcd(16, stride3.total_2_last, stride2.total_2_last, S) < 16"
-                        " else gcd(16, stride3.total_2_last, stride2.total_2_last, S), 16, 4)"
-                        " if stride1.total_2_last == 1 else 1, tile.n_2))"
+                        " if gcd(16, stride3.total_3_last, stride2.total_3_last, S) < 16"
+                        " else gcd(16, stride3.total_3_last, stride2.total_3_last, S), 16, 4)"
+                        " if stride1.total_3_last == 1 else 1, tile.n_2))"
                     ),
                 ),
                 (
@@ -6329,11 +6352,11 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + float(cdiv(B, tile.b_2)) *"
                         " (0.0 + estimate.part6_looped_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part5_looped_2"
-                        " if stride3.total_2_last == 1 else 1.0), estimate.part4_looped_2 *"
-                        " (estimate.part5_looped_2 if estimate.part4_looped_2 >= float(stride3.total_2_last) else 1.0)"
-                        " if stride2.total_2_last == 1 else 1.0), estimate.part3_looped_2 *"
-                        " (estimate.part4_looped_2 if estimate.part3_looped_2 >= float(stride2.total_2_last) else 1.0)"
-                        " if stride1.total_2_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " if stride3.total_3_last == 1 else 1.0), estimate.part4_looped_2 *"
+                        " (estimate.part5_looped_2 if estimate.part4_looped_2 >= float(stride3.total_3_last) else 1.0)"
+                        " if stride2.total_3_last == 1 else 1.0), estimate.part3_looped_2 *"
+                        " (estimate.part4_looped_2 if estimate.part3_looped_2 >= float(stride2.total_3_last) else 1.0)"
+                        " if stride1.total_3_last == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
                         " (0.0 + estimate.part7_looped_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part4_looped_2"
                         " if stride2.log_rate == 1 else 1.0), estimate.part3_looped_2 *"
@@ -6432,6 +6455,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part34_looped_2", "float(estimate.part2_looped_2) * fitted.nest_dispatch / rate.clock"),
+                ("scan.plan", "1"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
             ),
@@ -6595,11 +6619,11 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'looped' or split.b_2 == 1",
             ),
             scratch=(
-                runtime.Tensor("s_steps", "f32", ("N + B + 1", "D", "S"), role="scratch"),
-                runtime.Tensor("total_2_last", "f32", ("B", "D", "S"), role="scratch"),
+                runtime.Tensor("s_steps_2", "f32", ("N", "D", "S"), role="scratch"),
+                runtime.Tensor("total_3_last", "f32", ("B", "D", "S"), role="scratch"),
                 runtime.Tensor("s_copies_1", "f32", ("2", "B", "D", "S"), role="scratch"),
                 runtime.Tensor("ds_copies", "f32", ("2", "B", "D", "S"), role="scratch"),
-                runtime.Tensor("total_2_copies", "f32", ("2", "B", "D", "S"), role="scratch"),
+                runtime.Tensor("total_3_copies", "f32", ("2", "B", "D", "S"), role="scratch"),
                 runtime.Tensor(
                     "partial_sum_split_flat_2",
                     "call.int",
@@ -6637,7 +6661,7 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
                     tensors=(
                         "dy", "x", "dt", "log_rate", "k", "q", "cu", "skip", "gate", "first", "dq", "dgate",
-                        "s_copies_1", "s_steps",
+                        "s_copies_1", "s_steps_2",
                     ),
                     scalars=(),
                     values=(
@@ -6654,7 +6678,7 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "dy", "dlast", "x", "dt", "log_rate", "k", "q", "cu", "skip", "gate", "dx", "ddt", "dk",
-                        "dfirst", "ds_copies", "total_2_copies", "s_steps", "total_2_last",
+                        "dfirst", "ds_copies", "total_3_copies", "s_steps_2", "total_3_last",
                     ),
                     scalars=(),
                     values=(
@@ -6673,7 +6697,7 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(split.b_2, 1) if config.variant_2 == 'split_flat' else 0",
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("cu", "total_2_last", "partial_sum_2_split_flat_2", "partial_sum_split_flat_2"),
+                    tensors=("cu", "total_3_last", "partial_sum_2_split_flat_2", "partial_sum_split_flat_2"),
                     scalars=(),
                     values=(
                         "D",
@@ -6688,9 +6712,9 @@ DESCRIPTION = runtime.Description(
                         "tile.t_2",
                         "config.stages_2",
                         (
-                            "0 if stride1.total_2_last == 1 and stride1.partial_sum_2_split_flat_2 == 1"
+                            "0 if stride1.total_3_last == 1 and stride1.partial_sum_2_split_flat_2 == 1"
                             " and D * S > 0 and D * S % 2 == 1"
-                            " else gcd(16, D * S, stride3.total_2_last, stride2.partial_sum_2_split_flat_2)"
+                            " else gcd(16, D * S, stride3.total_3_last, stride2.partial_sum_2_split_flat_2)"
                         ),
                         "tile.d_n_2",
                         "divides(tile.d_n_2, D * S)",
@@ -6726,7 +6750,7 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(D * S, tile.d_n_2) if config.variant_2 == 'row_flat' and want_dlog_rate else 0",
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("log_rate", "cu", "dlog_rate", "total_2_last"),
+                    tensors=("log_rate", "cu", "dlog_rate", "total_3_last"),
                     scalars=(),
                     values=(
                         "D",
@@ -6736,9 +6760,9 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.d_n_2",
                         (
-                            "0 if stride1.total_2_last == 1 and stride1.log_rate == 1"
+                            "0 if stride1.total_3_last == 1 and stride1.log_rate == 1"
                             " and (not want_dlog_rate or stride1.dlog_rate == 1) and D * S > 0 and D * S % 2 == 1"
-                            " else gcd(16, D * S, stride3.total_2_last)"
+                            " else gcd(16, D * S, stride3.total_3_last)"
                         ),
                         "divides(tile.d_n_2, D * S)",
                         "next_power_of_2(B)",
@@ -6756,7 +6780,7 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(D * S, tile.d_n_2) if config.variant_2 == 'looped_flat' and want_dlog_rate else 0",
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("log_rate", "cu", "dlog_rate", "total_2_last"),
+                    tensors=("log_rate", "cu", "dlog_rate", "total_3_last"),
                     scalars=(),
                     values=(
                         "D",
@@ -6766,9 +6790,9 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.d_n_2",
                         (
-                            "0 if stride1.total_2_last == 1 and stride1.log_rate == 1"
+                            "0 if stride1.total_3_last == 1 and stride1.log_rate == 1"
                             " and (not want_dlog_rate or stride1.dlog_rate == 1) and D * S > 0 and D * S % 2 == 1"
-                            " else gcd(16, D * S, stride3.total_2_last)"
+                            " else gcd(16, D * S, stride3.total_3_last)"
                         ),
                         "divides(tile.d_n_2, D * S)",
                         "config.overlap_2",
@@ -6785,7 +6809,7 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(split.b_2, 1) if config.variant_2 == 'split' else 0",
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("cu", "total_2_last", "partial_sum_2_split_2", "partial_sum_split_2"),
+                    tensors=("cu", "total_3_last", "partial_sum_2_split_2", "partial_sum_split_2"),
                     scalars=(),
                     values=(
                         "D",
@@ -6801,10 +6825,10 @@ DESCRIPTION = runtime.Description(
                         "config.stages_2",
                         "tile.d_2",
                         (
-                            "0 if stride1.total_2_last == 1 and stride1.partial_sum_2_split_2 == 1 and S > 0"
-                            " and S % 2 == 1 else gcd(16, S, stride3.total_2_last, stride2.total_2_last,"
+                            "0 if stride1.total_3_last == 1 and stride1.partial_sum_2_split_2 == 1 and S > 0"
+                            " and S % 2 == 1 else gcd(16, S, stride3.total_3_last, stride2.total_3_last,"
                             " stride3.partial_sum_2_split_2, stride2.partial_sum_2_split_2)"
-                            " if gcd(16, S, stride3.total_2_last, stride2.total_2_last, stride3.partial_sum_2_split_2,"
+                            " if gcd(16, S, stride3.total_3_last, stride2.total_3_last, stride3.partial_sum_2_split_2,"
                             " stride2.partial_sum_2_split_2) < 16 else 1"
                         ),
                         "tile.n_2",
@@ -6852,7 +6876,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("log_rate", "cu", "dlog_rate", "total_2_last"),
+                    tensors=("log_rate", "cu", "dlog_rate", "total_3_last"),
                     scalars=(),
                     values=(
                         "tiles(S, tile.n_2)",
@@ -6864,11 +6888,11 @@ DESCRIPTION = runtime.Description(
                         "tile.d_2",
                         "tile.n_2",
                         (
-                            "0 if stride1.total_2_last == 1 and stride1.log_rate == 1"
+                            "0 if stride1.total_3_last == 1 and stride1.log_rate == 1"
                             " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
-                            " else gcd(16, S, stride3.total_2_last, stride2.total_2_last, stride2.log_rate,"
+                            " else gcd(16, S, stride3.total_3_last, stride2.total_3_last, stride2.log_rate,"
                             " stride2.dlog_rate if want_dlog_rate else 0)"
-                            " if gcd(16, S, stride3.total_2_last, stride2.total_2_last, stride2.log_rate,"
+                            " if gcd(16, S, stride3.total_3_last, stride2.total_3_last, stride2.log_rate,"
                             " stride2.dlog_rate if want_dlog_rate else 0) < 16 else 1"
                         ),
                         "divides(tile.n_2, S)",
@@ -6891,7 +6915,7 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("log_rate", "cu", "dlog_rate", "total_2_last"),
+                    tensors=("log_rate", "cu", "dlog_rate", "total_3_last"),
                     scalars=(),
                     values=(
                         "tiles(S, tile.n_2)",
@@ -6903,11 +6927,11 @@ DESCRIPTION = runtime.Description(
                         "tile.d_2",
                         "tile.n_2",
                         (
-                            "0 if stride1.total_2_last == 1 and stride1.log_rate == 1"
+                            "0 if stride1.total_3_last == 1 and stride1.log_rate == 1"
                             " and (not want_dlog_rate or stride1.dlog_rate == 1) and S > 0 and S % 2 == 1"
-                            " else gcd(16, S, stride3.total_2_last, stride2.total_2_last, stride2.log_rate,"
+                            " else gcd(16, S, stride3.total_3_last, stride2.total_3_last, stride2.log_rate,"
                             " stride2.dlog_rate if want_dlog_rate else 0)"
-                            " if gcd(16, S, stride3.total_2_last, stride2.total_2_last, stride2.log_rate,"
+                            " if gcd(16, S, stride3.total_3_last, stride2.total_3_last, stride2.log_rate,"
                             " stride2.dlog_rate if want_dlog_rate else 0) < 16 else 1"
                         ),
                         "divides(tile.n_2, S)",

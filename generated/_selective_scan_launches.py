@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="selective_scan",
-    digest="d57fb91a9268",
+    digest="195dba29fbb2",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -62,7 +62,7 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="scan",
-            digest="abe1b013ab5e",
+            digest="b4e848ab452f",
             applies="next_power_of_2(S) <= 1024",
             preferred="True",
             knobs=(
@@ -90,16 +90,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "fit(16, max(launch.elements // 512, 1))"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "fit(16, max(launch.elements // 512, 0 // gpu.warp_size if 0 <= launch.elements else 1, 1))",
+                ),
                 runtime.Knob("stages", (1, 2, 3, 4), "2 if max(cdiv(N, max(B, 1)), 0) > 2 * tile.t else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part6) / rate.memory, estimate.part11 / rate.l2, estimate.part16,"
-                " estimate.part17) if split.t > 1 else 0.0) +"
+                " overlapped(fitted.scan_dram * float(estimate.part6) / rate.memory, estimate.part11 / rate.l2,"
+                " estimate.part16, estimate.part17) if split.t > 1 else 0.0) +"
                 " (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part6 + estimate.part3 + estimate.part1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part6 + estimate.part3 + estimate.part1) / rate.memory,"
                 " (estimate.part11 + float(estimate.part3) * estimate.part9 +"
                 " (estimate.part18 if abs(estimate.part18) >= 4.611686018427388e+18 else float(estimate.part1)) *"
                 " estimate.part8) / rate.l2, estimate.part16, estimate.part17))"
@@ -148,8 +152,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "(float(67 * max(tile.d * tile.t, config.warps * gpu.warp_size) + 12 *"
                         " max(next_power_of_2(S) * tile.d * tile.t, config.warps * gpu.warp_size) + 2 *"
-                        " max(next_power_of_2(S) * tile.t, config.warps * gpu.warp_size) + 56 * estimate.part13) + 4.0"
-                        " * max(estimate.part14 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
+                        " max(next_power_of_2(S) * tile.t, config.warps * gpu.warp_size) + 56 * estimate.part13) *"
+                        " fitted.scan_tiles_issue + 4.0 * max(estimate.part14 - 255.0, 0.0) *"
+                        " float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 (
@@ -166,12 +171,15 @@ DESCRIPTION = runtime.Description(
                         " (min(estimate.part14, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                         " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
                         " (float(cdiv(cdiv(estimate.part2, tile.t), split.t)) *"
-                        " (600.0 / float(config.stages) + 200.0 + 80.0 + 0.0 / rate.mma + estimate.part15 *"
-                        " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock"
+                        " ((600.0 / float(config.stages) + 200.0 + 80.0) * fitted.scan_tiles_latency + 0.0 / rate.mma"
+                        " + estimate.part15 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock"
                     ),
                 ),
                 ("estimate.part18", "4.0 * (float(B * D) * float(S))"),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_tiles_issue", "1.0"),
+                ("fitted.scan_tiles_latency", "1.5"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "D"),
@@ -192,6 +200,7 @@ DESCRIPTION = runtime.Description(
             scratch=(
                 runtime.Tensor("s_parts", "f32", ("B", "D", "S", "split.t"), role="scratch", exists="split.t > 1"),
                 runtime.Tensor("s_decays", "f32", ("B", "D", "S", "split.t"), role="scratch", exists="split.t > 1"),
+                runtime.Tensor("s_exponents", "f32", ("B", "D", "S", "split.t"), role="scratch", exists="split.t > 1"),
             ),
             launches=(
                 runtime.Launch(
@@ -199,7 +208,7 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(B, 1) * tiles(D, tile.d) * tiles(split.t, 1) if split.t > 1 else 0",
                     warps="config.warps",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
-                    tensors=("x", "dt", "log_rate", "k", "cu", "s_parts", "s_decays"),
+                    tensors=("x", "dt", "log_rate", "k", "cu", "s_parts", "s_decays", "s_exponents"),
                     scalars=(),
                     values=(
                         "tiles(split.t, 1)",
@@ -245,7 +254,7 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "x", "dt", "log_rate", "k", "q", "cu", "skip", "gate", "first", "y", "last", "s_decays",
-                        "s_parts",
+                        "s_parts", "s_exponents",
                     ),
                     scalars=(),
                     values=(
@@ -290,6 +299,7 @@ DESCRIPTION = runtime.Description(
                         "split.t > 1",
                         "split.t",
                         "split.t > 1",
+                        "split.t > 1",
                         "config.stages",
                         "given.skip",
                         "given.gate",
@@ -303,7 +313,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="loop",
-            digest="de38eb74705a",
+            digest="28a68c86ac2a",
             applies="next_power_of_2(S) <= 32768",
             preferred="True",
             knobs=(
@@ -317,16 +327,23 @@ DESCRIPTION = runtime.Description(
                         "fit(D, max(64 // next_power_of_2(S), 1))",
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "fit(16, max(launch.elements // 1024, 1))"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    (
+                        "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(S) // gpu.warp_size"
+                        " if 16 * next_power_of_2(S) <= launch.elements else 1, 1))"
+                    ),
+                ),
                 runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part1 if given.first else 0) + estimate.part0 +"
-                " estimate.part3 + 4 * D * S + estimate.part3 + estimate.part4 + estimate.part4 + estimate.part5 +"
-                " (estimate.part3 if given.gate else 0) + estimate.part3 + estimate.part1) / rate.memory,"
-                " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
+                " estimate.part0 + estimate.part3 + 4 * D * S + estimate.part3 + estimate.part4 + estimate.part4 +"
+                " estimate.part5 + (estimate.part3 if given.gate else 0) + estimate.part3 + estimate.part1) /"
+                " rate.memory, (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * estimate.part7 +"
                 " estimate.part6 + float(estimate.part3) * estimate.part8 + float(4 * D * S * tiles(B, 1)) *"
                 " estimate.part7 + float(estimate.part3) * estimate.part8 + estimate.part9 + estimate.part9 +"
                 " float(estimate.part5 * tiles(B, 1)) * max(32.0 / float(4 * tile.d), 1.0) +"
@@ -337,8 +354,8 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part11) / max(min(min(rate.registers /"
                 " (min(estimate.part12, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * (600.0 / float(config.stages) + 80.0 + 0.0 / rate.mma + estimate.part13 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+                " (float(estimate.part2) * ((600.0 / float(config.stages) + 80.0) * fitted.scan_loop_latency + 0.0 /"
+                " rate.mma + estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
             ),
             terms=(
                 ("launch.elements", "tile.d * next_power_of_2(S)"),
@@ -369,11 +386,14 @@ DESCRIPTION = runtime.Description(
                     (
                         "(float(67 * max(tile.d, config.warps * gpu.warp_size) + 12 *"
                         " max(next_power_of_2(S) * tile.d, config.warps * gpu.warp_size) + 2 *"
-                        " max(next_power_of_2(S), config.warps * gpu.warp_size)) + 4.0 *"
+                        " max(next_power_of_2(S), config.warps * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
                         " max(estimate.part12 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "D"),
@@ -434,8 +454,8 @@ DESCRIPTION = runtime.Description(
                         "dtype(T)",
                         "given.first",
                         "config.stages",
-                        "given.skip",
                         "given.gate",
+                        "given.skip",
                     ),
                     options=(
                         ("debug", "True"),
@@ -454,11 +474,11 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + (estimate.part1 if given.first else 0) + estimate.part0 +"
-                " estimate.part3 + 4 * D * S + estimate.part3 + estimate.part4 + estimate.part4 + estimate.part5 +"
-                " (estimate.part3 if given.gate else 0) + estimate.part3 + estimate.part1) / rate.memory,"
-                " (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * 8.0 + estimate.part6 +"
-                " float(estimate.part3) * estimate.part7 + float(4 * D * S * tiles(B, 1)) * 8.0 +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + (estimate.part1 if given.first else 0) +"
+                " estimate.part0 + estimate.part3 + 4 * D * S + estimate.part3 + estimate.part4 + estimate.part4 +"
+                " estimate.part5 + (estimate.part3 if given.gate else 0) + estimate.part3 + estimate.part1) /"
+                " rate.memory, (0.0 + estimate.part6 + float(estimate.part1 if given.first else 0) * 8.0 +"
+                " estimate.part6 + float(estimate.part3) * estimate.part7 + float(4 * D * S * tiles(B, 1)) * 8.0 +"
                 " float(estimate.part3) * estimate.part7 + estimate.part8 + estimate.part8 +"
                 " float(estimate.part5 * tiles(B, 1)) * 8.0 + float(estimate.part3 if given.gate else 0) *"
                 " estimate.part7 + float(estimate.part3) * estimate.part7 +"
@@ -467,8 +487,8 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part10) / max(min(min(rate.registers /"
                 " (min(estimate.part12, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part2) * (600.0 * (2.0 + float(estimate.part11) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
+                " (float(estimate.part2) * (600.0 * (2.0 + float(estimate.part11) / 4096.0) * fitted.scan_loop_latency"
+                " + 0.0 / rate.mma + estimate.part13 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))"
             ),
             terms=(
                 ("estimate.part0", "4 * min(B, B + 1)"),
@@ -490,11 +510,14 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part13",
                     (
-                        "(float(2 * estimate.part11) + 4.0 * max(estimate.part12 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part11) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part12 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "D"),

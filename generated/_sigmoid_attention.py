@@ -443,14 +443,15 @@ def sigmoid_attention_hopper(
     v_stride_0, v_stride_1, v_stride_2, v_stride_3,
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
     redo_flags_stride_0, tile_counter_stride_0,
-    D, E, row_tiles, batch_count, group, h_group_count, I, J, dynamic,
+    q_position_stride, D, E, o_position_stride, row_tiles, batch_count, group, h_group_count, I, J, dynamic,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
-    MAY_LEAK: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
-    EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, PINGPONG: tl.constexpr,
-    BLOCK_E: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, EVEN_E: tl.constexpr,
-    k_desc, k_rest_desc, v_desc, v_rest_desc,
+    QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, TMA_QUERIES: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr,
+    TMA_RESULT: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr,
+    BLOCK_I: tl.constexpr, R: tl.constexpr, causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr,
+    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr, PINGPONG: tl.constexpr, E_PIECES: tl.constexpr,
+    UNDER: tl.constexpr, D_PIECES: tl.constexpr, EVEN_E: tl.constexpr,
+    q_desc, q_rest_desc, k_desc, k_rest_desc, v_desc, v_rest_desc, o_desc,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o."""
     if HEAD_MULTIPLE > 1:
@@ -472,7 +473,7 @@ def sigmoid_attention_hopper(
             hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_REST)
         )
         if D_REST else (hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_MAIN),),
-        False, 1
+        TMA_QUERIES, 1
     )
     k_ring = hopper.make_ring(
         (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN), hopper.allocate(T, STAGES, BLOCK_J, D_REST)) if D_REST
@@ -484,6 +485,7 @@ def sigmoid_attention_hopper(
         else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
         TMA, CONSUMERS
     )
+    staging = hopper.allocate(T, CONSUMERS, BLOCK_ROW, BLOCK_E) if TMA_RESULT else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
@@ -492,34 +494,38 @@ def sigmoid_attention_hopper(
                 (
                     flags, work_queue, q_ring, k_ring, v_ring, q_ptr, k_ptr, v_ptr, redo_flags_ptr, tile_counter_ptr,
                     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3,
-                    v_stride_0, v_stride_1, v_stride_2, v_stride_3, D, E, row_tiles, batch_count, group, h_group_count,
-                    I, J, dynamic, MAY_LEAK, INT, BLOCK_I, R, causal, BLOCK_J, CONSUMERS, BLOCK_ROW, D_MAIN,
-                    HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, TMA, E_REST, E_MAIN, EVEN_E_MAIN, EVEN_E_REST,
-                    k_desc, k_rest_desc, v_desc, v_rest_desc
+                    v_stride_0, v_stride_1, v_stride_2, v_stride_3, q_position_stride, D, E, row_tiles, batch_count,
+                    group, h_group_count, I, J, dynamic, MAY_LEAK, INT, BLOCK_I, R, causal, BLOCK_J, CONSUMERS,
+                    TMA_QUERIES, D_REST, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, EVEN_D_REST, TMA, QUERY_SLOTS,
+                    E_REST, E_MAIN, EVEN_E_MAIN, EVEN_E_REST, q_desc, q_rest_desc, k_desc, k_rest_desc, v_desc,
+                    v_rest_desc
                 )
             ),
             (
                 sigmoid_attention_hopper_consumer,
                 (
-                    0, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
-                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
-                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
+                    0, work_queue, q_ring, k_ring, v_ring, staging, flags, o_ptr, redo_flags_ptr, scale, bias,
+                    o_stride_0, o_stride_1, o_stride_2, o_stride_3, o_position_stride, E, J, I, BLOCK_J, E_MAIN,
+                    PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA_QUERIES, TMA, causal, R, E_REST, INT, T, E_PIECES,
+                    UNDER, D_PIECES, MAY_LEAK, TMA_RESULT, HEAD_MULTIPLE, EVEN_E, o_desc
                 )
             ),
             (
                 sigmoid_attention_hopper_consumer,
                 (
-                    1, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
-                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
-                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
+                    1, work_queue, q_ring, k_ring, v_ring, staging, flags, o_ptr, redo_flags_ptr, scale, bias,
+                    o_stride_0, o_stride_1, o_stride_2, o_stride_3, o_position_stride, E, J, I, BLOCK_J, E_MAIN,
+                    PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA_QUERIES, TMA, causal, R, E_REST, INT, T, E_PIECES,
+                    UNDER, D_PIECES, MAY_LEAK, TMA_RESULT, HEAD_MULTIPLE, EVEN_E, o_desc
                 )
             ),
             (
                 sigmoid_attention_hopper_consumer,
                 (
-                    2, work_queue, q_ring, k_ring, v_ring, flags, o_ptr, redo_flags_ptr, scale, bias, o_stride_0,
-                    o_stride_1, o_stride_2, o_stride_3, E, J, I, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
-                    BLOCK_E, TMA, causal, R, E_REST, INT, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E
+                    2, work_queue, q_ring, k_ring, v_ring, staging, flags, o_ptr, redo_flags_ptr, scale, bias,
+                    o_stride_0, o_stride_1, o_stride_2, o_stride_3, o_position_stride, E, J, I, BLOCK_J, E_MAIN,
+                    PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA_QUERIES, TMA, causal, R, E_REST, INT, T, E_PIECES,
+                    UNDER, D_PIECES, MAY_LEAK, TMA_RESULT, HEAD_MULTIPLE, EVEN_E, o_desc
                 )
             ),
         ][: 1 + CONSUMERS],
@@ -534,16 +540,21 @@ def sigmoid_attention_hopper_producer(
     q_ptr, k_ptr, v_ptr, redo_flags_ptr, tile_counter_ptr,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3, k_stride_0, k_stride_1, k_stride_2, k_stride_3, v_stride_0,
     v_stride_1, v_stride_2, v_stride_3,
-    D, E, row_tiles, batch_count, group, h_group_count, I, J, dynamic,
+    q_position_stride, D, E, row_tiles, batch_count, group, h_group_count, I, J, dynamic,
     MAY_LEAK: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr, causal: tl.constexpr,
-    BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr,
-    HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, D_REST: tl.constexpr, EVEN_D_REST: tl.constexpr,
-    TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
-    k_desc, k_rest_desc, v_desc, v_rest_desc,
+    BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr, TMA_QUERIES: tl.constexpr, D_REST: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
+    EVEN_D_REST: tl.constexpr, TMA: tl.constexpr, QUERY_SLOTS: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr,
+    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
+    q_desc, q_rest_desc, k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """Finds each tile's keys, and keeps the rings full."""
     tiles_done = 0
     steps_done = 0
+    is_behind = False
+    v_offset_2 = tl.cast(0, tl.int64)
+    v_start = tl.cast(0, tl.int64)
+    v_end = tl.cast(0, tl.int64)
     for REDO in tl.static_range(2 if MAY_LEAK else 1):
         if not REDO or hopper.any_flag(flags):
             work = 0 if REDO else tl.program_id(0)
@@ -570,29 +581,54 @@ def sigmoid_attention_hopper_producer(
                         work_queue, tiles_done + REDO, (steps, j_lo, j_hi, work, row_start, row_count, b, h_group)
                     )
                     for CONSUMER in tl.static_range(CONSUMERS):
-                        query = CONSUMERS * tiles_done + CONSUMER
-                        hopper.wait_free(q_ring, query)
-                        row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
-                        row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
-                        h_member = row % R
-                        h = h_group * R + h_member
-                        i = row // R
-                        d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
-                        q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
-                        row_mask = row < row_count
-                        d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
-                        hopper.gather(hopper.slot(q_ring, query), q_ptrs, row_mask & d_mask)
-                        if D_REST:
-                            row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
+                        if TMA_QUERIES:
+                            query = CONSUMERS * tiles_done + CONSUMER
+                            row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
+                            h_member = row_start_plus_consumer % R
+                            h = h_group * R + h_member
+                            i = row_start_plus_consumer // R
+                            q_offset = b * q_stride_0 + h * q_stride_1 + i * q_stride_2
+                            q_at = hopper.clipped_positions(
+                                q_desc, q_offset, q_position_stride, row_start_plus_consumer, row_count, 0
+                            )
+                            hopper.tma_load(
+                                q_ring, query, (q_desc, q_rest_desc) if D_REST else (q_desc,),
+                                (
+                                    q_at,
+                                    hopper.clipped_positions(
+                                        q_rest_desc, q_offset, q_position_stride, row_start_plus_consumer, row_count,
+                                        D_MAIN
+                                    )
+                                )
+                                if D_REST else (q_at,)
+                            )
+                        else:
+                            query = CONSUMERS * tiles_done + CONSUMER
+                            hopper.wait_free(q_ring, query)
+                            row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
+                            row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
                             h_member = row % R
                             h = h_group * R + h_member
                             i = row // R
-                            d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
-                            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_2 * q_stride_3)
+                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                            q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d * q_stride_3)
                             row_mask = row < row_count
-                            d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
-                            hopper.gather(hopper.slot(q_ring, query, 1), q_ptrs, row_mask & d_mask_2)
-                        hopper.commit(q_ring, query, False)
+                            d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+                            hopper.gather(hopper.slot(q_ring, query), q_ptrs, row_mask & d_mask)
+                            if D_REST:
+                                row = (
+                                    row_start_plus_consumer
+                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
+                                )
+                                h_member = row % R
+                                h = h_group * R + h_member
+                                i = row // R
+                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                q_ptrs = q_ptr + (b * q_stride_0 + h * q_stride_1 + i * q_stride_2 + d_2 * q_stride_3)
+                                row_mask = row < row_count
+                                d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                                hopper.gather(hopper.slot(q_ring, query, 1), q_ptrs, row_mask & d_mask_2)
+                            hopper.commit(q_ring, query, False)
                     for step in range(steps):
                         start = j_lo + step * BLOCK_J
                         if TMA:
@@ -608,18 +644,35 @@ def sigmoid_attention_hopper_producer(
                                 )
                                 if D_REST else (k_at,)
                             )
-                            v_offset = b * v_stride_0 + h_group * v_stride_1
-                            v_at = kl.clipped_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
-                            hopper.tma_load(
-                                v_ring, steps_done, (v_desc, v_rest_desc) if E_REST else (v_desc,),
-                                (
-                                    v_at,
-                                    kl.clipped_rows(
-                                        v_rest_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), E_MAIN
+                            if TMA and QUERY_SLOTS > 1:
+                                if is_behind:
+                                    v_at = kl.clipped_rows(v_desc, v_offset_2, v_stride_2, v_start, v_end, 0)
+                                    hopper.tma_load(
+                                        v_ring, steps_done - 1, (v_desc, v_rest_desc) if E_REST else (v_desc,),
+                                        (
+                                            v_at,
+                                            kl.clipped_rows(v_rest_desc, v_offset_2, v_stride_2, v_start, v_end, E_MAIN)
+                                        )
+                                        if E_REST else (v_at,)
                                     )
+                                v_offset = b * v_stride_0 + h_group * v_stride_1
+                                v_offset_2 = tl.cast(v_offset, tl.int64)
+                                v_start = tl.cast(start, tl.int64)
+                                v_end = tl.cast(tl.minimum(j_hi, J), tl.int64)
+                                is_behind = True
+                            else:
+                                v_offset = b * v_stride_0 + h_group * v_stride_1
+                                v_at = kl.clipped_rows(v_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), 0)
+                                hopper.tma_load(
+                                    v_ring, steps_done, (v_desc, v_rest_desc) if E_REST else (v_desc,),
+                                    (
+                                        v_at,
+                                        kl.clipped_rows(
+                                            v_rest_desc, v_offset, v_stride_2, start, tl.minimum(j_hi, J), E_MAIN
+                                        )
+                                    )
+                                    if E_REST else (v_at,)
                                 )
-                                if E_REST else (v_at,)
-                            )
                         else:
                             hopper.wait_free(k_ring, steps_done)
                             j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
@@ -665,6 +718,15 @@ def sigmoid_attention_hopper_producer(
                     tiles_done += 1
                 turn += 1
                 work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, dynamic)
+            if TMA and QUERY_SLOTS > 1:
+                if is_behind:
+                    v_at = kl.clipped_rows(v_desc, v_offset_2, v_stride_2, v_start, v_end, 0)
+                    hopper.tma_load(
+                        v_ring, steps_done - 1, (v_desc, v_rest_desc) if E_REST else (v_desc,),
+                        (v_at, kl.clipped_rows(v_rest_desc, v_offset_2, v_stride_2, v_start, v_end, E_MAIN)) if E_REST
+                        else (v_at,)
+                    )
+            is_behind = False
 
             # No steps: the round ends.
             hopper.post(work_queue, tiles_done + REDO, (0,))
@@ -672,15 +734,17 @@ def sigmoid_attention_hopper_producer(
 
 @gluon.jit
 def sigmoid_attention_hopper_consumer(
-    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, v_ring, flags,
+    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, v_ring, staging, flags,
     o_ptr, redo_flags_ptr,
     scale, bias,
     o_stride_0, o_stride_1, o_stride_2, o_stride_3,
-    E, J, I,
+    o_position_stride, E, J, I,
     BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, PINGPONG: tl.constexpr, CONSUMERS: tl.constexpr,
-    BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr, causal: tl.constexpr, R: tl.constexpr,
-    E_REST: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr,
-    D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA_QUERIES: tl.constexpr, TMA: tl.constexpr, causal: tl.constexpr,
+    R: tl.constexpr, E_REST: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr,
+    UNDER: tl.constexpr, D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, TMA_RESULT: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr,
+    o_desc,
 ):
     """Takes its share of each tile's rows through their keys."""
     SCORE_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_J, 16)
@@ -696,7 +760,7 @@ def sigmoid_attention_hopper_consumer(
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 8)
         query_2 = CONSUMERS * tiles_done + CONSUMER
-        hopper.wait_full(q_ring, query_2, False, posted[0] > 0)
+        hopper.wait_full(q_ring, query_2, TMA_QUERIES, posted[0] > 0)
         hopper.wait_full(k_ring, steps_done, TMA, posted[0] > 0)
         q_2 = hopper.tiles(q_ring, query_2)
         k_2 = hopper.tiles(k_ring, steps_done)
@@ -732,16 +796,18 @@ def sigmoid_attention_hopper_consumer(
             i = row // R
             i_minimum = tl.minimum(tl.maximum(tl.minimum(J, J + i + 1 - I) if causal else J, 0), j_hi)
             for step in range(1, steps):
+                hopper.wait_full(k_ring, steps_done + 1, TMA)
                 if PINGPONG:
                     hopper.take_turn(CONSUMER)
-                hopper.wait_full(k_ring, steps_done + 1, TMA)
                 k = hopper.tiles(k_ring, steps_done + 1)
                 next_qk = hopper.queries_by_keys(q, k)
                 hopper.wait_full(v_ring, steps_done, TMA)
                 pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
                 if E_REST:
-                    pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
+                    pv_rest = hopper.wgmma(
+                        hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16)),
+                        hopper.slot(v_ring, steps_done, 1), acc_rest
+                    )
                 else:
                     pv_rest = None
                 if PINGPONG:
@@ -769,21 +835,27 @@ def sigmoid_attention_hopper_consumer(
                 p_operand = hopper.as_operand(weight, T, ACC_LAYOUT)
                 steps_done += 1
             hopper.release(q_ring, query)
-            hopper.wait_full(v_ring, steps_done, TMA)
-            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
-            if E_REST:
-                pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
-            else:
-                pv_rest = None
             tiles_done += 1
             posted = hopper.read(work_queue, tiles_done + round, 8)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+            hopper.wait_full(v_ring, steps_done, TMA)
+            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+            if E_REST:
+                pv_rest = hopper.wgmma(
+                    hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16)), hopper.slot(v_ring, steps_done, 1),
+                    acc_rest
+                )
+            else:
+                pv_rest = None
             query = CONSUMERS * tiles_done + CONSUMER
-            hopper.wait_full(q_ring, query, False, posted[0] > 0)
+            hopper.wait_full(q_ring, query, TMA_QUERIES, posted[0] > 0)
             hopper.wait_full(k_ring, steps_done + 1, TMA, posted[0] > 0)
             q = hopper.tiles(q_ring, query)
             k = hopper.tiles(k_ring, steps_done + 1)
             next_qk = hopper.queries_by_keys(q, k)
+            if PINGPONG:
+                hopper.give_turn((CONSUMER + 1) % CONSUMERS)
             acc = hopper.wait(D_PIECES, pv, p_operand)
             if E_REST:
                 acc_rest = hopper.wait(D_PIECES, pv_rest)
@@ -792,19 +864,33 @@ def sigmoid_attention_hopper_consumer(
             acc = (hopper.side_by_side(acc, acc_rest) if E_REST else acc)
             if MAY_LEAK:
                 has_nan |= hopper.flag_nan(acc, round == 0, redo_flags_ptr + work)
-            o = acc.to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
-            o = gl.convert_layout(o, STORE_LAYOUT)
-            row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
-            h_member = row % R
-            h = h_group * R + h_member
-            i = row // R
-            e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
-            o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
-            row_mask = row < row_count
-            e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
-            tl.store(o_ptrs, o, row_mask & e_mask)
+            if TMA_RESULT:
+                h_member = first_row % R
+                h = h_group * R + h_member
+                i = first_row // R
+
+                # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+                o_offset = b * o_stride_0 + h * o_stride_1 + i * o_stride_2
+                o_at = hopper.clipped_positions(o_desc, o_offset, o_position_stride, first_row, row_count, 0)
+                o = acc.to(T)
+                hopper.tma_store(o_desc, o_at, o, staging.index(CONSUMER))
+            else:
+                # o[b, h, i, e] = sum(j if j <= i + J - I or not causal: T(sigmoid(s)) * v[b, h // R, j, e])
+                o = acc.to(T)
+                STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+                o = gl.convert_layout(o, STORE_LAYOUT)
+                row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
+                h_member = row % R
+                h = h_group * R + h_member
+                i = row // R
+                e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
+                o_ptrs = o_ptr + (b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3)
+                row_mask = row < row_count
+                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+                tl.store(o_ptrs, o, row_mask & e_mask)
             qk = hopper.wait(0, next_qk)
+        if TMA_RESULT:
+            hopper.finish_stores()
         if MAY_LEAK and round == 0:
             hopper.set_flag(flags, CONSUMER, has_nan)
             rounds += hopper.any_flag(flags).to(tl.int32)
@@ -884,4 +970,4 @@ def sigmoid_attention_looped(
     tl.store(o_ptrs, total.to(T), h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="196b9186b7ec")
+KERNEL = runtime.Kernel(sigmoid_attention, DESCRIPTION, digest="9ba1c989bd9f")

@@ -1666,9 +1666,9 @@ def sigmoid_attention_backward_looped(
             tl.store(dv_ptrs, total.to(T), b_mask & g_mask & j_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "group", "g_count", "J", "I", "R"])
+@gluon.jit(do_not_specialize=["row_tiles", "batch_count", "split_i_r", "group", "g_count", "J", "I", "R"])
 def sigmoid_attention_backward_hopper(
-    do_ptr, q_ptr, k_ptr, v_ptr, dk_ptr, dv_ptr, progress_ptr, dq_sum_ptr,
+    do_ptr, q_ptr, k_ptr, v_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr, dq_sum_ptr,
     scale: tl.float32, bias: tl.float32,
     do_stride_0, do_stride_1, do_stride_2, do_stride_3,
     q_stride_0, q_stride_1, q_stride_2, q_stride_3,
@@ -1677,16 +1677,19 @@ def sigmoid_attention_backward_hopper(
     dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3,
     dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
     progress_stride_0,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_2_stride_4,
     dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, dq_sum_stride_3,
-    D, E, row_tiles, batch_count, group, g_count, J, I, R,
+    D, E, row_tiles, batch_count, split_i_r, group, g_count, J, I, R,
     HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_I: tl.constexpr, BLOCK_J: tl.constexpr, OVERLAP: tl.constexpr, causal: tl.constexpr,
-    want_dk: tl.constexpr, want_dv: tl.constexpr, HAS_DK: tl.constexpr, EVEN_D: tl.constexpr, HAS_DV: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    want_dk: tl.constexpr, want_dv: tl.constexpr, SPLIT: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
     q_desc, do_desc, k_desc, v_desc, dq_sum_desc,
 ):
     """One warp group loads, and two take a tile of keys through its queries, with five matmuls a step. Writes dk, dv,
-    dq_sum."""
+    partial_sum, partial_sum_2, dq_sum."""
     if HEAD_MULTIPLE > 1:
         (
             v_stride_0, v_stride_1, v_stride_2, do_stride_0, do_stride_1, do_stride_2, k_stride_0, k_stride_1,
@@ -1698,7 +1701,7 @@ def sigmoid_attention_backward_hopper(
                 k_stride_2, q_stride_0, q_stride_1, q_stride_2,
             )
         )
-    work_queue = hopper.make_work_queue(INT, 8)
+    work_queue = hopper.make_work_queue(INT, 16)
     key_ring = hopper.make_ring(
         (hopper.allocate(T, 1, BLOCK_TILE_ROW, BLOCK_D), hopper.allocate(T, 1, BLOCK_TILE_ROW, BLOCK_D)), True, 2
     )
@@ -1715,28 +1718,34 @@ def sigmoid_attention_backward_hopper(
                 (
                     work_queue, query_ring, key_ring, progress_ptr, do_stride_0, do_stride_1, do_stride_2, q_stride_0,
                     q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
-                    row_tiles, batch_count, group, g_count, J, I, R, INT, BLOCK_TILE_ROW, causal, want_dk, want_dv,
-                    BLOCK_I, q_desc, do_desc, k_desc, v_desc
+                    row_tiles, batch_count, split_i_r, group, g_count, J, I, R, INT, BLOCK_TILE_ROW, causal, want_dk,
+                    want_dv, BLOCK_I, q_desc, do_desc, k_desc, v_desc
                 )
             ),
             (
                 sigmoid_attention_backward_hopper_consumer,
                 (
                     0, work_queue, key_ring, query_ring, weight_tiles, staging_tiles, dk_ptr, dv_ptr, progress_ptr,
-                    scale, bias, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1,
-                    dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, D, E, I, J, R, BLOCK_I,
-                    BLOCK_D, causal, BLOCK_TILE_ROW, BLOCK_J, want_dk, want_dv, INT, T, HAS_DK, HEAD_MULTIPLE, EVEN_D,
-                    HAS_DV, BLOCK_E, EVEN_E, dq_sum_desc
+                    partial_sum_ptr, partial_sum_2_ptr, scale, bias, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3,
+                    dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1,
+                    dq_sum_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+                    partial_sum_stride_3, partial_sum_stride_4, partial_sum_2_stride_0, partial_sum_2_stride_1,
+                    partial_sum_2_stride_2, partial_sum_2_stride_3, partial_sum_2_stride_4, D, E, I, J, R, BLOCK_I,
+                    BLOCK_D, causal, BLOCK_TILE_ROW, BLOCK_J, want_dk, want_dv, INT, T, SPLIT, HEAD_MULTIPLE, EVEN_D,
+                    BLOCK_E, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
                 )
             ),
             (
                 sigmoid_attention_backward_hopper_consumer,
                 (
                     1, work_queue, key_ring, query_ring, weight_tiles, staging_tiles, dk_ptr, dv_ptr, progress_ptr,
-                    scale, bias, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1,
-                    dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, D, E, I, J, R, BLOCK_I,
-                    BLOCK_D, causal, BLOCK_TILE_ROW, BLOCK_J, want_dk, want_dv, INT, T, HAS_DK, HEAD_MULTIPLE, EVEN_D,
-                    HAS_DV, BLOCK_E, EVEN_E, dq_sum_desc
+                    partial_sum_ptr, partial_sum_2_ptr, scale, bias, dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3,
+                    dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3, dq_sum_stride_0, dq_sum_stride_1,
+                    dq_sum_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+                    partial_sum_stride_3, partial_sum_stride_4, partial_sum_2_stride_0, partial_sum_2_stride_1,
+                    partial_sum_2_stride_2, partial_sum_2_stride_3, partial_sum_2_stride_4, D, E, I, J, R, BLOCK_I,
+                    BLOCK_D, causal, BLOCK_TILE_ROW, BLOCK_J, want_dk, want_dv, INT, T, SPLIT, HEAD_MULTIPLE, EVEN_D,
+                    BLOCK_E, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
                 )
             ),
         ],
@@ -1751,7 +1760,7 @@ def sigmoid_attention_backward_hopper_producer(
     progress_ptr,
     do_stride_0, do_stride_1, do_stride_2, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2,
     v_stride_0, v_stride_1, v_stride_2,
-    row_tiles, batch_count, group, g_count, J, I, R,
+    row_tiles, batch_count, split_i_r, group, g_count, J, I, R,
     INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, causal: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr,
     BLOCK_I: tl.constexpr,
     q_desc, do_desc, k_desc, v_desc,
@@ -1760,9 +1769,11 @@ def sigmoid_attention_backward_hopper_producer(
     tiles_done = 0
     steps_done = 0
     work = tl.program_id(0)
-    while work < row_tiles * batch_count:
-        tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
-        tile = row_tiles - 1 - tile
+    while work < row_tiles * batch_count * split_i_r:
+        tile, batch = kl.longest_first(work.to(INT), row_tiles * split_i_r, batch_count, group)
+        tile = row_tiles * split_i_r - 1 - tile
+        i_r_part = tile % split_i_r
+        tile = tile // split_i_r
         b = batch // g_count
         g = batch % g_count
         row_start = tile * BLOCK_TILE_ROW
@@ -1772,20 +1783,25 @@ def sigmoid_attention_backward_hopper_producer(
         i_lo = tl.cast(i_lo, INT)
         i_hi = tl.cast(tl.maximum(tl.minimum(I, -2147483647) if not (want_dk or want_dv) else I, 0), INT)
         steps = tl.cdiv(i_hi - i_lo, BLOCK_I)
+        i_r_part_term = i_r_part * steps // split_i_r
+        part_lo = i_lo + i_r_part_term * BLOCK_I
+        steps = (i_r_part + 1) * steps // split_i_r
+        part_hi = tl.minimum(i_lo + steps * BLOCK_I, i_hi)
+        steps = steps - i_r_part_term
 
-        # If no query sees it, it takes one step that is all masked.
+        # With no queries, it takes one step on zeros.
         steps = tl.maximum(steps, 1)
-        hopper.post(work_queue, tiles_done, (steps, i_lo, i_hi, row_start, row_count, b, g))
+        hopper.post(work_queue, tiles_done, (steps, part_lo, part_hi, row_start, row_count, b, g, i_r_part))
         first_step = steps_done
         for step in range(steps - 1, -1, -1):
-            start = i_lo + step * BLOCK_I
+            start = part_lo + step * BLOCK_I
             for r in range(0, R):
                 # let h2 = g * R + r
                 h2 = g * R + r
                 q_offset = b * q_stride_0 + h2 * q_stride_1
-                q_at = kl.clipped_rows(q_desc, q_offset, q_stride_2, start, tl.minimum(i_hi, I), 0)
+                q_at = kl.clipped_rows(q_desc, q_offset, q_stride_2, start, tl.minimum(part_hi, I), 0)
                 do_offset = b * do_stride_0 + h2 * do_stride_1
-                do_at = kl.clipped_rows(do_desc, do_offset, do_stride_2, start, tl.minimum(i_hi, I), 0)
+                do_at = kl.clipped_rows(do_desc, do_offset, do_stride_2, start, tl.minimum(part_hi, I), 0)
                 hopper.tma_load(query_ring, steps_done, (q_desc, do_desc), (q_at, do_at))
 
                 # The keys' slot is the last to come free.
@@ -1806,15 +1822,17 @@ def sigmoid_attention_backward_hopper_producer(
 @gluon.jit
 def sigmoid_attention_backward_hopper_consumer(
     CONSUMER: tl.constexpr, work_queue, key_ring, query_ring, weight_tiles, staging_tiles,
-    dk_ptr, dv_ptr, progress_ptr,
+    dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
     scale, bias,
     dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3, dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
-    dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2,
+    dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_sum_stride_3, partial_sum_stride_4, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
+    partial_sum_2_stride_3, partial_sum_2_stride_4,
     D, E, I, J, R,
     BLOCK_I: tl.constexpr, BLOCK_D: tl.constexpr, causal: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
     BLOCK_J: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr, INT: tl.constexpr, T: tl.constexpr,
-    HAS_DK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr, HAS_DV: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    SPLIT: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
     dq_sum_desc,
 ):
     """Takes its half of each tile's keys through their queries."""
@@ -1822,9 +1840,9 @@ def sigmoid_attention_backward_hopper_consumer(
     ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
     tiles_done = 0
     steps_done = 0
-    posted = hopper.read(work_queue, tiles_done, 7)
+    posted = hopper.read(work_queue, tiles_done, 8)
     while posted[0] > 0:
-        steps, i_lo, i_hi, row_start, row_count, b, g = posted
+        steps, part_lo, part_hi, row_start, row_count, b, g, i_r_part = posted
         j_last = tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1
         unmasked_lo = tl.maximum(0, I + j_last - J) if causal else 0
         is_short = row_start + BLOCK_TILE_ROW > row_count
@@ -1840,7 +1858,7 @@ def sigmoid_attention_backward_hopper_consumer(
         )
         qk = hopper.wait(0, next_qk_2)
         for step in range(steps - 1, -1, -1):
-            start = i_lo + step * BLOCK_I
+            start = part_lo + step * BLOCK_I
             for r in range(0, R):
                 next_dp = hopper.wgmma(
                     hopper.own_rows(hopper.held_tile(key_ring, steps_done, 1), CONSUMER),
@@ -1869,7 +1887,9 @@ def sigmoid_attention_backward_hopper_consumer(
                     )
                     i_test_2 = (
                         i
-                        < tl.minimum(tl.maximum(tl.minimum(I, -2147483647) if not (want_dk or want_dv) else I, 0), i_hi)
+                        < tl.minimum(
+                            tl.maximum(tl.minimum(I, -2147483647) if not (want_dk or want_dv) else I, 0), part_hi
+                        )
                     )
                     mask = j_mask & (i_test if causal else True) & i_test_2
                     weight = tl.where(mask, weight, 0.0)
@@ -1897,7 +1917,7 @@ def sigmoid_attention_backward_hopper_consumer(
                 dq_sum_offset = b * dq_sum_stride_0 + h2 * dq_sum_stride_1
                 dq_sum_at = start + (0 if BLOCK_D > BLOCK_J else CONSUMER * BLOCK_J)
                 dq_sum_at = kl.clipped_rows(
-                    dq_sum_desc, dq_sum_offset, dq_sum_stride_2, dq_sum_at, tl.minimum(i_hi, I),
+                    dq_sum_desc, dq_sum_offset, dq_sum_stride_2, dq_sum_at, tl.minimum(part_hi, I),
                     CONSUMER * BLOCK_J if BLOCK_D > BLOCK_J else 0
                 )
                 hopper.tma_add(dq_sum_desc, dq_sum_at, dq_part, staging_tiles.index(CONSUMER))
@@ -1910,29 +1930,134 @@ def sigmoid_attention_backward_hopper_consumer(
         hopper.release(key_ring, tiles_done)
         hopper.flag_nonfinite(dk_sum + dv_sum, progress_ptr + 1)
         STORE_LAYOUT: tl.constexpr = hopper.in_fours(BLOCK_J, BLOCK_D, 1)
-        if HAS_DK:
-            # dk[b, g, j, d] = sum(i, r < R if c: t4) * scale
-            dk = gl.convert_layout((dk_sum * scale).to(T), STORE_LAYOUT)
+        if SPLIT:
+            partial_sum = gl.convert_layout(dk_sum, STORE_LAYOUT)
             first_row = row_start + CONSUMER * BLOCK_J
             j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
             d = hopper.lanes(BLOCK_D, 1, STORE_LAYOUT, INT)
-            dk_ptrs = dk_ptr + (b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d * dk_stride_3)
+            partial_sum_ptrs = (
+                partial_sum_ptr
+                + (
+                    i_r_part * partial_sum_stride_0 + b * partial_sum_stride_1 + g * partial_sum_stride_2
+                    + j * partial_sum_stride_3 + d * partial_sum_stride_4
+                )
+            )
             j_mask = j < row_count
             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
-            tl.store(dk_ptrs, dk, j_mask & d_mask)
-        if HAS_DV:
-            # dv[b, g, j, e] = sum(i, r < R if c: do[b, h2, i, e] * T(t3))
-            dv = gl.convert_layout(dv_sum.to(T), STORE_LAYOUT)
-            first_row = row_start + CONSUMER * BLOCK_J
-            j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+            tl.store(partial_sum_ptrs, partial_sum, j_mask & d_mask)
+            partial_sum_2 = gl.convert_layout(dv_sum, STORE_LAYOUT)
             e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
-            dv_ptrs = dv_ptr + (b * dv_stride_0 + g * dv_stride_1 + j * dv_stride_2 + e * dv_stride_3)
-            j_mask = j < row_count
+            partial_sum_2_ptrs = (
+                partial_sum_2_ptr
+                + (
+                    i_r_part * partial_sum_2_stride_0 + b * partial_sum_2_stride_1 + g * partial_sum_2_stride_2
+                    + j * partial_sum_2_stride_3 + e * partial_sum_2_stride_4
+                )
+            )
             e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
-            tl.store(dv_ptrs, dv, j_mask & e_mask)
+            tl.store(partial_sum_2_ptrs, partial_sum_2, j_mask & e_mask)
+        else:
+            if HAS_DK:
+                # dk[b, g, j, d] = sum(i, r < R if c: t4) * scale
+                dk = gl.convert_layout((dk_sum * scale).to(T), STORE_LAYOUT)
+                first_row = row_start + CONSUMER * BLOCK_J
+                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+                d = hopper.lanes(BLOCK_D, 1, STORE_LAYOUT, INT)
+                dk_ptrs = dk_ptr + (b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d * dk_stride_3)
+                j_mask = j < row_count
+                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
+                tl.store(dk_ptrs, dk, j_mask & d_mask)
+            if HAS_DV:
+                # dv[b, g, j, e] = sum(i, r < R if c: do[b, h2, i, e] * T(t3))
+                dv = gl.convert_layout(dv_sum.to(T), STORE_LAYOUT)
+                first_row = row_start + CONSUMER * BLOCK_J
+                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+                e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
+                dv_ptrs = dv_ptr + (b * dv_stride_0 + g * dv_stride_1 + j * dv_stride_2 + e * dv_stride_3)
+                j_mask = j < row_count
+                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+                tl.store(dv_ptrs, dv, j_mask & e_mask)
         tiles_done += 1
-        posted = hopper.read(work_queue, tiles_done, 7)
+        posted = hopper.read(work_queue, tiles_done, 8)
     hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["G", "J", "split_i_r"])
+def sigmoid_attention_backward_hopper_merge(
+    dk_ptr, partial_sum_ptr,
+    scale: tl.float32,
+    dk_stride_0, dk_stride_1, dk_stride_2, dk_stride_3,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3, partial_sum_stride_4,
+    d_tiles, j_tiles, g_tiles, D, G, J, split_i_r,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_I_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dk."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles // j_tiles // g_tiles
+    pid_g = pid // d_tiles // j_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_j = pid // d_tiles % j_tiles
+    j = pid_j * BLOCK_J + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+    j_mask = j < J
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < D) | EVEN_D
+    i_r_parts = tl.arange(0, BLOCK_I_R_PARTS).to(INT)[:, None, None, None]
+    i_r_parts_mask = i_r_parts < split_i_r
+    kl.pdl_wait(OVERLAP)
+    partial_sum_ptrs = (
+        partial_sum_ptr + i_r_parts * partial_sum_stride_0 + b * partial_sum_stride_1 + g * partial_sum_stride_2
+        + j * partial_sum_stride_3 + d * partial_sum_stride_4
+    )
+    partial_sum = tl.load(partial_sum_ptrs, i_r_parts_mask & g_mask & j_mask & d_mask)
+
+    # dk[b, g, j, d] = sum(i, r < R if c: t4) * scale
+    total = tl.sum(tl.where(i_r_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    if HAS_DK:
+        # dk[b, g, j, d] = sum(i, r < R if c: t4) * scale
+        dk_ptrs = dk_ptr + b * dk_stride_0 + g * dk_stride_1 + j * dk_stride_2 + d * dk_stride_3
+        tl.store(dk_ptrs, (total * scale).to(T), g_mask & j_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["G", "J", "split_i_r"])
+def sigmoid_attention_backward_hopper_merge_2(
+    dv_ptr, partial_sum_2_ptr,
+    dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    partial_sum_2_stride_4,
+    e_tiles, j_tiles, g_tiles, E, G, J, split_i_r,
+    INT: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_I_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DV: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dv."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // e_tiles // j_tiles // g_tiles
+    pid_g = pid // e_tiles // j_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_j = pid // e_tiles % j_tiles
+    j = pid_j * BLOCK_J + tl.arange(0, BLOCK_J).to(INT)[None, None, :, None]
+    j_mask = j < J
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+    e_mask = (e < E) | EVEN_E
+    i_r_parts = tl.arange(0, BLOCK_I_R_PARTS).to(INT)[:, None, None, None]
+    i_r_parts_mask = i_r_parts < split_i_r
+    kl.pdl_wait(OVERLAP)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + i_r_parts * partial_sum_2_stride_0 + b * partial_sum_2_stride_1 + g * partial_sum_2_stride_2
+        + j * partial_sum_2_stride_3 + e * partial_sum_2_stride_4
+    )
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, i_r_parts_mask & g_mask & j_mask & e_mask)
+
+    # dv[b, g, j, e] = sum(i, r < R if c: do[b, h2, i, e] * T(t3))
+    total = tl.sum(tl.where(i_r_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
+    if HAS_DV:
+        # dv[b, g, j, e] = sum(i, r < R if c: do[b, h2, i, e] * T(t3))
+        dv_ptrs = dv_ptr + b * dv_stride_0 + g * dv_stride_1 + j * dv_stride_2 + e * dv_stride_3
+        tl.store(dv_ptrs, total.to(T), g_mask & j_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["B", "G", "R", "I"])
@@ -2023,11 +2148,11 @@ def sigmoid_attention_backward_hopper_redo(
     dq_stride_0, dq_stride_1, dq_stride_2, dq_stride_3,
     progress_stride_0,
     E, D, row_tiles, batch_count, group, h_group_count, I, J,
-    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
-    R: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, want_dq: tl.constexpr,
-    causal: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D_2: tl.constexpr, BLOCK_J_KEY: tl.constexpr,
-    KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr, T: tl.constexpr, HAS_DQ: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_I: tl.constexpr, R: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, want_dq: tl.constexpr, causal: tl.constexpr,
+    BLOCK_J: tl.constexpr, BLOCK_D_2: tl.constexpr, KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr, T: tl.constexpr,
+    HAS_DQ: tl.constexpr,
 ):
     """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dq."""
     if HEAD_MULTIPLE > 1:
@@ -2047,9 +2172,9 @@ def sigmoid_attention_backward_hopper_redo(
             tile, batch = kl.longest_first(work, row_tiles, batch_count, group)
             b = batch // h_group_count
             h_group = batch % h_group_count
-            row_start = tile * BLOCK_TILE_ROW
+            row_start = tile * BLOCK_I
             row_count = tl.cast(I * R, INT)
-            row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+            row = row_start + tl.arange(0, BLOCK_I).to(INT)[:, None]
             h_member = row % R
             h = h_group * R + h_member
             i = row // R
@@ -2079,11 +2204,11 @@ def sigmoid_attention_backward_hopper_redo(
                 d_rest_mask = d_rest < D // HEAD_MULTIPLE * HEAD_MULTIPLE
                 q_rest = tl.load(q_ptrs, row_mask & d_rest_mask, other=0.0)
             j_lo = tl.cast(0, INT)
-            i_last = (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            i_last = (tl.minimum(row_start + BLOCK_I, row_count) - 1) // R
             j_hi = tl.minimum(J, J + i_last + 1 - I) if causal else J
             j_hi = tl.cast(tl.maximum(tl.minimum(j_hi, -2147483647) if not want_dq else j_hi, 0), INT)
             steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-            acc = tl.zeros((BLOCK_ROW, BLOCK_D_2), tl.float32)
+            acc = tl.zeros((BLOCK_I, BLOCK_D_2), tl.float32)
             i_term = tl.minimum(J, J + i + 1 - I) if causal else J
             if not want_dq:
                 i_term = tl.minimum(i_term, -2147483647)
@@ -2093,7 +2218,7 @@ def sigmoid_attention_backward_hopper_redo(
                 start = j_lo + step * BLOCK_J
                 j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
                 mask = row_mask & (j < tl.minimum(tl.maximum(i_term, 0), j_hi))
-                j_key = start + tl.arange(0, BLOCK_J_KEY).to(INT)[:, None]
+                j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
                 v_ptrs = v_ptr + (b * v_stride_0 + h_group * v_stride_1 + j_key * v_stride_2 + e * v_stride_3)
                 j_key_mask = j_key < j_hi
 
@@ -2150,12 +2275,12 @@ def sigmoid_attention_backward_hopper_redo_2(
     dv_stride_0, dv_stride_1, dv_stride_2, dv_stride_3,
     progress_stride_0,
     E, D, row_tiles, batch_count, group, g_count, J, I,
-    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, R: tl.constexpr,
-    want_dk: tl.constexpr, want_dv: tl.constexpr, BLOCK_I_R: tl.constexpr, BLOCK_D_2: tl.constexpr,
-    BLOCK_E_2: tl.constexpr, BLOCK_I_R_KEY: tl.constexpr, KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr,
-    T: tl.constexpr, KEY_IS_VALUE_2: tl.constexpr, EVEN_E_2: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_D_REST: tl.constexpr, causal: tl.constexpr, R: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr,
+    BLOCK_I_R: tl.constexpr, BLOCK_D_2: tl.constexpr, BLOCK_E_2: tl.constexpr, KEY_IS_VALUE: tl.constexpr,
+    EVEN_D_2: tl.constexpr, T: tl.constexpr, KEY_IS_VALUE_2: tl.constexpr, EVEN_E_2: tl.constexpr, HAS_DK: tl.constexpr,
+    HAS_DV: tl.constexpr,
 ):
     """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dk, dv."""
     if HEAD_MULTIPLE > 1:
@@ -2176,7 +2301,7 @@ def sigmoid_attention_backward_hopper_redo_2(
             tile = row_tiles - 1 - tile
             b = batch // g_count
             g = batch % g_count
-            row_start = tile * BLOCK_TILE_ROW
+            row_start = tile * BLOCK_J
             row_count = tl.cast(J, INT)
             j = row_start + tl.arange(0, BLOCK_J).to(INT)[:, None]
             e = tl.arange(0, BLOCK_E).to(INT)[None, :]
@@ -2234,7 +2359,7 @@ def sigmoid_attention_backward_hopper_redo_2(
                     )
                 )
                 mask = j_mask & (i_r_test if causal else True) & i_r_test_2
-                i_r_key = start + tl.arange(0, BLOCK_I_R_KEY).to(INT)[:, None]
+                i_r_key = start + tl.arange(0, BLOCK_I_R).to(INT)[:, None]
 
                 # let h2 = g * R + r
                 h2 = g * R + i_r_key % R
@@ -2304,4 +2429,4 @@ def sigmoid_attention_backward_hopper_redo_2(
                 tl.store(dv_ptrs, acc_2.to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(sigmoid_attention_backward, DESCRIPTION, digest="a301ad154326")
+KERNEL = runtime.Kernel(sigmoid_attention_backward, DESCRIPTION, digest="106163b53be9")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sigmoid_attention",
-    digest="196b9186b7ec",
+    digest="9ba1c989bd9f",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -48,14 +48,17 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="c7645d7041cc",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            digest="3326d79e707b",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                        " else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -64,7 +67,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                            " else 'aligned'"
                         ),
                     ),
                 ),
@@ -133,7 +137,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -165,10 +182,32 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.i == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -176,23 +215,61 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(4 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(6 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(8 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -221,21 +298,22 @@ DESCRIPTION = runtime.Description(
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part11 * estimate.part24 /"
                 " rate.clock, max((estimate.part26 - 1.0) * estimate.part4 + estimate.part26 * estimate.part10 *"
                 " estimate.part28, float(cdiv(estimate.part9, split.j)) * estimate.part28) / rate.clock,"
-                " estimate.part11 * estimate.part27 / rate.clock,"
-                " float(estimate.part5 * (stream.rows *"
-                " (estimate.part14 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part15)) / rate.memory)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part30)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part31 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part31, 1.0), 0.0) +"
-                " (0.0 + float(estimate.part1 * E * 2))) / rate.memory, estimate.part50, estimate.part57,"
-                " (estimate.part58 * (estimate.part59 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part29, estimate.part44))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part56 *"
-                " max(float(estimate.part30) / 4.0, fitted.nest_instruction_latency) + estimate.part49) +"
-                " max(estimate.part58 * estimate.part59 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part60) + fitted.nest_not_overlapped *"
-                " (estimate.part50 + estimate.part57 + estimate.part60) if split.j > 1 else 0.0)"
+                " estimate.part11 * estimate.part27 / rate.clock, estimate.part29"
+                " if stream.mean_seen + 64 < stream.most_seen or estimate.part26 <= 1.0"
+                " else max(estimate.part29, estimate.part29 *"
+                " ((estimate.part26 - 1.0) * estimate.part25 * float(gpu.sms) / float(estimate.part6)) +"
+                " estimate.part10 * estimate.part28 * fitted.stream_tail / rate.clock))) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part32)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part33 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part33, 1.0), 0.0) +"
+                " (0.0 + float(estimate.part1 * E * 2))) / rate.memory, estimate.part52, estimate.part59,"
+                " (estimate.part60 * (estimate.part61 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part30, estimate.part46))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part58 *"
+                " max(float(estimate.part32) / 4.0, fitted.nest_instruction_latency) + estimate.part51) +"
+                " max(estimate.part60 * estimate.part61 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part62) + fitted.nest_not_overlapped *"
+                " (estimate.part52 + estimate.part59 + estimate.part62) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride5.partial_sum", "B * G * R * I * E if split.j > 1 else 0"),
@@ -436,6 +514,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.first_row_sees", "max(min(max(min(J, J + 1 - I) if causal else J, 0), stream.columns), 1)"),
                 (
                     "stream.middle_row_sees",
@@ -554,9 +633,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part22",
                     (
                         "float((tile.i * ((stream.width + tile.j) * (estimate.part21 if estimate.part12 else 1) +"
-                        " (0 if estimate.part12 else stream.query_bytes * estimate.part21 // 4)) + tile.j *"
-                        " (2 * estimate.part19 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part12 else 36))"
+                        " (0 if estimate.part12 else min(stream.query_bytes * estimate.part21 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.i))) + tile.j *"
+                        " (2 * estimate.part19 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part12 else 48))"
                     ),
                 ),
                 (
@@ -566,25 +646,26 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part24",
                     (
-                        "max(estimate.part22 - estimate.part23, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part22 - (estimate.part23 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part25",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part12 else 0)) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part22, estimate.part23))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i * stream.query_bytes + tile.j *"
+                        " (max(config.stages - 1, 1) + (1 if estimate.part12 else 0)) * stream.staged_bytes + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part22, estimate.part23)) *"
+                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part26",
                     (
-                        "max(float(estimate.part6) / estimate.part25, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else cdiv(float(estimate.part6), estimate.part25)"
+                        "max(float(estimate.part6) / (estimate.part25 * float(gpu.sms)), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen"
+                        " else cdiv(float(estimate.part6), estimate.part25 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -600,155 +681,162 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part19 > 0 else max(config.stages - 1, 1)) + estimate.part27) + 0.0"
                     ),
                 ),
-                ("estimate.part29", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part30", "fit(8, estimate.part29 * fit(E, config.merge) // 1024)"),
-                ("estimate.part31", "float(min(estimate.part1 * E * split.j, split.j * B * G * R * I * E) * 4)"),
-                ("estimate.part32", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part33", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part34", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part35", "float(max(G * R, 1))"),
-                ("estimate.part36", "1.0 * estimate.part33 * estimate.part34 * (estimate.part35 / estimate.part35)"),
-                ("estimate.part37", "estimate.part36 * float(max(split.j, 1)) * 4.0"),
                 (
-                    "estimate.part38",
+                    "estimate.part29",
+                    (
+                        "float(estimate.part5 * (stream.rows *"
+                        " (estimate.part14 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part15)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part30", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part31", "fit(E, min(config.merge, 16384 // estimate.part30))"),
+                ("estimate.part32", "fit(8, estimate.part30 * estimate.part31 // 1024)"),
+                ("estimate.part33", "float(min(estimate.part1 * E * split.j, split.j * B * G * R * I * E) * 4)"),
+                ("estimate.part34", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part31)"),
+                ("estimate.part35", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part31))"),
+                ("estimate.part36", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part37", "float(max(G * R, 1))"),
+                ("estimate.part38", "1.0 * estimate.part35 * estimate.part36 * (estimate.part37 / estimate.part37)"),
+                ("estimate.part39", "estimate.part38 * float(max(split.j, 1)) * 4.0"),
+                (
+                    "estimate.part40",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part39",
+                    "estimate.part41",
                     (
                         "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part40",
+                    "estimate.part42",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, I)",
                 ),
                 (
-                    "estimate.part41",
+                    "estimate.part43",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, E)",
                 ),
                 (
-                    "estimate.part42",
+                    "estimate.part44",
                     (
-                        "max(min(min(1 if estimate.part38 < 16 else estimate.part38, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part29),"
-                        " min(min(1 if estimate.part39 < 16 else estimate.part39, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part40 < 16 else estimate.part40, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part30),"
                         " min(min(1 if estimate.part41 < 16 else estimate.part41, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part42 < 16 else estimate.part42, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part43 < 16 else estimate.part43, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part31))"
                     ),
                 ),
-                (
-                    "estimate.part43",
-                    (
-                        "max(min(estimate.part42, estimate.part29 * fit(E, config.merge) //"
-                        " (estimate.part30 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part44", "cdiv(estimate.part30 * gpu.warp_size * estimate.part43, fit(E, config.merge))"),
                 (
                     "estimate.part45",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part30 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part43))) * cdiv(1, min(1, estimate.part44)) *"
-                        " cdiv(1, min(1, estimate.part44))"
+                        "max(min(estimate.part44, estimate.part30 * estimate.part31 //"
+                        " (estimate.part32 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part46", "estimate.part45 * cdiv(estimate.part29, min(estimate.part29, estimate.part44))"),
+                ("estimate.part46", "cdiv(estimate.part32 * gpu.warp_size * estimate.part45, estimate.part31)"),
                 (
                     "estimate.part47",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part42 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part46) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part46, estimate.part45))) + 1.0"
+                        "cdiv(estimate.part31, min(estimate.part32 * gpu.warp_size,"
+                        " cdiv(estimate.part31, estimate.part45))) * cdiv(1, min(1, estimate.part46)) *"
+                        " cdiv(1, min(1, estimate.part46))"
                     ),
                 ),
-                (
-                    "estimate.part48",
-                    "min(min(estimate.part47, 255.0), rate.registers / float(estimate.part30 * gpu.warp_size))",
-                ),
+                ("estimate.part48", "estimate.part47 * cdiv(estimate.part30, min(estimate.part30, estimate.part46))"),
                 (
                     "estimate.part49",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part37 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part44 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part48) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part48, estimate.part47))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    "min(min(estimate.part49, 255.0), rate.registers / float(estimate.part32 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part39 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part35 / estimate.part35"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part34 *"
-                        " (estimate.part35 / estimate.part35 if estimate.part34 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part33 *"
-                        " (estimate.part34 if estimate.part33 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part36 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part35 / estimate.part35"
-                        " if stride3.o == 1 else 1.0), estimate.part34 *"
-                        " (estimate.part35 / estimate.part35 if estimate.part34 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part33 *"
-                        " (estimate.part34 if estimate.part33 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part37 / estimate.part37"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part36 *"
+                        " (estimate.part37 / estimate.part37 if estimate.part36 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part35 *"
+                        " (estimate.part36 if estimate.part35 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part38 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part37 / estimate.part37"
+                        " if stride3.o == 1 else 1.0), estimate.part36 *"
+                        " (estimate.part37 / estimate.part37 if estimate.part36 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part35 *"
+                        " (estimate.part36 if estimate.part35 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part47 - estimate.part48) * float(estimate.part30 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part49 - estimate.part50) * float(estimate.part32 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part50", "float(cdiv(estimate.part32, gpu.sms)) * estimate.part49 / rate.clock"),
-                ("estimate.part51", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part52", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part53", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part54",
-                    (
-                        "max(min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 8) if stride3.o == 1"
-                        " else 1, 1), min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 8)"
-                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 8)"
-                        " if stride1.o == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part55",
-                    "min(estimate.part29, cdiv(gpu.warp_size * estimate.part43, fit(E, config.merge)))",
-                ),
+                ("estimate.part52", "float(cdiv(estimate.part34, gpu.sms)) * estimate.part51 / rate.clock"),
+                ("estimate.part53", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part54", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part55", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
                     "estimate.part56",
                     (
+                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 8) if stride3.o == 1"
+                        " else 1, 1), min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 8)"
+                        " if stride2.o == 1 else 1, 1), min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 8)"
+                        " if stride1.o == 1 else 1, estimate.part31))"
+                    ),
+                ),
+                ("estimate.part57", "min(estimate.part30, cdiv(gpu.warp_size * estimate.part45, estimate.part31))"),
+                (
+                    "estimate.part58",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part46 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part46, estimate.part42)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part45, estimate.part54)) +"
-                        " (0.0 if min(estimate.part54, cdiv(fit(E, config.merge), estimate.part30 * gpu.warp_size)) =="
-                        " estimate.part43 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part45))) / 1.0) +"
-                        " (0.0 + float(estimate.part45) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part55)) +"
-                        " (fitted.nest_across_warps if min(estimate.part29, estimate.part44) > estimate.part55"
+                        " (fitted.nest_issue * float(estimate.part48 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part48, estimate.part44)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part47, estimate.part56)) +"
+                        " (0.0 if min(estimate.part56, cdiv(estimate.part31, estimate.part32 * gpu.warp_size)) =="
+                        " estimate.part45 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part47))) / 1.0) +"
+                        " (0.0 + float(estimate.part47) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part57)) +"
+                        " (fitted.nest_across_warps if min(estimate.part30, estimate.part46) > estimate.part57"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part57",
+                    "estimate.part59",
                     (
-                        "float(cdiv(estimate.part32, gpu.sms) * estimate.part30 * gpu.warp_size) * estimate.part56 /"
+                        "float(cdiv(estimate.part34, gpu.sms) * estimate.part32 * gpu.warp_size) * estimate.part58 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part60",
                     (
-                        "max(float(cdiv(estimate.part32, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part48, rate.threads) /"
-                        " float(estimate.part30 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part37), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part34, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part50, rate.threads) /"
+                        " float(estimate.part32 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part39), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part59", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part60", "float(estimate.part32) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part61", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part62", "float(estimate.part34) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -758,24 +846,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -804,7 +892,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -1048,7 +1136,12 @@ DESCRIPTION = runtime.Description(
                         "I",
                         "J",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1103,30 +1196,51 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sigmoid_attention_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"
-                        " if split.j > 1 else 0"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("o", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(I, 1)", "tiles(G * R, 1)", "E", "G", "R", "I",
-                        "split.j", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)", "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap", "dtype(T)",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(I, 1)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "G",
+                        "R",
+                        "I",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="051ccb49a52d",
+            digest="c1e31a232347",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0) else aligned.q)"
                 " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1255,7 +1369,7 @@ DESCRIPTION = runtime.Description(
                 " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0"
                 " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
-                " and E <= 512 and R > 0"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
             ),
             preferred="max(I * R, 1) > 64 and max(J, 1) > 32",
             knobs=(
@@ -1263,8 +1377,8 @@ DESCRIPTION = runtime.Description(
                     "operands",
                     ("given", "aligned"),
                     (
-                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                        " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                        " and aligned.q and stride1.q == 1"
                         " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
                         " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                         " and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
@@ -1285,7 +1399,7 @@ DESCRIPTION = runtime.Description(
                         " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
                         " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
                         " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                        " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                        " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                     ),
                     alternatives=(
                         (
@@ -1295,8 +1409,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                            " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                            " if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                            " and aligned.q and stride1.q == 1"
                             " and (stride4.q % 16 == 0 and stride3.q % 16 == 0 and stride2.q % 16 == 0"
                             " and D % 16 == 0 or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0"
                             " and E % 8 == 0 and stride4.q % 8 == 0 and stride3.q % 8 == 0 and stride2.q % 8 == 0"
@@ -1317,7 +1431,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k % 8 == 0 and stride3.k % 8 == 0 and stride2.k % 8 == 0"
                             " and stride4.v % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
                             " and stride4.o % 8 == 0 and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1)"
-                            " and D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " and D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                            " else 'aligned'"
                         ),
                     ),
                 ),
@@ -1376,17 +1491,19 @@ DESCRIPTION = runtime.Description(
                 " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part4 *"
                 " (fitted.stream_hopper_tile + float(tile.i) *"
-                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes) + 0.0 * fitted.stream_search +"
-                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
-                " overlapped(0.0 + estimate.part9 * (estimate.part12 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " estimate.part9 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock, estimate.part9 *"
-                " ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part9 *"
-                " (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock, estimate.part9 *"
-                " (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
-                " float(estimate.part2 * (stream.rows * (2 * min(D, estimate.part10) + stream.width * 2) +"
+                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) +"
+                " 0.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
+                " rate.clock + overlapped(0.0 + estimate.part9 * (estimate.part12 * fitted.stream_hopper_wgmma) /"
+                " rate.clock, estimate.part9 * (estimate.part13 * fitted.stream_hopper_lanes) / rate.clock,"
+                " estimate.part9 * ((estimate.part12 * fitted.stream_consumer_mma + estimate.part13 *"
+                " fitted.stream_consumer_lanes) * 64.0 / float(tile.i) + fitted.stream_consumer_step + 0.0) /"
+                " rate.clock, estimate.part9 * (float(tile.j * estimate.part14) * fitted.stream_l2 * float(gpu.sms) *"
+                " rate.clock / rate.l2 * (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) +"
+                " float(tile.j * stream.widened) * fitted.stream_hopper_widening / rate.lanes) / rate.clock,"
+                " estimate.part9 * (float(tile.i * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) /"
+                " rate.clock, float(estimate.part2 *"
+                " (stream.rows * (2 * min(D, estimate.part10) + stream.width * 2) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part14)) / rate.memory))"
             ),
             terms=(
@@ -1568,7 +1685,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
                 ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
-                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
+                (
+                    "stream.key_bytes",
+                    "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
+                ),
                 (
                     "stream.allows_tma",
                     (
@@ -1583,11 +1703,39 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.widened", "0"),
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.i *"
-                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.i * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
+                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.i *"
+                        " min(max(next_power_of_2(E), 16), 128)) // (tile.i * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.tma_queries",
+                    (
+                        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
+                        " and describable(256, operands.stride2.q, bytes.q)"
+                        " and describable(R, operands.stride3.q, bytes.q)"
+                        " and operands.stride4.q * bytes.q % 16 == 0 and operands.stride3.q * bytes.q % 16 == 0"
+                        " and operands.stride2.q * bytes.q % 16 == 0"
+                        " and (operands.span.q + 256 * operands.stride2.q) * bytes.q < 17179869184"
+                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0"
+                        " and 64 % max(R, 1) == 0 and D * bytes.q % 16 == 0"
+                    ),
+                ),
+                (
+                    "stream.tma_result",
+                    (
+                        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
+                        " and describable(256, stride2.o, bytes.o) and describable(R, stride3.o, bytes.o)"
+                        " and stride4.o * bytes.o % 16 == 0 and stride3.o * bytes.o % 16 == 0"
+                        " and stride2.o * bytes.o % 16 == 0 and (span.o + 256 * stride2.o) * bytes.o < 17179869184"
+                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0"
+                        " and 64 % max(R, 1) == 0 and E * bytes.o % 16 == 0"
+                        " and tile.i * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
+                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
                     ),
                 ),
                 ("stream.consumers", "tile.i // 64"),
@@ -1650,7 +1798,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part12",
                     (
                         "float(2 * tile.i * (max(tile.j, 32 + tile.j // 2) * estimate.part10 + tile.j *"
-                        " estimate.part11)) / rate.mma"
+                        " estimate.part11)) / rate.mma * float(stream.key_bytes) /"
+                        " float(2 * (estimate.part10 + main_tile(E, 16) + rest_tile(E, 16)))"
                     ),
                 ),
                 (
@@ -1658,49 +1807,51 @@ DESCRIPTION = runtime.Description(
                     (
                         "(float(tile.i * tile.j) * (19.0 * fitted.stream_score + 3.0 * fitted.stream_mask *"
                         " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part8, 1.0) + 1.0 + 0.0 *"
-                        " fitted.stream_softmax) + float(tile.i * stream.width)) / rate.lanes"
+                        " fitted.stream_softmax) + float(tile.i * tile.j) * fitted.stream_hopper_maximum) / rate.lanes"
                     ),
                 ),
                 ("estimate.part14", "2 * min(D, estimate.part10) + 2 * min(E, estimate.part11)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "8780.0"),
-                ("fitted.stream_hopper_tile", "31.9"),
-                ("fitted.stream_hopper_store", "21.8"),
-                ("fitted.stream_hopper_first_step", "0.328"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_hopper_tile", "31.5"),
+                ("fitted.stream_hopper_tma_store", "13.4"),
+                ("fitted.stream_hopper_store", "17.5"),
+                ("fitted.stream_hopper_first_step", "0.336"),
                 ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "4220.0"),
-                ("fitted.stream_hopper_wgmma", "1.17"),
-                ("fitted.stream_hopper_lanes", "2.61"),
-                ("fitted.stream_consumer_mma", "0.714"),
-                ("fitted.stream_consumer_lanes", "0.918"),
-                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_clear_counter", "6300.0"),
+                ("fitted.stream_hopper_wgmma", "0.888"),
+                ("fitted.stream_hopper_lanes", "2.44"),
+                ("fitted.stream_consumer_mma", "1.04"),
+                ("fitted.stream_consumer_lanes", "0.93"),
+                ("fitted.stream_consumer_step", "767.0"),
                 ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_hopper_pointers", "2.09"),
+                ("fitted.stream_hopper_widening", "15.4"),
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_hopper_maximum", "1.05"),
                 ("invariance.batch", "B + G + R + I + J"),
                 ("invariance.is_requested", "False"),
             ),
             legal=(
-                "stream.query_slots >= 1",
+                "1 <= stream.query_slots",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
-                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                    " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
-                    " and (operands.stride4.q % 16 == 0 and operands.stride3.q % 16 == 0"
-                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
-                    " and operands.aligned.k and operands.stride1.k == 1"
+                    "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
+                    " and operands.stride1.q == 1 and (operands.stride4.q % 16 == 0"
+                    " and operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
+                    " or stream.head_multiple > 1) and operands.aligned.k and operands.stride1.k == 1"
                     " and (operands.stride4.k % 16 == 0 and operands.stride3.k % 16 == 0"
                     " and operands.stride2.k % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
                     " and operands.aligned.v and operands.stride1.v == 1"
                     " and (operands.stride4.v % 16 == 0 and operands.stride3.v % 16 == 0"
                     " and operands.stride2.v % 16 == 0 and E % 16 == 0 or stream.head_multiple > 1) and D <= 1024"
-                    " and E <= 512 and R > 0"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
                 ),
             ),
             sensible=(
@@ -1920,18 +2071,41 @@ DESCRIPTION = runtime.Description(
                     tensors=("q_aligned", "k_aligned", "v_aligned", "o", "redo_flags", "tile_counter"),
                     scalars=("scale", "bias"),
                     values=(
-                        "D", "E", "tiles(I * R, tile.i)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
-                        "I", "J", "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
+                        "operands.stride2.q", "D", "E", "stride2.o", "tiles(I * R, tile.i)",
+                        "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)", "I", "J",
+                        "1 if config.grid == 'dynamic' else 0", "stream.head_multiple", "stream.consumers",
                         "dtype(call.int)", "rest_tile(D, 16)", "dtype(T)", "stream.query_slots", "64",
-                        "main_tile(D, 16)", "config.stages", "tile.j", "config.loads == 'tma'", "rest_tile(E, 16)",
-                        "main_tile(E, 16)", "config.overlap", "causal and I > 1", "tile.i", "R", "causal",
-                        "main_tile(D, 16) <= D", "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
+                        "main_tile(D, 16)", "stream.tma_queries", "config.stages", "tile.j", "config.loads == 'tma'",
+                        "rest_tile(E, 16)", "main_tile(E, 16)", "stream.tma_result", "max(next_power_of_2(E), 16)",
+                        "config.overlap", "causal and I > 1", "tile.i", "R", "causal", "main_tile(D, 16) <= D",
+                        "main_tile(D, 16) + rest_tile(D, 16) <= D", "main_tile(E, 16) <= E",
                         "main_tile(E, 16) + rest_tile(E, 16) <= E", "config.pingpong == 'on'",
-                        "max(next_power_of_2(E), 16)", "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
-                        "config.weights == 'under'", "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
-                        "max(next_power_of_2(E), 16) <= E",
+                        "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)", "config.weights == 'under'",
+                        "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)", "max(next_power_of_2(E), 16) <= E",
                     ),
                     descriptors=(
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and main_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and rest_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride3.q",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 16)"),
+                            offset="0",
+                        ),
                         runtime.Descriptor(
                             "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, 16) > 0",
@@ -1972,6 +2146,14 @@ DESCRIPTION = runtime.Description(
                             block=("1", "1", "tile.j", "rest_tile(E, 16)"),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "o",
+                            when="stream.tma_result",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
+                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride2.o", "stride3.o", "stride1.o"),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "168 if stream.consumers == 2 else 128"),
@@ -1983,7 +2165,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="91d1c5a54b55",
-            applies="not (D <= 1024 and E <= 512 and R > 0)",
+            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -629,11 +629,11 @@ def sink_attention_stream_merge(
     # o[b, h, i, e] = attend(j if seen: s, v[b, h // R, j, e]) * sigmoid(logsumexp(j if seen: s) - sink[h])
     sink_ptrs = sink_ptr + h * sink_stride_0
     sink = tl.load(sink_ptrs, h_mask).to(tl.float32)
-    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    row_max = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max, float("-inf")), 0, kl.max)
     row_max_finite_or_zero = kl.finite_or_zero(row_max)
     partial_max_exp = tl.exp(partial_max - row_max_finite_or_zero)
-    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
+    partial_max_times_partial_sum = partial_max_exp * partial_sum
+    total = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max_times_partial_sum, 0.0), 0, tl.sum)
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
     o_ptrs = o_ptr + b * o_stride_0 + h * o_stride_1 + i * o_stride_2 + e * o_stride_3
     sink_fast_sigmoid = kl.fast_sigmoid(row_max_finite_or_zero - sink + tl.log(total))
@@ -736,4 +736,4 @@ def sink_attention_looped(
     tl.store(o_ptrs, o_out, h_mask & i_mask & e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sink_attention, DESCRIPTION, digest="876e31e2eb97")
+KERNEL = runtime.Kernel(sink_attention, DESCRIPTION, digest="922d81a27bfb")

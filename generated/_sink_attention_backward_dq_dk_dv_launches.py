@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sink_attention_backward_dq_dk_dv",
-    digest="599d003c9195",
+    digest="5ec37eee8ca2",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -40,15 +40,22 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="b2018a72f913",
-            applies="max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0 and max(D, E) <= 512",
+            digest="f7b6ab23f514",
+            applies=(
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                " and R > 0 and E > 0 and max(D, E) <= 512"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob("variant_3", ("stream",), "'stream'", group="_3"),
                 runtime.Knob(
                     "operands_3",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <="
+                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
+                        " else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -59,7 +66,9 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0 else 'aligned'"
+                            " if max(D, E) <= 1024 and D <="
+                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'aligned'"
                         ),
                     ),
                     group="_3",
@@ -88,7 +97,19 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_3",
                 ),
-                runtime.Knob("group_3", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1", group="_3"),
+                runtime.Knob(
+                    "group_3",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns_stream_3 * stream.key_bytes_stream_3 + stream.rows_stream_3 *"
+                        " (stream.query_bytes_stream_3 + 2 * stream.width_stream_3))) <= rate.l2_bytes else 8)"
+                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                    group="_3",
+                ),
                 runtime.Knob("empty_3", ("skip", "compute"), "'compute'", group="_3"),
                 runtime.Knob("merge_3", (8, 16, 32, 64, 128, 256), "128", group="_3"),
                 runtime.Knob(
@@ -151,6 +172,15 @@ DESCRIPTION = runtime.Description(
                     "warps_3",
                     (1, 2, 4, 8, 16),
                     "8 if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i_3 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
+                            " gpu.sms and tile.i_3 > 16 and tile.j_3 * stream.key_bytes_stream_3 == 32768"
+                            " and stream.staged_bytes_stream_3 == stream.key_bytes_stream_3 else 8"
+                            " if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4"
+                        ),
+                    ),
                     group="_3",
                 ),
                 runtime.Knob(
@@ -182,27 +212,76 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j_3",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
                         " 1), cdiv(stream.columns_stream_3, tile.j_3)"
-                        " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1), 1)"
+                        " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                        " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                        " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1),"
                             " cdiv(stream.columns_stream_3, tile.j_3)"
-                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1), 1)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
+                            " 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
+                            " 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
                             " 1), cdiv(stream.columns_stream_3, tile.j_3)"
-                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1), 1)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
-                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1), 1)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
                         ),
                     ),
                     group="_3",
@@ -213,7 +292,21 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i_3 == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms"
-                        " and max(config.stages_3 - 1, 1) * tile.j_3 * stream.key_bytes_stream_3 <= 32768 else 255"
+                        " and max(config.stages_3 - 1, 1) * tile.j_3 * stream.staged_bytes_stream_3 <= 32768"
+                        " and config.warps_3 == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T) > stream.key_bytes_stream_3"
+                            " and tile.i_3 == 64 and config.warps_3 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.i_3 * stream.query_bytes_stream_3 + tile.j_3 *"
+                            " (stream.key_bytes_stream_3 + (config.stages_3 - 1) *"
+                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.i_3 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
+                            " gpu.sms and max(config.stages_3 - 1, 1) * tile.j_3 * stream.staged_bytes_stream_3 <="
+                            " 32768 and config.warps_3 == 4 else 255"
+                        ),
                     ),
                     group="_3",
                 ),
@@ -292,7 +385,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and tile.j > 16 and tile.i_r * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -324,29 +430,87 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.j == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.i_r * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.j * bytes_of(T) > stream.key_bytes and tile.j == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.j * stream.query_bytes + tile.i_r *"
+                            " (stream.key_bytes + (config.stages - 1) * (stream.key_bytes + tile.j * bytes_of(T)))) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or J > 1)"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "split.i_r",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -380,24 +544,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part37_stream_3 - 1.0) * estimate.part12_stream_3 + estimate.part37_stream_3 *"
                 " estimate.part18_stream_3 * estimate.part39_stream_3,"
                 " float(cdiv(estimate.part17_stream_3, split.j_3)) * estimate.part39_stream_3) / rate.clock,"
-                " estimate.part19_stream_3 * estimate.part38_stream_3 / rate.clock,"
-                " float(estimate.part13_stream_3 * (stream.rows_stream_3 *"
-                " (estimate.part23_stream_3 + stream.width_stream_3 * (4 * split.j_3 if split.j_3 > 1 else 2)) +"
-                " min(stream.most_seen_stream_3 + stream.rows_stream_3, stream.columns_stream_3) *"
-                " estimate.part23_stream_3)) / rate.memory)) +"
+                " estimate.part19_stream_3 * estimate.part38_stream_3 / rate.clock, estimate.part40_stream_3"
+                " if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
+                " or estimate.part37_stream_3 <= 1.0"
+                " else max(estimate.part40_stream_3, estimate.part40_stream_3 *"
+                " ((estimate.part37_stream_3 - 1.0) * estimate.part36_stream_3 * float(gpu.sms) /"
+                " float(estimate.part14_stream_3)) + estimate.part18_stream_3 * estimate.part39_stream_3 *"
+                " fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch_stream_3 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41_stream_3)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part42_stream_3 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42_stream_3, 1.0), 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43_stream_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part44_stream_3 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44_stream_3, 1.0), 0.0) +"
                 " (0.0 + (float(estimate.part2_stream_3 * D * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part61_stream_3, estimate.part68_stream_3,"
-                " (estimate.part69_stream_3 * (estimate.part70_stream_3 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part40_stream_3, estimate.part55_stream_3))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part67_stream_3 *"
-                " max(float(estimate.part41_stream_3) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part60_stream_3) + max(estimate.part69_stream_3 * estimate.part70_stream_3 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part71_stream_3) + fitted.nest_not_overlapped *"
-                " (estimate.part61_stream_3 + estimate.part68_stream_3 + estimate.part71_stream_3)"
+                " estimate.part63_stream_3, estimate.part70_stream_3,"
+                " (estimate.part71_stream_3 * (estimate.part72_stream_3 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41_stream_3, estimate.part57_stream_3))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part69_stream_3 *"
+                " max(float(estimate.part43_stream_3) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part62_stream_3) + max(estimate.part71_stream_3 * estimate.part72_stream_3 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part73_stream_3) + fitted.nest_not_overlapped *"
+                " (estimate.part63_stream_3 + estimate.part70_stream_3 + estimate.part73_stream_3)"
                 " if split.j_3 > 1 and want_dq else 0.0) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
@@ -419,34 +585,35 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part21 * estimate.part36 / rate.clock,"
                 " max((estimate.part38 - 1.0) * estimate.part14 + estimate.part38 * estimate.part20 * estimate.part40,"
                 " float(cdiv(estimate.part19, split.i_r)) * estimate.part40) / rate.clock, estimate.part21 *"
-                " estimate.part39 / rate.clock, float(estimate.part16 *"
-                " (stream.rows * (estimate.part25 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part25)) / rate.memory)) +"
+                " estimate.part39 / rate.clock, estimate.part41 if estimate.part15 or estimate.part38 <= 1.0"
+                " else max(estimate.part41, estimate.part41 *"
+                " ((estimate.part38 - 1.0) * estimate.part37 * float(gpu.sms) / float(estimate.part17)) +"
+                " estimate.part20 * estimate.part40 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory, estimate.part63,"
-                " estimate.part70, (estimate.part71 *"
-                " (estimate.part72 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part57))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part69 *"
-                " max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) + estimate.part62) +"
-                " max(estimate.part71 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part73) + fitted.nest_not_overlapped *"
-                " (estimate.part63 + estimate.part70 + estimate.part73) if split.i_r > 1 and want_dk else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part74)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part75 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part75, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part4 * bytes_of(T)) if want_dv else 0.0))) / rate.memory, estimate.part92,"
-                " estimate.part99, (estimate.part100 *"
-                " (estimate.part72 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part86))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part98 *"
-                " max(float(estimate.part74) / 4.0, fitted.nest_instruction_latency) + estimate.part91) +"
-                " max(estimate.part100 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part101) + fitted.nest_not_overlapped *"
-                " (estimate.part92 + estimate.part99 + estimate.part101) if split.i_r > 1 and want_dv else 0.0))"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part44)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part46 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory, estimate.part65,"
+                " estimate.part72, (estimate.part73 *"
+                " (estimate.part74 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part42, estimate.part59))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part71 *"
+                " max(float(estimate.part44) / 4.0, fitted.nest_instruction_latency) + estimate.part64) +"
+                " max(estimate.part73 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part75) + fitted.nest_not_overlapped *"
+                " (estimate.part65 + estimate.part72 + estimate.part75) if split.i_r > 1 and want_dk else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part77)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part78 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part78, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part4 * bytes_of(T)) if want_dv else 0.0))) / rate.memory, estimate.part95,"
+                " estimate.part102, (estimate.part103 *"
+                " (estimate.part74 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part42, estimate.part89))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part101 *"
+                " max(float(estimate.part77) / 4.0, fitted.nest_instruction_latency) + estimate.part94) +"
+                " max(estimate.part103 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part104) + fitted.nest_not_overlapped *"
+                " (estimate.part95 + estimate.part102 + estimate.part104) if split.i_r > 1 and want_dv else 0.0))"
             ),
             terms=(
                 ("stride5.partial_sum_stream_3", "B * G * R * I * D if split.j_3 > 1 else 0"),
@@ -724,6 +891,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v_stream_3 * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes_stream_3", "stream.key_bytes_stream_3"),
                 ("stream.works_stream_3", "tiles(I * R, tile.i_3) * tiles(B, 1) * tiles(G, 1) * split.j_3"),
                 (
                     "stream.redo_launch_stream_3",
@@ -954,10 +1122,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.i_3 * ((stream.width_stream_3 + tile.j_3 + tile.j_3 // 2 + tile.j_3) *"
                         " (estimate.part32_stream_3 if estimate.part21_stream_3 else 1) +"
-                        " (0 if estimate.part21_stream_3 else stream.query_bytes_stream_3 * estimate.part32_stream_3"
-                        " // 4)) + tile.j_3 * (2 * estimate.part29_stream_3 + tile.i_3 +"
-                        " (0 if config.loads_3 == 'tma' else stream.key_bytes_stream_3 // 8))) //"
-                        " (config.warps_3 * gpu.warp_size) + (66 if estimate.part21_stream_3 else 36))"
+                        " (0 if estimate.part21_stream_3 else"
+                        " min(stream.query_bytes_stream_3 * estimate.part32_stream_3 // 4, 96 * config.warps_3 *"
+                        " gpu.warp_size // tile.i_3))) + tile.j_3 *"
+                        " (2 * estimate.part29_stream_3 + tile.i_3 +"
+                        " (0 if config.loads_3 == 'tma' else stream.staged_bytes_stream_3 // 8))) //"
+                        " (config.warps_3 * gpu.warp_size) + (66 if estimate.part21_stream_3 else 48))"
                     ),
                 ),
                 (
@@ -967,28 +1137,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part35_stream_3",
                     (
-                        "max(estimate.part33_stream_3 - estimate.part34_stream_3, 0.0) *"
-                        " float(config.warps_3 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part33_stream_3 - (estimate.part34_stream_3 +"
+                        " (32.0 if config.registers_3 <= 168 else 0.0)), 0.0) * float(config.warps_3 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part36_stream_3",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i_3 * stream.query_bytes_stream_3 +"
-                        " (max(config.stages_3 - 1, 1) + (1 if estimate.part21_stream_3 else 0)) * tile.j_3 *"
-                        " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)) + 1024)), rate.registers //"
-                        " (float(config.warps_3 * gpu.warp_size) *"
-                        " min(estimate.part33_stream_3, estimate.part34_stream_3))), rate.threads //"
-                        " float(config.warps_3 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i_3 * stream.query_bytes_stream_3 + tile.j_3 *"
+                        " ((max(config.stages_3 - 1, 1) + (1 if estimate.part21_stream_3 else 0)) *"
+                        " stream.staged_bytes_stream_3 + max(config.stages_3 - 1, 1) * tile.i_3 * bytes_of(T)) +"
+                        " 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part33_stream_3, estimate.part34_stream_3)) * 4.0 //"
+                        " float(config.warps_3)), rate.threads // float(config.warps_3 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part37_stream_3",
                     (
-                        "max(float(estimate.part14_stream_3) / estimate.part36_stream_3, 1.0)"
+                        "max(float(estimate.part14_stream_3) / (estimate.part36_stream_3 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
-                        " else cdiv(float(estimate.part14_stream_3), estimate.part36_stream_3)"
+                        " else cdiv(float(estimate.part14_stream_3), estimate.part36_stream_3 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -1006,216 +1177,231 @@ DESCRIPTION = runtime.Description(
                         " estimate.part38_stream_3) + (fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part40_stream_3", "8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128"),
-                ("estimate.part41_stream_3", "fit(8, estimate.part40_stream_3 * fit(D, config.merge_3) // 1024)"),
                 (
-                    "estimate.part42_stream_3",
+                    "estimate.part40_stream_3",
+                    (
+                        "float(estimate.part13_stream_3 *"
+                        " (stream.rows_stream_3 * (estimate.part23_stream_3 + stream.width_stream_3 *"
+                        " (4 * split.j_3 if split.j_3 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_3 + stream.rows_stream_3, stream.columns_stream_3) *"
+                        " estimate.part23_stream_3)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part41_stream_3", "8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128"),
+                ("estimate.part42_stream_3", "fit(D, min(config.merge_3, 16384 // estimate.part41_stream_3))"),
+                ("estimate.part43_stream_3", "fit(8, estimate.part41_stream_3 * estimate.part42_stream_3 // 1024)"),
+                (
+                    "estimate.part44_stream_3",
                     "float(min(estimate.part2_stream_3 * D * split.j_3, split.j_3 * B * G * R * I * D) * 4)",
                 ),
                 (
-                    "estimate.part43_stream_3",
-                    "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, fit(D, config.merge_3))",
+                    "estimate.part45_stream_3",
+                    "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, estimate.part42_stream_3)",
                 ),
-                ("estimate.part44_stream_3", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge_3)))"),
-                ("estimate.part45_stream_3", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part46_stream_3", "float(max(G * R, 1))"),
-                (
-                    "estimate.part47_stream_3",
-                    (
-                        "1.0 * estimate.part44_stream_3 * estimate.part45_stream_3 *"
-                        " (estimate.part46_stream_3 / estimate.part46_stream_3)"
-                    ),
-                ),
-                ("estimate.part48_stream_3", "estimate.part47_stream_3 * float(max(split.j_3, 1)) * 4.0"),
+                ("estimate.part46_stream_3", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part42_stream_3))"),
+                ("estimate.part47_stream_3", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part48_stream_3", "float(max(G * R, 1))"),
                 (
                     "estimate.part49_stream_3",
+                    (
+                        "1.0 * estimate.part46_stream_3 * estimate.part47_stream_3 *"
+                        " (estimate.part48_stream_3 / estimate.part48_stream_3)"
+                    ),
+                ),
+                ("estimate.part50_stream_3", "estimate.part49_stream_3 * float(max(split.j_3, 1)) * 4.0"),
+                (
+                    "estimate.part51_stream_3",
                     (
                         "gcd(16, stride4.partial_sum_stream_3, stride3.partial_sum_stream_3,"
                         " stride2.partial_sum_stream_3, stride1.partial_sum_stream_3, split.j_3)"
                     ),
                 ),
                 (
-                    "estimate.part50_stream_3",
+                    "estimate.part52_stream_3",
                     (
                         "gcd(16, stride5.partial_sum_stream_3, stride4.partial_sum_stream_3,"
                         " stride2.partial_sum_stream_3, stride1.partial_sum_stream_3, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part51_stream_3",
+                    "estimate.part53_stream_3",
                     (
                         "gcd(16, stride5.partial_sum_stream_3, stride4.partial_sum_stream_3,"
                         " stride3.partial_sum_stream_3, stride1.partial_sum_stream_3, I)"
                     ),
                 ),
                 (
-                    "estimate.part52_stream_3",
+                    "estimate.part54_stream_3",
                     (
                         "gcd(16, stride5.partial_sum_stream_3, stride4.partial_sum_stream_3,"
                         " stride3.partial_sum_stream_3, stride2.partial_sum_stream_3, D)"
                     ),
                 ),
                 (
-                    "estimate.part53_stream_3",
-                    (
-                        "max(min(min(1 if estimate.part49_stream_3 < 16 else estimate.part49_stream_3, 16, 4)"
-                        " if stride5.partial_sum_stream_3 == 1 else 1, estimate.part40_stream_3),"
-                        " min(min(1 if estimate.part50_stream_3 < 16 else estimate.part50_stream_3, 16, 4)"
-                        " if stride3.partial_sum_stream_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part51_stream_3 < 16 else estimate.part51_stream_3, 16, 4)"
-                        " if stride2.partial_sum_stream_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part52_stream_3 < 16 else estimate.part52_stream_3, 16, 4)"
-                        " if stride1.partial_sum_stream_3 == 1 else 1, fit(D, config.merge_3)))"
-                    ),
-                ),
-                (
-                    "estimate.part54_stream_3",
-                    (
-                        "max(min(estimate.part53_stream_3, estimate.part40_stream_3 * fit(D, config.merge_3) //"
-                        " (estimate.part41_stream_3 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part55_stream_3",
-                    "cdiv(estimate.part41_stream_3 * gpu.warp_size * estimate.part54_stream_3, fit(D, config.merge_3))",
+                    (
+                        "max(min(min(1 if estimate.part51_stream_3 < 16 else estimate.part51_stream_3, 16, 4)"
+                        " if stride5.partial_sum_stream_3 == 1 else 1, estimate.part41_stream_3),"
+                        " min(min(1 if estimate.part52_stream_3 < 16 else estimate.part52_stream_3, 16, 4)"
+                        " if stride3.partial_sum_stream_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part53_stream_3 < 16 else estimate.part53_stream_3, 16, 4)"
+                        " if stride2.partial_sum_stream_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54_stream_3 < 16 else estimate.part54_stream_3, 16, 4)"
+                        " if stride1.partial_sum_stream_3 == 1 else 1, estimate.part42_stream_3))"
+                    ),
                 ),
                 (
                     "estimate.part56_stream_3",
                     (
-                        "cdiv(fit(D, config.merge_3), min(estimate.part41_stream_3 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge_3), estimate.part54_stream_3))) *"
-                        " cdiv(1, min(1, estimate.part55_stream_3)) * cdiv(1, min(1, estimate.part55_stream_3))"
+                        "max(min(estimate.part55_stream_3, estimate.part41_stream_3 * estimate.part42_stream_3 //"
+                        " (estimate.part43_stream_3 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part57_stream_3",
                     (
-                        "estimate.part56_stream_3 * cdiv(estimate.part40_stream_3,"
-                        " min(estimate.part40_stream_3, estimate.part55_stream_3))"
+                        "cdiv(estimate.part43_stream_3 * gpu.warp_size * estimate.part56_stream_3,"
+                        " estimate.part42_stream_3)"
                     ),
                 ),
                 (
                     "estimate.part58_stream_3",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part53_stream_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part57_stream_3) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part57_stream_3, estimate.part56_stream_3))) + 1.0"
+                        "cdiv(estimate.part42_stream_3, min(estimate.part43_stream_3 * gpu.warp_size,"
+                        " cdiv(estimate.part42_stream_3, estimate.part56_stream_3))) *"
+                        " cdiv(1, min(1, estimate.part57_stream_3)) * cdiv(1, min(1, estimate.part57_stream_3))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_3",
                     (
-                        "min(min(estimate.part58_stream_3, 255.0), rate.registers /"
-                        " float(estimate.part41_stream_3 * gpu.warp_size))"
+                        "estimate.part58_stream_3 * cdiv(estimate.part41_stream_3,"
+                        " min(estimate.part41_stream_3, estimate.part57_stream_3))"
                     ),
                 ),
                 (
                     "estimate.part60_stream_3",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part48_stream_3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_3, 1))"
-                        " if stride5.partial_sum_stream_3 == 1 else 1.0), estimate.part46_stream_3 /"
-                        " estimate.part46_stream_3 if stride3.partial_sum_stream_3 == 1 else 1.0),"
-                        " estimate.part45_stream_3 * (estimate.part46_stream_3 / estimate.part46_stream_3"
-                        " if estimate.part45_stream_3 >= float(stride3.partial_sum_stream_3) else 1.0)"
-                        " if stride2.partial_sum_stream_3 == 1 else 1.0), estimate.part44_stream_3 *"
-                        " (estimate.part45_stream_3 if estimate.part44_stream_3 >= float(stride2.partial_sum_stream_3)"
-                        " else 1.0) if stride1.partial_sum_stream_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part47_stream_3 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part46_stream_3 /"
-                        " estimate.part46_stream_3 if stride3.dq == 1 else 1.0), estimate.part45_stream_3 *"
-                        " (estimate.part46_stream_3 / estimate.part46_stream_3"
-                        " if estimate.part45_stream_3 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-                        " estimate.part44_stream_3 * (estimate.part45_stream_3"
-                        " if estimate.part44_stream_3 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part58_stream_3 - estimate.part59_stream_3) *"
-                        " float(estimate.part41_stream_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part55_stream_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part59_stream_3) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part59_stream_3, estimate.part58_stream_3))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part61_stream_3",
-                    "float(cdiv(estimate.part43_stream_3, gpu.sms)) * estimate.part60_stream_3 / rate.clock",
+                    (
+                        "min(min(estimate.part60_stream_3, 255.0), rate.registers /"
+                        " float(estimate.part43_stream_3 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part62_stream_3",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part50_stream_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_3, 1))"
+                        " if stride5.partial_sum_stream_3 == 1 else 1.0), estimate.part48_stream_3 /"
+                        " estimate.part48_stream_3 if stride3.partial_sum_stream_3 == 1 else 1.0),"
+                        " estimate.part47_stream_3 * (estimate.part48_stream_3 / estimate.part48_stream_3"
+                        " if estimate.part47_stream_3 >= float(stride3.partial_sum_stream_3) else 1.0)"
+                        " if stride2.partial_sum_stream_3 == 1 else 1.0), estimate.part46_stream_3 *"
+                        " (estimate.part47_stream_3 if estimate.part46_stream_3 >= float(stride2.partial_sum_stream_3)"
+                        " else 1.0) if stride1.partial_sum_stream_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part49_stream_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part48_stream_3 /"
+                        " estimate.part48_stream_3 if stride3.dq == 1 else 1.0), estimate.part47_stream_3 *"
+                        " (estimate.part48_stream_3 / estimate.part48_stream_3"
+                        " if estimate.part47_stream_3 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part46_stream_3 * (estimate.part47_stream_3"
+                        " if estimate.part46_stream_3 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part60_stream_3 - estimate.part61_stream_3) *"
+                        " float(estimate.part43_stream_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part63_stream_3",
+                    "float(cdiv(estimate.part45_stream_3, gpu.sms)) * estimate.part62_stream_3 / rate.clock",
+                ),
+                (
+                    "estimate.part64_stream_3",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part63_stream_3",
+                    "estimate.part65_stream_3",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, I)"
                     ),
                 ),
                 (
-                    "estimate.part64_stream_3",
+                    "estimate.part66_stream_3",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
                         " if want_dq else 0, D)"
                     ),
                 ),
                 (
-                    "estimate.part65_stream_3",
-                    (
-                        "max(min(min(1 if estimate.part62_stream_3 < 16"
-                        " else estimate.part62_stream_3, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part63_stream_3 < 16"
-                        " else estimate.part63_stream_3, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part64_stream_3 < 16"
-                        " else estimate.part64_stream_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, fit(D, config.merge_3)))"
-                    ),
-                ),
-                (
-                    "estimate.part66_stream_3",
-                    (
-                        "min(estimate.part40_stream_3, cdiv(gpu.warp_size * estimate.part54_stream_3,"
-                        " fit(D, config.merge_3)))"
-                    ),
-                ),
-                (
                     "estimate.part67_stream_3",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part56_stream_3 + estimate.part57_stream_3 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part57_stream_3, estimate.part53_stream_3))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part56_stream_3,"
-                        " estimate.part65_stream_3)) + (0.0"
-                        " if min(estimate.part65_stream_3,"
-                        " cdiv(fit(D, config.merge_3), estimate.part41_stream_3 * gpu.warp_size)) =="
-                        " estimate.part54_stream_3 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part56_stream_3))) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + float(estimate.part56_stream_3) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part66_stream_3)) +"
-                        " (fitted.nest_across_warps if min(estimate.part40_stream_3, estimate.part55_stream_3) >"
-                        " estimate.part66_stream_3 else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(1 if estimate.part64_stream_3 < 16"
+                        " else estimate.part64_stream_3, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part65_stream_3 < 16"
+                        " else estimate.part65_stream_3, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part66_stream_3 < 16"
+                        " else estimate.part66_stream_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, estimate.part42_stream_3))"
                     ),
                 ),
                 (
                     "estimate.part68_stream_3",
                     (
-                        "float(cdiv(estimate.part43_stream_3, gpu.sms) * estimate.part41_stream_3 * gpu.warp_size) *"
-                        " estimate.part67_stream_3 / rate.lanes / rate.clock"
+                        "min(estimate.part41_stream_3, cdiv(gpu.warp_size * estimate.part56_stream_3,"
+                        " estimate.part42_stream_3))"
                     ),
                 ),
                 (
                     "estimate.part69_stream_3",
                     (
-                        "max(float(cdiv(estimate.part43_stream_3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part59_stream_3, rate.threads) /"
-                        " float(estimate.part41_stream_3 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part48_stream_3), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part58_stream_3 + estimate.part59_stream_3 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part59_stream_3, estimate.part55_stream_3))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part58_stream_3,"
+                        " estimate.part67_stream_3)) + (0.0"
+                        " if min(estimate.part67_stream_3,"
+                        " cdiv(estimate.part42_stream_3, estimate.part43_stream_3 * gpu.warp_size)) =="
+                        " estimate.part56_stream_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part58_stream_3))) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + float(estimate.part58_stream_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part68_stream_3)) +"
+                        " (fitted.nest_across_warps if min(estimate.part41_stream_3, estimate.part57_stream_3) >"
+                        " estimate.part68_stream_3 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part70_stream_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part71_stream_3", "float(estimate.part43_stream_3) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part70_stream_3",
+                    (
+                        "float(cdiv(estimate.part45_stream_3, gpu.sms) * estimate.part43_stream_3 * gpu.warp_size) *"
+                        " estimate.part69_stream_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part71_stream_3",
+                    (
+                        "max(float(cdiv(estimate.part45_stream_3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part61_stream_3, rate.threads) /"
+                        " float(estimate.part43_stream_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part50_stream_3), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part72_stream_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part73_stream_3", "float(estimate.part45_stream_3) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1225,25 +1411,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -1527,6 +1713,7 @@ DESCRIPTION = runtime.Description(
                         " and E == min(E, main_tile(E, max(32 // bytes_of(T), 16))) else 0))"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"),
                 (
                     "stream.redo_launch",
@@ -1731,9 +1918,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.j * ((stream.width + tile.i_r + tile.i_r // 2 + tile.i_r * 4) *"
                         " (estimate.part33 if estimate.part23 else 1) +"
-                        " (0 if estimate.part23 else stream.query_bytes * estimate.part33 // 4)) + tile.i_r *"
-                        " (2 * estimate.part30 + tile.j + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " (66 if estimate.part23 else 36))"
+                        " (0 if estimate.part23 else min(stream.query_bytes * estimate.part33 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.j))) + tile.i_r *"
+                        " (2 * estimate.part30 + tile.j + stream.staged_bytes // 8)) // (config.warps * gpu.warp_size)"
+                        " + (66 if estimate.part23 else 48))"
                     ),
                 ),
                 (
@@ -1743,25 +1931,26 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part36",
                     (
-                        "max(estimate.part34 - estimate.part35, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part34 - (estimate.part35 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part37",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part23 else 0)) *"
-                        " tile.i_r * (stream.key_bytes + tile.j * bytes_of(T)) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part34, estimate.part35))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.j * stream.query_bytes + tile.i_r *"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part23 else 0)) * stream.staged_bytes +"
+                        " max(config.stages - 1, 1) * tile.j * bytes_of(T)) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part34, estimate.part35)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part38",
                     (
-                        "max(float(estimate.part17) / estimate.part37, 1.0) if estimate.part15"
-                        " else cdiv(float(estimate.part17), estimate.part37)"
+                        "max(float(estimate.part17) / (estimate.part37 * float(gpu.sms)), 1.0) if estimate.part15"
+                        " else cdiv(float(estimate.part17), estimate.part37 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part39", "estimate.part26 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -1775,334 +1964,338 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part41", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
-                ("estimate.part42", "fit(8, estimate.part41 * fit(D, config.merge) // 1024)"),
-                ("estimate.part43", "split.i_r * B * G * J"),
-                ("estimate.part44", "float(min(estimate.part2 * split.i_r, estimate.part43 * D) * 4)"),
-                ("estimate.part45", "estimate.part16 * tiles(J, 1) * tiles(D, fit(D, config.merge))"),
-                ("estimate.part46", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge)))"),
-                ("estimate.part47", "float(max(J, 1)) / float(max(J, 1))"),
-                ("estimate.part48", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part49", "1.0 * estimate.part46 * estimate.part47 * estimate.part48"),
-                ("estimate.part50", "estimate.part49 * float(max(split.i_r, 1)) * 4.0"),
                 (
-                    "estimate.part51",
+                    "estimate.part41",
+                    (
+                        "float(estimate.part16 * (stream.rows *"
+                        " (estimate.part25 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part25)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part42", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
+                ("estimate.part43", "fit(D, min(config.merge, 16384 // estimate.part42))"),
+                ("estimate.part44", "fit(8, estimate.part42 * estimate.part43 // 1024)"),
+                ("estimate.part45", "split.i_r * B * G * J"),
+                ("estimate.part46", "float(min(estimate.part2 * split.i_r, estimate.part45 * D) * 4)"),
+                ("estimate.part47", "estimate.part16 * tiles(J, 1) * tiles(D, estimate.part43)"),
+                ("estimate.part48", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part43))"),
+                ("estimate.part49", "float(max(J, 1)) / float(max(J, 1))"),
+                ("estimate.part50", "float(max(G, 1)) / float(max(G, 1))"),
+                ("estimate.part51", "1.0 * estimate.part48 * estimate.part49 * estimate.part50"),
+                ("estimate.part52", "estimate.part51 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part53",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.i_r)"
                     ),
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part54",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)",
                 ),
                 (
-                    "estimate.part54",
+                    "estimate.part56",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
                 ),
                 (
-                    "estimate.part55",
+                    "estimate.part57",
                     (
-                        "max(min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part42),"
                         " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part43))"
                     ),
                 ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(estimate.part55, estimate.part41 * fit(D, config.merge) //"
-                        " (estimate.part42 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part57", "cdiv(estimate.part42 * gpu.warp_size * estimate.part56, fit(D, config.merge))"),
                 (
                     "estimate.part58",
                     (
-                        "cdiv(fit(D, config.merge), min(estimate.part42 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge), estimate.part56))) * cdiv(1, min(1, estimate.part57)) *"
-                        " cdiv(1, min(1, estimate.part57))"
+                        "max(min(estimate.part57, estimate.part42 * estimate.part43 //"
+                        " (estimate.part44 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part59", "estimate.part58 * cdiv(estimate.part41, min(estimate.part41, estimate.part57))"),
+                ("estimate.part59", "cdiv(estimate.part44 * gpu.warp_size * estimate.part58, estimate.part43)"),
                 (
                     "estimate.part60",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part59) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part59, estimate.part58))) + 1.0"
+                        "cdiv(estimate.part43, min(estimate.part44 * gpu.warp_size,"
+                        " cdiv(estimate.part43, estimate.part58))) * cdiv(1, min(1, estimate.part59)) *"
+                        " cdiv(1, min(1, estimate.part59))"
                     ),
                 ),
-                (
-                    "estimate.part61",
-                    "min(min(estimate.part60, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
-                ),
+                ("estimate.part61", "estimate.part60 * cdiv(estimate.part42, min(estimate.part42, estimate.part59))"),
                 (
                     "estimate.part62",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part50 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part61) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part61, estimate.part60))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    "min(min(estimate.part62, 255.0), rate.registers / float(estimate.part44 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part48 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part46 * (estimate.part47"
-                        " if estimate.part46 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part50 if stride3.partial_sum == 1"
+                        " else 1.0), estimate.part49 * (estimate.part50"
+                        " if estimate.part49 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part48 * (estimate.part49"
+                        " if estimate.part48 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
                         " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part49 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part48 if stride3.dk == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48 if estimate.part47 >= float(stride3.dk)"
-                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 if estimate.part46 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
+                        " (estimate.part51 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part50 if stride3.dk == 1"
+                        " else 1.0), estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride3.dk)"
+                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part49 if estimate.part48 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
                         " else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part60 - estimate.part61) * float(estimate.part42 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part62 - estimate.part63) * float(estimate.part44 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part63", "float(cdiv(estimate.part45, gpu.sms)) * estimate.part62 / rate.clock"),
+                ("estimate.part65", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part64 / rate.clock"),
                 (
-                    "estimate.part64",
+                    "estimate.part66",
                     (
                         "gcd(16, stride4.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk"
                         " if want_dk else 0, G)"
                     ),
                 ),
                 (
-                    "estimate.part65",
+                    "estimate.part67",
                     (
                         "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride1.dk"
                         " if want_dk else 0, J)"
                     ),
                 ),
                 (
-                    "estimate.part66",
+                    "estimate.part68",
                     (
                         "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk"
                         " if want_dk else 0, D)"
                     ),
                 ),
                 (
-                    "estimate.part67",
-                    (
-                        "max(min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 16 // bytes_of(T))"
-                        " if stride3.dk == 1 else 1, 1), min(min(1 if estimate.part65 < 16"
-                        " else estimate.part65, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, 1),"
-                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
-                        " if stride1.dk == 1 else 1, fit(D, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    "min(estimate.part41, cdiv(gpu.warp_size * estimate.part56, fit(D, config.merge)))",
-                ),
-                (
                     "estimate.part69",
                     (
+                        "max(min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
+                        " if stride3.dk == 1 else 1, 1), min(min(1 if estimate.part67 < 16"
+                        " else estimate.part67, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, 1),"
+                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 16 // bytes_of(T))"
+                        " if stride1.dk == 1 else 1, estimate.part43))"
+                    ),
+                ),
+                ("estimate.part70", "min(estimate.part42, cdiv(gpu.warp_size * estimate.part58, estimate.part43))"),
+                (
+                    "estimate.part71",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part58 + estimate.part59 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part59, estimate.part55)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part58, estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, cdiv(fit(D, config.merge), estimate.part42 * gpu.warp_size)) =="
-                        " estimate.part56 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part58))) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + float(estimate.part58) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part68)) +"
-                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part57) > estimate.part68"
+                        " (fitted.nest_issue * float(estimate.part60 + estimate.part61 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part61, estimate.part57)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part60, estimate.part69)) +"
+                        " (0.0 if min(estimate.part69, cdiv(estimate.part43, estimate.part44 * gpu.warp_size)) =="
+                        " estimate.part58 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part60))) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + float(estimate.part60) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part70)) +"
+                        " (fitted.nest_across_warps if min(estimate.part42, estimate.part59) > estimate.part70"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part72",
                     (
-                        "float(cdiv(estimate.part45, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part69 /"
+                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part44 * gpu.warp_size) * estimate.part71 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part73",
                     (
-                        "max(float(cdiv(estimate.part45, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part61, rate.threads) /"
-                        " float(estimate.part42 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part50), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part63, rate.threads) /"
+                        " float(estimate.part44 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part52), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part72", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part73", "float(estimate.part45) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part74", "fit(8, estimate.part41 * fit(E, config.merge) // 1024)"),
-                ("estimate.part75", "float(min(estimate.part4 * split.i_r, estimate.part43 * E) * 4)"),
-                ("estimate.part76", "estimate.part16 * tiles(J, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part77", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part78", "1.0 * estimate.part77 * estimate.part47 * estimate.part48"),
-                ("estimate.part79", "estimate.part78 * float(max(split.i_r, 1)) * 4.0"),
+                ("estimate.part74", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part75", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part76", "fit(E, min(config.merge, 16384 // estimate.part42))"),
+                ("estimate.part77", "fit(8, estimate.part42 * estimate.part76 // 1024)"),
+                ("estimate.part78", "float(min(estimate.part4 * split.i_r, estimate.part45 * E) * 4)"),
+                ("estimate.part79", "estimate.part16 * tiles(J, 1) * tiles(E, estimate.part76)"),
+                ("estimate.part80", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part76))"),
+                ("estimate.part81", "1.0 * estimate.part80 * estimate.part49 * estimate.part50"),
+                ("estimate.part82", "estimate.part81 * float(max(split.i_r, 1)) * 4.0"),
                 (
-                    "estimate.part80",
+                    "estimate.part83",
                     (
                         "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
                         " stride1.partial_sum_2, split.i_r)"
                     ),
                 ),
                 (
-                    "estimate.part81",
+                    "estimate.part84",
                     (
                         "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride2.partial_sum_2,"
                         " stride1.partial_sum_2, G)"
                     ),
                 ),
                 (
-                    "estimate.part82",
+                    "estimate.part85",
                     (
                         "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
                         " stride1.partial_sum_2, J)"
                     ),
                 ),
                 (
-                    "estimate.part83",
+                    "estimate.part86",
                     (
                         "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
                         " stride2.partial_sum_2, E)"
                     ),
                 ),
                 (
-                    "estimate.part84",
-                    (
-                        "max(min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4)"
-                        " if stride5.partial_sum_2 == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "max(min(estimate.part84, estimate.part41 * fit(E, config.merge) //"
-                        " (estimate.part74 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part86", "cdiv(estimate.part74 * gpu.warp_size * estimate.part85, fit(E, config.merge))"),
-                (
                     "estimate.part87",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part74 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part85))) * cdiv(1, min(1, estimate.part86)) *"
-                        " cdiv(1, min(1, estimate.part86))"
+                        "max(min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4)"
+                        " if stride5.partial_sum_2 == 1 else 1, estimate.part42),"
+                        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part76))"
                     ),
                 ),
-                ("estimate.part88", "estimate.part87 * cdiv(estimate.part41, min(estimate.part41, estimate.part86))"),
                 (
-                    "estimate.part89",
+                    "estimate.part88",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part88) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part88, estimate.part87))) + 1.0"
+                        "max(min(estimate.part87, estimate.part42 * estimate.part76 //"
+                        " (estimate.part77 * gpu.warp_size)), 1)"
                     ),
                 ),
+                ("estimate.part89", "cdiv(estimate.part77 * gpu.warp_size * estimate.part88, estimate.part76)"),
                 (
                     "estimate.part90",
-                    "min(min(estimate.part89, 255.0), rate.registers / float(estimate.part74 * gpu.warp_size))",
+                    (
+                        "cdiv(estimate.part76, min(estimate.part77 * gpu.warp_size,"
+                        " cdiv(estimate.part76, estimate.part88))) * cdiv(1, min(1, estimate.part89)) *"
+                        " cdiv(1, min(1, estimate.part89))"
+                    ),
+                ),
+                ("estimate.part91", "estimate.part90 * cdiv(estimate.part42, min(estimate.part42, estimate.part89))"),
+                (
+                    "estimate.part92",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part87 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part91) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part91, estimate.part90))) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part91",
+                    "estimate.part93",
+                    "min(min(estimate.part92, 255.0), rate.registers / float(estimate.part77 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part94",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part79 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part82 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum_2 == 1 else 1.0), estimate.part48 if stride3.partial_sum_2 == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part77 *"
-                        " (estimate.part47 if estimate.part77 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride5.partial_sum_2 == 1 else 1.0), estimate.part50 if stride3.partial_sum_2 == 1"
+                        " else 1.0), estimate.part49 * (estimate.part50"
+                        " if estimate.part49 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part80 *"
+                        " (estimate.part49 if estimate.part80 >= float(stride2.partial_sum_2) else 1.0)"
                         " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part78 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part48 if stride3.dv == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48 if estimate.part47 >= float(stride3.dv)"
-                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part77 *"
-                        " (estimate.part47 if estimate.part77 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
+                        " (estimate.part81 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part50 if stride3.dv == 1"
+                        " else 1.0), estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride3.dv)"
+                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part80 *"
+                        " (estimate.part49 if estimate.part80 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
                         " else 1.0) * float(bytes_of(T)))) if want_dv else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part89 - estimate.part90) * float(estimate.part74 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part92 - estimate.part93) * float(estimate.part77 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part92", "float(cdiv(estimate.part76, gpu.sms)) * estimate.part91 / rate.clock"),
+                ("estimate.part95", "float(cdiv(estimate.part79, gpu.sms)) * estimate.part94 / rate.clock"),
                 (
-                    "estimate.part93",
+                    "estimate.part96",
                     (
                         "gcd(16, stride4.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv"
                         " if want_dv else 0, G)"
                     ),
                 ),
                 (
-                    "estimate.part94",
+                    "estimate.part97",
                     (
                         "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride1.dv"
                         " if want_dv else 0, J)"
                     ),
                 ),
                 (
-                    "estimate.part95",
+                    "estimate.part98",
                     (
                         "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv"
                         " if want_dv else 0, E)"
                     ),
                 ),
                 (
-                    "estimate.part96",
+                    "estimate.part99",
                     (
-                        "max(min(min(1 if estimate.part93 < 16 else estimate.part93, 16, 16 // bytes_of(T))"
-                        " if stride3.dv == 1 else 1, 1), min(min(1 if estimate.part94 < 16"
-                        " else estimate.part94, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, 1),"
-                        " min(min(1 if estimate.part95 < 16 else estimate.part95, 16, 16 // bytes_of(T))"
-                        " if stride1.dv == 1 else 1, fit(E, config.merge)))"
+                        "max(min(min(1 if estimate.part96 < 16 else estimate.part96, 16, 16 // bytes_of(T))"
+                        " if stride3.dv == 1 else 1, 1), min(min(1 if estimate.part97 < 16"
+                        " else estimate.part97, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, 1),"
+                        " min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 16 // bytes_of(T))"
+                        " if stride1.dv == 1 else 1, estimate.part76))"
                     ),
                 ),
+                ("estimate.part100", "min(estimate.part42, cdiv(gpu.warp_size * estimate.part88, estimate.part76))"),
                 (
-                    "estimate.part97",
-                    "min(estimate.part41, cdiv(gpu.warp_size * estimate.part85, fit(E, config.merge)))",
-                ),
-                (
-                    "estimate.part98",
+                    "estimate.part101",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part88 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part88, estimate.part84)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part87, estimate.part96)) +"
-                        " (0.0 if min(estimate.part96, cdiv(fit(E, config.merge), estimate.part74 * gpu.warp_size)) =="
-                        " estimate.part85 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part87))) / 1.0 if want_dv else 0.0)) +"
-                        " (0.0 + float(estimate.part87) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part97)) +"
-                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part86) > estimate.part97"
+                        " (fitted.nest_issue * float(estimate.part91 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part91, estimate.part87)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part90, estimate.part99)) +"
+                        " (0.0 if min(estimate.part99, cdiv(estimate.part76, estimate.part77 * gpu.warp_size)) =="
+                        " estimate.part88 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part90))) / 1.0 if want_dv else 0.0)) +"
+                        " (0.0 + float(estimate.part90) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part100)) +"
+                        " (fitted.nest_across_warps if min(estimate.part42, estimate.part89) > estimate.part100"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part99",
+                    "estimate.part102",
                     (
-                        "float(cdiv(estimate.part76, gpu.sms) * estimate.part74 * gpu.warp_size) * estimate.part98 /"
+                        "float(cdiv(estimate.part79, gpu.sms) * estimate.part77 * gpu.warp_size) * estimate.part101 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part100",
+                    "estimate.part103",
                     (
-                        "max(float(cdiv(estimate.part76, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part90, rate.threads) /"
-                        " float(estimate.part74 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part79), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part79, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part93, rate.threads) /"
+                        " float(estimate.part77 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part82), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part101", "float(estimate.part76) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part104", "float(estimate.part79) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.stream_density", "0.203"),
                 ("invariance.batch", "B + G + R"),
                 ("invariance.is_requested", "False"),
@@ -2117,7 +2310,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0",
-                "config.variant_3 != 'stream' or max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
+                (
+                    "config.variant_3 != 'stream' or max(D, E) <= 1024"
+                    " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
+                ),
                 "config.variant_3 != 'stream' or tile.i_3 * max(stream.width_stream_3, tile.j_3) <= 65536",
                 "config.variant_3 != 'stream' or tile.j_3 >= 16",
                 "config.variant_3 != 'stream' or config.warps_3 * gpu.warp_size <= 1024",
@@ -2565,7 +2761,12 @@ DESCRIPTION = runtime.Description(
                         "config.group_3",
                         "tiles(G, 1)",
                         "stream.head_multiple_stream_3",
-                        "'early' if config.overlap_3 == 'late' or config.overlap_3 == 'within' else config.overlap_3",
+                        (
+                            "'late' if split.j_3 == 1 and tile.i_3 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms"
+                            " and config.overlap_3 == 'late' else 'early' if config.overlap_3 == 'late'"
+                            " or config.overlap_3 == 'within' else config.overlap_3"
+                        ),
                         "dtype(call.int)",
                         "tile.i_3",
                         "R",
@@ -2678,7 +2879,12 @@ DESCRIPTION = runtime.Description(
                         "config.group_3",
                         "tiles(G, 1)",
                         "stream.head_multiple_stream_3",
-                        "'early' if config.overlap_3 == 'late' or config.overlap_3 == 'within' else config.overlap_3",
+                        (
+                            "'late' if split.j_3 == 1 and tile.i_3 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms"
+                            " and config.overlap_3 == 'late' else 'early' if config.overlap_3 == 'late'"
+                            " or config.overlap_3 == 'within' else config.overlap_3"
+                        ),
                         "dtype(call.int)",
                         "tile.i_3",
                         "R",
@@ -2705,21 +2911,46 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sink_attention_backward_dq_dk_dv_dq_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, fit(D, config.merge_3))"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
+                        " tiles(D, fit(D, min(config.merge_3, 16384 //"
+                        " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128))))"
                         " if config.variant_3 == 'stream' and split.j_3 > 1 and want_dq else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128) * fit(D, config.merge_3) //"
-                        " 1024)"
+                        "fit(8, (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128) *"
+                        " fit(D, min(config.merge_3, 16384 //"
+                        " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_3 != 'none'",
                     tensors=("dq", "partial_sum_stream_3"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge_3))", "tiles(I, 1)", "tiles(G * R, 1)", "I", "D", "G", "R",
-                        "split.j_3", "dtype(call.int)", "1", "1", "fit(D, config.merge_3)",
-                        "divides(fit(D, config.merge_3), D)", "8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128",
-                        "config.overlap_3", "want_dq", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge_3, 16384 //"
+                            " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128))))"
+                        ),
+                        "tiles(I, 1)",
+                        "tiles(G * R, 1)",
+                        "I",
+                        "D",
+                        "G",
+                        "R",
+                        "split.j_3",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(D, min(config.merge_3, 16384 //"
+                            " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(D, min(config.merge_3, 16384 //"
+                            " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128))), D)"
+                        ),
+                        "8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128",
+                        "config.overlap_3",
+                        "want_dq",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -2935,7 +3166,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -2998,7 +3234,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -3033,18 +3274,24 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sink_attention_backward_dq_dk_dv_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(D, fit(D, config.merge)) if split.i_r > 1"
+                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) *"
+                        " tiles(D, fit(D, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1"
                         " and want_dk else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) * fit(D, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
+                        " fit(D, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dk", "partial_sum"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge))",
+                        (
+                            "tiles(D, fit(D, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
+                        ),
                         "tiles(J, 1)",
                         "tiles(G, 1)",
                         "J",
@@ -3054,8 +3301,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(D, config.merge)",
-                        "divides(fit(D, config.merge), D)",
+                        "fit(D, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
+                        (
+                            "divides(fit(D, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), D)"
+                        ),
                         "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "want_dk",
@@ -3065,20 +3315,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sink_attention_backward_dq_dk_dv_stream_merge_2",
                     programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(E, fit(E, config.merge)) if split.i_r > 1"
+                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1"
                         " and want_dv else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) * fit(E, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dv", "partial_sum_2"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(J, 1)", "tiles(G, 1)", "J", "E", "G", "split.i_r",
-                        "dtype(call.int)", "1", "1", "fit(E, config.merge)", "divides(fit(E, config.merge), E)",
-                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128", "config.overlap", "want_dv",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
+                        ),
+                        "tiles(J, 1)",
+                        "tiles(G, 1)",
+                        "J",
+                        "E",
+                        "G",
+                        "split.i_r",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), E)"
+                        ),
+                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
+                        "config.overlap",
+                        "want_dv",
                         "dtype(T)",
                     ),
                 ),
@@ -3086,15 +3357,22 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="staged_operands_stream",
-            digest="9d86bba3d84e",
-            applies="max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0 and max(D, E) <= 512",
+            digest="be59b20cded9",
+            applies=(
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                " and R > 0 and E > 0 and max(D, E) <= 512"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob("variant_3", ("stream",), "'stream'", group="_3"),
                 runtime.Knob(
                     "operands_3",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <="
+                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
+                        " else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -3105,7 +3383,9 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0 else 'aligned'"
+                            " if max(D, E) <= 1024 and D <="
+                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'aligned'"
                         ),
                     ),
                     group="_3",
@@ -3134,7 +3414,19 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_3",
                 ),
-                runtime.Knob("group_3", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1", group="_3"),
+                runtime.Knob(
+                    "group_3",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns_stream_3 * stream.key_bytes_stream_3 + stream.rows_stream_3 *"
+                        " (stream.query_bytes_stream_3 + 2 * stream.width_stream_3))) <= rate.l2_bytes else 8)"
+                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                    group="_3",
+                ),
                 runtime.Knob("empty_3", ("skip", "compute"), "'compute'", group="_3"),
                 runtime.Knob("merge_3", (8, 16, 32, 64, 128, 256), "128", group="_3"),
                 runtime.Knob(
@@ -3197,6 +3489,15 @@ DESCRIPTION = runtime.Description(
                     "warps_3",
                     (1, 2, 4, 8, 16),
                     "8 if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i_3 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
+                            " gpu.sms and tile.i_3 > 16 and tile.j_3 * stream.key_bytes_stream_3 == 32768"
+                            " and stream.staged_bytes_stream_3 == stream.key_bytes_stream_3 else 8"
+                            " if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4"
+                        ),
+                    ),
                     group="_3",
                 ),
                 runtime.Knob(
@@ -3228,27 +3529,76 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j_3",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
                         " 1), cdiv(stream.columns_stream_3, tile.j_3)"
-                        " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1), 1)"
+                        " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                        " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                        " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1),"
                             " cdiv(stream.columns_stream_3, tile.j_3)"
-                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1), 1)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
+                            " 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
+                            " 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
                             " 1), cdiv(stream.columns_stream_3, tile.j_3)"
-                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1), 1)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
-                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1), 1)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
                         ),
                     ),
                     group="_3",
@@ -3259,7 +3609,21 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i_3 == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms"
-                        " and max(config.stages_3 - 1, 1) * tile.j_3 * stream.key_bytes_stream_3 <= 32768 else 255"
+                        " and max(config.stages_3 - 1, 1) * tile.j_3 * stream.staged_bytes_stream_3 <= 32768"
+                        " and config.warps_3 == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T) > stream.key_bytes_stream_3"
+                            " and tile.i_3 == 64 and config.warps_3 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.i_3 * stream.query_bytes_stream_3 + tile.j_3 *"
+                            " (stream.key_bytes_stream_3 + (config.stages_3 - 1) *"
+                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.i_3 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
+                            " gpu.sms and max(config.stages_3 - 1, 1) * tile.j_3 * stream.staged_bytes_stream_3 <="
+                            " 32768 and config.warps_3 == 4 else 255"
+                        ),
                     ),
                     group="_3",
                 ),
@@ -3404,7 +3768,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.j * (stream.width + tile.i_r) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and tile.j > 16 and tile.i_r * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.j * (stream.width + tile.i_r) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -3436,29 +3813,87 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.j == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.i_r * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.j * bytes_of(T) > stream.key_bytes and tile.j == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.j * stream.query_bytes + tile.i_r *"
+                            " (stream.key_bytes + (config.stages - 1) * (stream.key_bytes + tile.j * bytes_of(T)))) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.i_r * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or J > 1)"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "split.i_r",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j),"
+                            " 1), cdiv(stream.columns, tile.i_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -3492,24 +3927,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part37_stream_3 - 1.0) * estimate.part12_stream_3 + estimate.part37_stream_3 *"
                 " estimate.part18_stream_3 * estimate.part39_stream_3,"
                 " float(cdiv(estimate.part17_stream_3, split.j_3)) * estimate.part39_stream_3) / rate.clock,"
-                " estimate.part19_stream_3 * estimate.part38_stream_3 / rate.clock,"
-                " float(estimate.part13_stream_3 * (stream.rows_stream_3 *"
-                " (estimate.part23_stream_3 + stream.width_stream_3 * (4 * split.j_3 if split.j_3 > 1 else 2)) +"
-                " min(stream.most_seen_stream_3 + stream.rows_stream_3, stream.columns_stream_3) *"
-                " estimate.part23_stream_3)) / rate.memory)) +"
+                " estimate.part19_stream_3 * estimate.part38_stream_3 / rate.clock, estimate.part40_stream_3"
+                " if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
+                " or estimate.part37_stream_3 <= 1.0"
+                " else max(estimate.part40_stream_3, estimate.part40_stream_3 *"
+                " ((estimate.part37_stream_3 - 1.0) * estimate.part36_stream_3 * float(gpu.sms) /"
+                " float(estimate.part14_stream_3)) + estimate.part18_stream_3 * estimate.part39_stream_3 *"
+                " fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch_stream_3 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41_stream_3)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part42_stream_3 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42_stream_3, 1.0), 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43_stream_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part44_stream_3 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44_stream_3, 1.0), 0.0) +"
                 " (0.0 + (float(estimate.part2_stream_3 * D * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part61_stream_3, estimate.part68_stream_3,"
-                " (estimate.part69_stream_3 * (estimate.part70_stream_3 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part40_stream_3, estimate.part55_stream_3))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part67_stream_3 *"
-                " max(float(estimate.part41_stream_3) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part60_stream_3) + max(estimate.part69_stream_3 * estimate.part70_stream_3 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part71_stream_3) + fitted.nest_not_overlapped *"
-                " (estimate.part61_stream_3 + estimate.part68_stream_3 + estimate.part71_stream_3)"
+                " estimate.part63_stream_3, estimate.part70_stream_3,"
+                " (estimate.part71_stream_3 * (estimate.part72_stream_3 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41_stream_3, estimate.part57_stream_3))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part69_stream_3 *"
+                " max(float(estimate.part43_stream_3) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part62_stream_3) + max(estimate.part71_stream_3 * estimate.part72_stream_3 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part73_stream_3) + fitted.nest_not_overlapped *"
+                " (estimate.part63_stream_3 + estimate.part70_stream_3 + estimate.part73_stream_3)"
                 " if split.j_3 > 1 and want_dq else 0.0) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 + float(min(B * J * I, B * I * J) * bytes_of(T)) +"
@@ -3542,34 +3979,35 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part21 * estimate.part36 / rate.clock,"
                 " max((estimate.part38 - 1.0) * estimate.part14 + estimate.part38 * estimate.part20 * estimate.part40,"
                 " float(cdiv(estimate.part19, split.i_r)) * estimate.part40) / rate.clock, estimate.part21 *"
-                " estimate.part39 / rate.clock, float(estimate.part16 *"
-                " (stream.rows * (estimate.part25 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part25)) / rate.memory)) +"
+                " estimate.part39 / rate.clock, estimate.part41 if estimate.part15 or estimate.part38 <= 1.0"
+                " else max(estimate.part41, estimate.part41 *"
+                " ((estimate.part38 - 1.0) * estimate.part37 * float(gpu.sms) / float(estimate.part17)) +"
+                " estimate.part20 * estimate.part40 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part42)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory, estimate.part63,"
-                " estimate.part70, (estimate.part71 *"
-                " (estimate.part72 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part57))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part69 *"
-                " max(float(estimate.part42) / 4.0, fitted.nest_instruction_latency) + estimate.part62) +"
-                " max(estimate.part71 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part73) + fitted.nest_not_overlapped *"
-                " (estimate.part63 + estimate.part70 + estimate.part73) if split.i_r > 1 and want_dk else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part74)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part75 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part75, 1.0), 0.0) +"
-                " (0.0 + (float(estimate.part4 * bytes_of(T)) if want_dv else 0.0))) / rate.memory, estimate.part92,"
-                " estimate.part99, (estimate.part100 *"
-                " (estimate.part72 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41, estimate.part86))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part98 *"
-                " max(float(estimate.part74) / 4.0, fitted.nest_instruction_latency) + estimate.part91) +"
-                " max(estimate.part100 * estimate.part72 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part101) + fitted.nest_not_overlapped *"
-                " (estimate.part92 + estimate.part99 + estimate.part101) if split.i_r > 1 and want_dv else 0.0)))"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part44)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part46 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part46, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory, estimate.part65,"
+                " estimate.part72, (estimate.part73 *"
+                " (estimate.part74 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part42, estimate.part59))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part71 *"
+                " max(float(estimate.part44) / 4.0, fitted.nest_instruction_latency) + estimate.part64) +"
+                " max(estimate.part73 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part75) + fitted.nest_not_overlapped *"
+                " (estimate.part65 + estimate.part72 + estimate.part75) if split.i_r > 1 and want_dk else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part77)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part78 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part78, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part4 * bytes_of(T)) if want_dv else 0.0))) / rate.memory, estimate.part95,"
+                " estimate.part102, (estimate.part103 *"
+                " (estimate.part74 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part42, estimate.part89))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part101 *"
+                " max(float(estimate.part77) / 4.0, fitted.nest_instruction_latency) + estimate.part94) +"
+                " max(estimate.part103 * estimate.part74 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part104) + fitted.nest_not_overlapped *"
+                " (estimate.part95 + estimate.part102 + estimate.part104) if split.i_r > 1 and want_dv else 0.0)))"
             ),
             terms=(
                 ("stride5.partial_sum_stream_3", "B * G * R * I * D if split.j_3 > 1 else 0"),
@@ -3847,6 +4285,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v_stream_3 * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes_stream_3", "stream.key_bytes_stream_3"),
                 ("stream.works_stream_3", "tiles(I * R, tile.i_3) * tiles(B, 1) * tiles(G, 1) * split.j_3"),
                 (
                     "stream.redo_launch_stream_3",
@@ -4077,10 +4516,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.i_3 * ((stream.width_stream_3 + tile.j_3 + tile.j_3 // 2 + tile.j_3) *"
                         " (estimate.part32_stream_3 if estimate.part21_stream_3 else 1) +"
-                        " (0 if estimate.part21_stream_3 else stream.query_bytes_stream_3 * estimate.part32_stream_3"
-                        " // 4)) + tile.j_3 * (2 * estimate.part29_stream_3 + tile.i_3 +"
-                        " (0 if config.loads_3 == 'tma' else stream.key_bytes_stream_3 // 8))) //"
-                        " (config.warps_3 * gpu.warp_size) + (66 if estimate.part21_stream_3 else 36))"
+                        " (0 if estimate.part21_stream_3 else"
+                        " min(stream.query_bytes_stream_3 * estimate.part32_stream_3 // 4, 96 * config.warps_3 *"
+                        " gpu.warp_size // tile.i_3))) + tile.j_3 *"
+                        " (2 * estimate.part29_stream_3 + tile.i_3 +"
+                        " (0 if config.loads_3 == 'tma' else stream.staged_bytes_stream_3 // 8))) //"
+                        " (config.warps_3 * gpu.warp_size) + (66 if estimate.part21_stream_3 else 48))"
                     ),
                 ),
                 (
@@ -4090,28 +4531,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part35_stream_3",
                     (
-                        "max(estimate.part33_stream_3 - estimate.part34_stream_3, 0.0) *"
-                        " float(config.warps_3 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part33_stream_3 - (estimate.part34_stream_3 +"
+                        " (32.0 if config.registers_3 <= 168 else 0.0)), 0.0) * float(config.warps_3 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part36_stream_3",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i_3 * stream.query_bytes_stream_3 +"
-                        " (max(config.stages_3 - 1, 1) + (1 if estimate.part21_stream_3 else 0)) * tile.j_3 *"
-                        " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)) + 1024)), rate.registers //"
-                        " (float(config.warps_3 * gpu.warp_size) *"
-                        " min(estimate.part33_stream_3, estimate.part34_stream_3))), rate.threads //"
-                        " float(config.warps_3 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i_3 * stream.query_bytes_stream_3 + tile.j_3 *"
+                        " ((max(config.stages_3 - 1, 1) + (1 if estimate.part21_stream_3 else 0)) *"
+                        " stream.staged_bytes_stream_3 + max(config.stages_3 - 1, 1) * tile.i_3 * bytes_of(T)) +"
+                        " 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part33_stream_3, estimate.part34_stream_3)) * 4.0 //"
+                        " float(config.warps_3)), rate.threads // float(config.warps_3 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part37_stream_3",
                     (
-                        "max(float(estimate.part14_stream_3) / estimate.part36_stream_3, 1.0)"
+                        "max(float(estimate.part14_stream_3) / (estimate.part36_stream_3 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
-                        " else cdiv(float(estimate.part14_stream_3), estimate.part36_stream_3)"
+                        " else cdiv(float(estimate.part14_stream_3), estimate.part36_stream_3 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -4129,216 +4571,231 @@ DESCRIPTION = runtime.Description(
                         " estimate.part38_stream_3) + (fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part40_stream_3", "8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128"),
-                ("estimate.part41_stream_3", "fit(8, estimate.part40_stream_3 * fit(D, config.merge_3) // 1024)"),
                 (
-                    "estimate.part42_stream_3",
+                    "estimate.part40_stream_3",
+                    (
+                        "float(estimate.part13_stream_3 *"
+                        " (stream.rows_stream_3 * (estimate.part23_stream_3 + stream.width_stream_3 *"
+                        " (4 * split.j_3 if split.j_3 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_3 + stream.rows_stream_3, stream.columns_stream_3) *"
+                        " estimate.part23_stream_3)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part41_stream_3", "8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128"),
+                ("estimate.part42_stream_3", "fit(D, min(config.merge_3, 16384 // estimate.part41_stream_3))"),
+                ("estimate.part43_stream_3", "fit(8, estimate.part41_stream_3 * estimate.part42_stream_3 // 1024)"),
+                (
+                    "estimate.part44_stream_3",
                     "float(min(estimate.part2_stream_3 * D * split.j_3, split.j_3 * B * G * R * I * D) * 4)",
                 ),
                 (
-                    "estimate.part43_stream_3",
-                    "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, fit(D, config.merge_3))",
+                    "estimate.part45_stream_3",
+                    "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, estimate.part42_stream_3)",
                 ),
-                ("estimate.part44_stream_3", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge_3)))"),
-                ("estimate.part45_stream_3", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part46_stream_3", "float(max(G * R, 1))"),
-                (
-                    "estimate.part47_stream_3",
-                    (
-                        "1.0 * estimate.part44_stream_3 * estimate.part45_stream_3 *"
-                        " (estimate.part46_stream_3 / estimate.part46_stream_3)"
-                    ),
-                ),
-                ("estimate.part48_stream_3", "estimate.part47_stream_3 * float(max(split.j_3, 1)) * 4.0"),
+                ("estimate.part46_stream_3", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part42_stream_3))"),
+                ("estimate.part47_stream_3", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part48_stream_3", "float(max(G * R, 1))"),
                 (
                     "estimate.part49_stream_3",
+                    (
+                        "1.0 * estimate.part46_stream_3 * estimate.part47_stream_3 *"
+                        " (estimate.part48_stream_3 / estimate.part48_stream_3)"
+                    ),
+                ),
+                ("estimate.part50_stream_3", "estimate.part49_stream_3 * float(max(split.j_3, 1)) * 4.0"),
+                (
+                    "estimate.part51_stream_3",
                     (
                         "gcd(16, stride4.partial_sum_stream_3, stride3.partial_sum_stream_3,"
                         " stride2.partial_sum_stream_3, stride1.partial_sum_stream_3, split.j_3)"
                     ),
                 ),
                 (
-                    "estimate.part50_stream_3",
+                    "estimate.part52_stream_3",
                     (
                         "gcd(16, stride5.partial_sum_stream_3, stride4.partial_sum_stream_3,"
                         " stride2.partial_sum_stream_3, stride1.partial_sum_stream_3, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part51_stream_3",
+                    "estimate.part53_stream_3",
                     (
                         "gcd(16, stride5.partial_sum_stream_3, stride4.partial_sum_stream_3,"
                         " stride3.partial_sum_stream_3, stride1.partial_sum_stream_3, I)"
                     ),
                 ),
                 (
-                    "estimate.part52_stream_3",
+                    "estimate.part54_stream_3",
                     (
                         "gcd(16, stride5.partial_sum_stream_3, stride4.partial_sum_stream_3,"
                         " stride3.partial_sum_stream_3, stride2.partial_sum_stream_3, D)"
                     ),
                 ),
                 (
-                    "estimate.part53_stream_3",
-                    (
-                        "max(min(min(1 if estimate.part49_stream_3 < 16 else estimate.part49_stream_3, 16, 4)"
-                        " if stride5.partial_sum_stream_3 == 1 else 1, estimate.part40_stream_3),"
-                        " min(min(1 if estimate.part50_stream_3 < 16 else estimate.part50_stream_3, 16, 4)"
-                        " if stride3.partial_sum_stream_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part51_stream_3 < 16 else estimate.part51_stream_3, 16, 4)"
-                        " if stride2.partial_sum_stream_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part52_stream_3 < 16 else estimate.part52_stream_3, 16, 4)"
-                        " if stride1.partial_sum_stream_3 == 1 else 1, fit(D, config.merge_3)))"
-                    ),
-                ),
-                (
-                    "estimate.part54_stream_3",
-                    (
-                        "max(min(estimate.part53_stream_3, estimate.part40_stream_3 * fit(D, config.merge_3) //"
-                        " (estimate.part41_stream_3 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part55_stream_3",
-                    "cdiv(estimate.part41_stream_3 * gpu.warp_size * estimate.part54_stream_3, fit(D, config.merge_3))",
+                    (
+                        "max(min(min(1 if estimate.part51_stream_3 < 16 else estimate.part51_stream_3, 16, 4)"
+                        " if stride5.partial_sum_stream_3 == 1 else 1, estimate.part41_stream_3),"
+                        " min(min(1 if estimate.part52_stream_3 < 16 else estimate.part52_stream_3, 16, 4)"
+                        " if stride3.partial_sum_stream_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part53_stream_3 < 16 else estimate.part53_stream_3, 16, 4)"
+                        " if stride2.partial_sum_stream_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54_stream_3 < 16 else estimate.part54_stream_3, 16, 4)"
+                        " if stride1.partial_sum_stream_3 == 1 else 1, estimate.part42_stream_3))"
+                    ),
                 ),
                 (
                     "estimate.part56_stream_3",
                     (
-                        "cdiv(fit(D, config.merge_3), min(estimate.part41_stream_3 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge_3), estimate.part54_stream_3))) *"
-                        " cdiv(1, min(1, estimate.part55_stream_3)) * cdiv(1, min(1, estimate.part55_stream_3))"
+                        "max(min(estimate.part55_stream_3, estimate.part41_stream_3 * estimate.part42_stream_3 //"
+                        " (estimate.part43_stream_3 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part57_stream_3",
                     (
-                        "estimate.part56_stream_3 * cdiv(estimate.part40_stream_3,"
-                        " min(estimate.part40_stream_3, estimate.part55_stream_3))"
+                        "cdiv(estimate.part43_stream_3 * gpu.warp_size * estimate.part56_stream_3,"
+                        " estimate.part42_stream_3)"
                     ),
                 ),
                 (
                     "estimate.part58_stream_3",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part53_stream_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part57_stream_3) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part57_stream_3, estimate.part56_stream_3))) + 1.0"
+                        "cdiv(estimate.part42_stream_3, min(estimate.part43_stream_3 * gpu.warp_size,"
+                        " cdiv(estimate.part42_stream_3, estimate.part56_stream_3))) *"
+                        " cdiv(1, min(1, estimate.part57_stream_3)) * cdiv(1, min(1, estimate.part57_stream_3))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_3",
                     (
-                        "min(min(estimate.part58_stream_3, 255.0), rate.registers /"
-                        " float(estimate.part41_stream_3 * gpu.warp_size))"
+                        "estimate.part58_stream_3 * cdiv(estimate.part41_stream_3,"
+                        " min(estimate.part41_stream_3, estimate.part57_stream_3))"
                     ),
                 ),
                 (
                     "estimate.part60_stream_3",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part48_stream_3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_3, 1))"
-                        " if stride5.partial_sum_stream_3 == 1 else 1.0), estimate.part46_stream_3 /"
-                        " estimate.part46_stream_3 if stride3.partial_sum_stream_3 == 1 else 1.0),"
-                        " estimate.part45_stream_3 * (estimate.part46_stream_3 / estimate.part46_stream_3"
-                        " if estimate.part45_stream_3 >= float(stride3.partial_sum_stream_3) else 1.0)"
-                        " if stride2.partial_sum_stream_3 == 1 else 1.0), estimate.part44_stream_3 *"
-                        " (estimate.part45_stream_3 if estimate.part44_stream_3 >= float(stride2.partial_sum_stream_3)"
-                        " else 1.0) if stride1.partial_sum_stream_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part47_stream_3 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part46_stream_3 /"
-                        " estimate.part46_stream_3 if stride3.dq == 1 else 1.0), estimate.part45_stream_3 *"
-                        " (estimate.part46_stream_3 / estimate.part46_stream_3"
-                        " if estimate.part45_stream_3 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-                        " estimate.part44_stream_3 * (estimate.part45_stream_3"
-                        " if estimate.part44_stream_3 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part58_stream_3 - estimate.part59_stream_3) *"
-                        " float(estimate.part41_stream_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part55_stream_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part59_stream_3) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part59_stream_3, estimate.part58_stream_3))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part61_stream_3",
-                    "float(cdiv(estimate.part43_stream_3, gpu.sms)) * estimate.part60_stream_3 / rate.clock",
+                    (
+                        "min(min(estimate.part60_stream_3, 255.0), rate.registers /"
+                        " float(estimate.part43_stream_3 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part62_stream_3",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part50_stream_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_3, 1))"
+                        " if stride5.partial_sum_stream_3 == 1 else 1.0), estimate.part48_stream_3 /"
+                        " estimate.part48_stream_3 if stride3.partial_sum_stream_3 == 1 else 1.0),"
+                        " estimate.part47_stream_3 * (estimate.part48_stream_3 / estimate.part48_stream_3"
+                        " if estimate.part47_stream_3 >= float(stride3.partial_sum_stream_3) else 1.0)"
+                        " if stride2.partial_sum_stream_3 == 1 else 1.0), estimate.part46_stream_3 *"
+                        " (estimate.part47_stream_3 if estimate.part46_stream_3 >= float(stride2.partial_sum_stream_3)"
+                        " else 1.0) if stride1.partial_sum_stream_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part49_stream_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part48_stream_3 /"
+                        " estimate.part48_stream_3 if stride3.dq == 1 else 1.0), estimate.part47_stream_3 *"
+                        " (estimate.part48_stream_3 / estimate.part48_stream_3"
+                        " if estimate.part47_stream_3 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part46_stream_3 * (estimate.part47_stream_3"
+                        " if estimate.part46_stream_3 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part60_stream_3 - estimate.part61_stream_3) *"
+                        " float(estimate.part43_stream_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part63_stream_3",
+                    "float(cdiv(estimate.part45_stream_3, gpu.sms)) * estimate.part62_stream_3 / rate.clock",
+                ),
+                (
+                    "estimate.part64_stream_3",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part63_stream_3",
+                    "estimate.part65_stream_3",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, I)"
                     ),
                 ),
                 (
-                    "estimate.part64_stream_3",
+                    "estimate.part66_stream_3",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
                         " if want_dq else 0, D)"
                     ),
                 ),
                 (
-                    "estimate.part65_stream_3",
-                    (
-                        "max(min(min(1 if estimate.part62_stream_3 < 16"
-                        " else estimate.part62_stream_3, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part63_stream_3 < 16"
-                        " else estimate.part63_stream_3, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part64_stream_3 < 16"
-                        " else estimate.part64_stream_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, fit(D, config.merge_3)))"
-                    ),
-                ),
-                (
-                    "estimate.part66_stream_3",
-                    (
-                        "min(estimate.part40_stream_3, cdiv(gpu.warp_size * estimate.part54_stream_3,"
-                        " fit(D, config.merge_3)))"
-                    ),
-                ),
-                (
                     "estimate.part67_stream_3",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part56_stream_3 + estimate.part57_stream_3 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part57_stream_3, estimate.part53_stream_3))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part56_stream_3,"
-                        " estimate.part65_stream_3)) + (0.0"
-                        " if min(estimate.part65_stream_3,"
-                        " cdiv(fit(D, config.merge_3), estimate.part41_stream_3 * gpu.warp_size)) =="
-                        " estimate.part54_stream_3 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part56_stream_3))) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + float(estimate.part56_stream_3) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part66_stream_3)) +"
-                        " (fitted.nest_across_warps if min(estimate.part40_stream_3, estimate.part55_stream_3) >"
-                        " estimate.part66_stream_3 else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(1 if estimate.part64_stream_3 < 16"
+                        " else estimate.part64_stream_3, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part65_stream_3 < 16"
+                        " else estimate.part65_stream_3, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part66_stream_3 < 16"
+                        " else estimate.part66_stream_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, estimate.part42_stream_3))"
                     ),
                 ),
                 (
                     "estimate.part68_stream_3",
                     (
-                        "float(cdiv(estimate.part43_stream_3, gpu.sms) * estimate.part41_stream_3 * gpu.warp_size) *"
-                        " estimate.part67_stream_3 / rate.lanes / rate.clock"
+                        "min(estimate.part41_stream_3, cdiv(gpu.warp_size * estimate.part56_stream_3,"
+                        " estimate.part42_stream_3))"
                     ),
                 ),
                 (
                     "estimate.part69_stream_3",
                     (
-                        "max(float(cdiv(estimate.part43_stream_3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part59_stream_3, rate.threads) /"
-                        " float(estimate.part41_stream_3 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part48_stream_3), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part58_stream_3 + estimate.part59_stream_3 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part59_stream_3, estimate.part55_stream_3))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part58_stream_3,"
+                        " estimate.part67_stream_3)) + (0.0"
+                        " if min(estimate.part67_stream_3,"
+                        " cdiv(estimate.part42_stream_3, estimate.part43_stream_3 * gpu.warp_size)) =="
+                        " estimate.part56_stream_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part58_stream_3))) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + float(estimate.part58_stream_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part68_stream_3)) +"
+                        " (fitted.nest_across_warps if min(estimate.part41_stream_3, estimate.part57_stream_3) >"
+                        " estimate.part68_stream_3 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part70_stream_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part71_stream_3", "float(estimate.part43_stream_3) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part70_stream_3",
+                    (
+                        "float(cdiv(estimate.part45_stream_3, gpu.sms) * estimate.part43_stream_3 * gpu.warp_size) *"
+                        " estimate.part69_stream_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part71_stream_3",
+                    (
+                        "max(float(cdiv(estimate.part45_stream_3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part61_stream_3, rate.threads) /"
+                        " float(estimate.part43_stream_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part50_stream_3), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part72_stream_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part73_stream_3", "float(estimate.part45_stream_3) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -4348,25 +4805,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -4773,6 +5230,7 @@ DESCRIPTION = runtime.Description(
                         " and E == min(E, main_tile(E, max(32 // bytes_of(T), 16))) else 0))"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(J, tile.j) * tiles(B, 1) * tiles(G, 1) * split.i_r"),
                 (
                     "stream.redo_launch",
@@ -4976,9 +5434,10 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.j * ((stream.width + tile.i_r + tile.i_r // 2 + tile.i_r * 4) *"
                         " (estimate.part33 if estimate.part23 else 1) +"
-                        " (0 if estimate.part23 else stream.query_bytes * estimate.part33 // 4)) + tile.i_r *"
-                        " (2 * estimate.part30 + tile.j + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " (66 if estimate.part23 else 36))"
+                        " (0 if estimate.part23 else min(stream.query_bytes * estimate.part33 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.j))) + tile.i_r *"
+                        " (2 * estimate.part30 + tile.j + stream.staged_bytes // 8)) // (config.warps * gpu.warp_size)"
+                        " + (66 if estimate.part23 else 48))"
                     ),
                 ),
                 (
@@ -4988,25 +5447,26 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part36",
                     (
-                        "max(estimate.part34 - estimate.part35, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part34 - (estimate.part35 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part37",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part23 else 0)) *"
-                        " tile.i_r * (stream.key_bytes + tile.j * bytes_of(T)) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part34, estimate.part35))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.j * stream.query_bytes + tile.i_r *"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part23 else 0)) * stream.staged_bytes +"
+                        " max(config.stages - 1, 1) * tile.j * bytes_of(T)) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part34, estimate.part35)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part38",
                     (
-                        "max(float(estimate.part17) / estimate.part37, 1.0) if estimate.part15"
-                        " else cdiv(float(estimate.part17), estimate.part37)"
+                        "max(float(estimate.part17) / (estimate.part37 * float(gpu.sms)), 1.0) if estimate.part15"
+                        " else cdiv(float(estimate.part17), estimate.part37 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part39", "estimate.part26 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -5020,334 +5480,338 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part41", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
-                ("estimate.part42", "fit(8, estimate.part41 * fit(D, config.merge) // 1024)"),
-                ("estimate.part43", "split.i_r * B * G * J"),
-                ("estimate.part44", "float(min(estimate.part2 * split.i_r, estimate.part43 * D) * 4)"),
-                ("estimate.part45", "estimate.part16 * tiles(J, 1) * tiles(D, fit(D, config.merge))"),
-                ("estimate.part46", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge)))"),
-                ("estimate.part47", "float(max(J, 1)) / float(max(J, 1))"),
-                ("estimate.part48", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part49", "1.0 * estimate.part46 * estimate.part47 * estimate.part48"),
-                ("estimate.part50", "estimate.part49 * float(max(split.i_r, 1)) * 4.0"),
                 (
-                    "estimate.part51",
+                    "estimate.part41",
+                    (
+                        "float(estimate.part16 * (stream.rows *"
+                        " (estimate.part25 + stream.width * (4 * split.i_r if split.i_r > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part25)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part42", "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128"),
+                ("estimate.part43", "fit(D, min(config.merge, 16384 // estimate.part42))"),
+                ("estimate.part44", "fit(8, estimate.part42 * estimate.part43 // 1024)"),
+                ("estimate.part45", "split.i_r * B * G * J"),
+                ("estimate.part46", "float(min(estimate.part2 * split.i_r, estimate.part45 * D) * 4)"),
+                ("estimate.part47", "estimate.part16 * tiles(J, 1) * tiles(D, estimate.part43)"),
+                ("estimate.part48", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part43))"),
+                ("estimate.part49", "float(max(J, 1)) / float(max(J, 1))"),
+                ("estimate.part50", "float(max(G, 1)) / float(max(G, 1))"),
+                ("estimate.part51", "1.0 * estimate.part48 * estimate.part49 * estimate.part50"),
+                ("estimate.part52", "estimate.part51 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part53",
                     (
                         "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
                         " split.i_r)"
                     ),
                 ),
                 (
-                    "estimate.part52",
+                    "estimate.part54",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
                 ),
                 (
-                    "estimate.part53",
+                    "estimate.part55",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)",
                 ),
                 (
-                    "estimate.part54",
+                    "estimate.part56",
                     "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
                 ),
                 (
-                    "estimate.part55",
+                    "estimate.part57",
                     (
-                        "max(min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride5.partial_sum == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, estimate.part42),"
                         " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part43))"
                     ),
                 ),
-                (
-                    "estimate.part56",
-                    (
-                        "max(min(estimate.part55, estimate.part41 * fit(D, config.merge) //"
-                        " (estimate.part42 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part57", "cdiv(estimate.part42 * gpu.warp_size * estimate.part56, fit(D, config.merge))"),
                 (
                     "estimate.part58",
                     (
-                        "cdiv(fit(D, config.merge), min(estimate.part42 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge), estimate.part56))) * cdiv(1, min(1, estimate.part57)) *"
-                        " cdiv(1, min(1, estimate.part57))"
+                        "max(min(estimate.part57, estimate.part42 * estimate.part43 //"
+                        " (estimate.part44 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part59", "estimate.part58 * cdiv(estimate.part41, min(estimate.part41, estimate.part57))"),
+                ("estimate.part59", "cdiv(estimate.part44 * gpu.warp_size * estimate.part58, estimate.part43)"),
                 (
                     "estimate.part60",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part55 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part59) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part59, estimate.part58))) + 1.0"
+                        "cdiv(estimate.part43, min(estimate.part44 * gpu.warp_size,"
+                        " cdiv(estimate.part43, estimate.part58))) * cdiv(1, min(1, estimate.part59)) *"
+                        " cdiv(1, min(1, estimate.part59))"
                     ),
                 ),
-                (
-                    "estimate.part61",
-                    "min(min(estimate.part60, 255.0), rate.registers / float(estimate.part42 * gpu.warp_size))",
-                ),
+                ("estimate.part61", "estimate.part60 * cdiv(estimate.part42, min(estimate.part42, estimate.part59))"),
                 (
                     "estimate.part62",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part50 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part61) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part61, estimate.part60))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part63",
+                    "min(min(estimate.part62, 255.0), rate.registers / float(estimate.part44 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part64",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum == 1 else 1.0), estimate.part48 if stride3.partial_sum == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part46 * (estimate.part47"
-                        " if estimate.part46 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part50 if stride3.partial_sum == 1"
+                        " else 1.0), estimate.part49 * (estimate.part50"
+                        " if estimate.part49 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part48 * (estimate.part49"
+                        " if estimate.part48 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
                         " else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part49 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part48 if stride3.dk == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48 if estimate.part47 >= float(stride3.dk)"
-                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 if estimate.part46 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
+                        " (estimate.part51 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part50 if stride3.dk == 1"
+                        " else 1.0), estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride3.dk)"
+                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part49 if estimate.part48 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
                         " else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part60 - estimate.part61) * float(estimate.part42 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part62 - estimate.part63) * float(estimate.part44 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part63", "float(cdiv(estimate.part45, gpu.sms)) * estimate.part62 / rate.clock"),
+                ("estimate.part65", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part64 / rate.clock"),
                 (
-                    "estimate.part64",
+                    "estimate.part66",
                     (
                         "gcd(16, stride4.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk"
                         " if want_dk else 0, G)"
                     ),
                 ),
                 (
-                    "estimate.part65",
+                    "estimate.part67",
                     (
                         "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride1.dk"
                         " if want_dk else 0, J)"
                     ),
                 ),
                 (
-                    "estimate.part66",
+                    "estimate.part68",
                     (
                         "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk"
                         " if want_dk else 0, D)"
                     ),
                 ),
                 (
-                    "estimate.part67",
-                    (
-                        "max(min(min(1 if estimate.part64 < 16 else estimate.part64, 16, 16 // bytes_of(T))"
-                        " if stride3.dk == 1 else 1, 1), min(min(1 if estimate.part65 < 16"
-                        " else estimate.part65, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, 1),"
-                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
-                        " if stride1.dk == 1 else 1, fit(D, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part68",
-                    "min(estimate.part41, cdiv(gpu.warp_size * estimate.part56, fit(D, config.merge)))",
-                ),
-                (
                     "estimate.part69",
                     (
+                        "max(min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 16 // bytes_of(T))"
+                        " if stride3.dk == 1 else 1, 1), min(min(1 if estimate.part67 < 16"
+                        " else estimate.part67, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, 1),"
+                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 16 // bytes_of(T))"
+                        " if stride1.dk == 1 else 1, estimate.part43))"
+                    ),
+                ),
+                ("estimate.part70", "min(estimate.part42, cdiv(gpu.warp_size * estimate.part58, estimate.part43))"),
+                (
+                    "estimate.part71",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part58 + estimate.part59 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part59, estimate.part55)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part58, estimate.part67)) +"
-                        " (0.0 if min(estimate.part67, cdiv(fit(D, config.merge), estimate.part42 * gpu.warp_size)) =="
-                        " estimate.part56 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part58))) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + float(estimate.part58) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part68)) +"
-                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part57) > estimate.part68"
+                        " (fitted.nest_issue * float(estimate.part60 + estimate.part61 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part61, estimate.part57)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part60, estimate.part69)) +"
+                        " (0.0 if min(estimate.part69, cdiv(estimate.part43, estimate.part44 * gpu.warp_size)) =="
+                        " estimate.part58 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part60))) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + float(estimate.part60) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part70)) +"
+                        " (fitted.nest_across_warps if min(estimate.part42, estimate.part59) > estimate.part70"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part72",
                     (
-                        "float(cdiv(estimate.part45, gpu.sms) * estimate.part42 * gpu.warp_size) * estimate.part69 /"
+                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part44 * gpu.warp_size) * estimate.part71 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part73",
                     (
-                        "max(float(cdiv(estimate.part45, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part61, rate.threads) /"
-                        " float(estimate.part42 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part50), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part63, rate.threads) /"
+                        " float(estimate.part44 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part52), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part72", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part73", "float(estimate.part45) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part74", "fit(8, estimate.part41 * fit(E, config.merge) // 1024)"),
-                ("estimate.part75", "float(min(estimate.part4 * split.i_r, estimate.part43 * E) * 4)"),
-                ("estimate.part76", "estimate.part16 * tiles(J, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part77", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part78", "1.0 * estimate.part77 * estimate.part47 * estimate.part48"),
-                ("estimate.part79", "estimate.part78 * float(max(split.i_r, 1)) * 4.0"),
+                ("estimate.part74", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part75", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part76", "fit(E, min(config.merge, 16384 // estimate.part42))"),
+                ("estimate.part77", "fit(8, estimate.part42 * estimate.part76 // 1024)"),
+                ("estimate.part78", "float(min(estimate.part4 * split.i_r, estimate.part45 * E) * 4)"),
+                ("estimate.part79", "estimate.part16 * tiles(J, 1) * tiles(E, estimate.part76)"),
+                ("estimate.part80", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part76))"),
+                ("estimate.part81", "1.0 * estimate.part80 * estimate.part49 * estimate.part50"),
+                ("estimate.part82", "estimate.part81 * float(max(split.i_r, 1)) * 4.0"),
                 (
-                    "estimate.part80",
+                    "estimate.part83",
                     (
                         "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
                         " stride1.partial_sum_2, split.i_r)"
                     ),
                 ),
                 (
-                    "estimate.part81",
+                    "estimate.part84",
                     (
                         "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride2.partial_sum_2,"
                         " stride1.partial_sum_2, G)"
                     ),
                 ),
                 (
-                    "estimate.part82",
+                    "estimate.part85",
                     (
                         "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
                         " stride1.partial_sum_2, J)"
                     ),
                 ),
                 (
-                    "estimate.part83",
+                    "estimate.part86",
                     (
                         "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
                         " stride2.partial_sum_2, E)"
                     ),
                 ),
                 (
-                    "estimate.part84",
-                    (
-                        "max(min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4)"
-                        " if stride5.partial_sum_2 == 1 else 1, estimate.part41),"
-                        " min(min(1 if estimate.part81 < 16 else estimate.part81, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "max(min(estimate.part84, estimate.part41 * fit(E, config.merge) //"
-                        " (estimate.part74 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part86", "cdiv(estimate.part74 * gpu.warp_size * estimate.part85, fit(E, config.merge))"),
-                (
                     "estimate.part87",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part74 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part85))) * cdiv(1, min(1, estimate.part86)) *"
-                        " cdiv(1, min(1, estimate.part86))"
+                        "max(min(min(1 if estimate.part83 < 16 else estimate.part83, 16, 4)"
+                        " if stride5.partial_sum_2 == 1 else 1, estimate.part42),"
+                        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part76))"
                     ),
                 ),
-                ("estimate.part88", "estimate.part87 * cdiv(estimate.part41, min(estimate.part41, estimate.part86))"),
                 (
-                    "estimate.part89",
+                    "estimate.part88",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part84 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part88) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part88, estimate.part87))) + 1.0"
+                        "max(min(estimate.part87, estimate.part42 * estimate.part76 //"
+                        " (estimate.part77 * gpu.warp_size)), 1)"
                     ),
                 ),
+                ("estimate.part89", "cdiv(estimate.part77 * gpu.warp_size * estimate.part88, estimate.part76)"),
                 (
                     "estimate.part90",
-                    "min(min(estimate.part89, 255.0), rate.registers / float(estimate.part74 * gpu.warp_size))",
+                    (
+                        "cdiv(estimate.part76, min(estimate.part77 * gpu.warp_size,"
+                        " cdiv(estimate.part76, estimate.part88))) * cdiv(1, min(1, estimate.part89)) *"
+                        " cdiv(1, min(1, estimate.part89))"
+                    ),
+                ),
+                ("estimate.part91", "estimate.part90 * cdiv(estimate.part42, min(estimate.part42, estimate.part89))"),
+                (
+                    "estimate.part92",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part87 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part91) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part91, estimate.part90))) + 1.0"
+                    ),
                 ),
                 (
-                    "estimate.part91",
+                    "estimate.part93",
+                    "min(min(estimate.part92, 255.0), rate.registers / float(estimate.part77 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part94",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part79 *"
+                        "(0.0 + 1.0 * (0.0 + estimate.part82 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
-                        " if stride5.partial_sum_2 == 1 else 1.0), estimate.part48 if stride3.partial_sum_2 == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48"
-                        " if estimate.part47 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part77 *"
-                        " (estimate.part47 if estimate.part77 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride5.partial_sum_2 == 1 else 1.0), estimate.part50 if stride3.partial_sum_2 == 1"
+                        " else 1.0), estimate.part49 * (estimate.part50"
+                        " if estimate.part49 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part80 *"
+                        " (estimate.part49 if estimate.part80 >= float(stride2.partial_sum_2) else 1.0)"
                         " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part78 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part48 if stride3.dv == 1"
-                        " else 1.0), estimate.part47 * (estimate.part48 if estimate.part47 >= float(stride3.dv)"
-                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part77 *"
-                        " (estimate.part47 if estimate.part77 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
+                        " (estimate.part81 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part50 if stride3.dv == 1"
+                        " else 1.0), estimate.part49 * (estimate.part50 if estimate.part49 >= float(stride3.dv)"
+                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part80 *"
+                        " (estimate.part49 if estimate.part80 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
                         " else 1.0) * float(bytes_of(T)))) if want_dv else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part89 - estimate.part90) * float(estimate.part74 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part92 - estimate.part93) * float(estimate.part77 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part92", "float(cdiv(estimate.part76, gpu.sms)) * estimate.part91 / rate.clock"),
+                ("estimate.part95", "float(cdiv(estimate.part79, gpu.sms)) * estimate.part94 / rate.clock"),
                 (
-                    "estimate.part93",
+                    "estimate.part96",
                     (
                         "gcd(16, stride4.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv"
                         " if want_dv else 0, G)"
                     ),
                 ),
                 (
-                    "estimate.part94",
+                    "estimate.part97",
                     (
                         "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride1.dv"
                         " if want_dv else 0, J)"
                     ),
                 ),
                 (
-                    "estimate.part95",
+                    "estimate.part98",
                     (
                         "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv"
                         " if want_dv else 0, E)"
                     ),
                 ),
                 (
-                    "estimate.part96",
+                    "estimate.part99",
                     (
-                        "max(min(min(1 if estimate.part93 < 16 else estimate.part93, 16, 16 // bytes_of(T))"
-                        " if stride3.dv == 1 else 1, 1), min(min(1 if estimate.part94 < 16"
-                        " else estimate.part94, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, 1),"
-                        " min(min(1 if estimate.part95 < 16 else estimate.part95, 16, 16 // bytes_of(T))"
-                        " if stride1.dv == 1 else 1, fit(E, config.merge)))"
+                        "max(min(min(1 if estimate.part96 < 16 else estimate.part96, 16, 16 // bytes_of(T))"
+                        " if stride3.dv == 1 else 1, 1), min(min(1 if estimate.part97 < 16"
+                        " else estimate.part97, 16, 16 // bytes_of(T)) if stride2.dv == 1 else 1, 1),"
+                        " min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 16 // bytes_of(T))"
+                        " if stride1.dv == 1 else 1, estimate.part76))"
                     ),
                 ),
+                ("estimate.part100", "min(estimate.part42, cdiv(gpu.warp_size * estimate.part88, estimate.part76))"),
                 (
-                    "estimate.part97",
-                    "min(estimate.part41, cdiv(gpu.warp_size * estimate.part85, fit(E, config.merge)))",
-                ),
-                (
-                    "estimate.part98",
+                    "estimate.part101",
                     (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part88 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part88, estimate.part84)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part87, estimate.part96)) +"
-                        " (0.0 if min(estimate.part96, cdiv(fit(E, config.merge), estimate.part74 * gpu.warp_size)) =="
-                        " estimate.part85 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part87))) / 1.0 if want_dv else 0.0)) +"
-                        " (0.0 + float(estimate.part87) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part97)) +"
-                        " (fitted.nest_across_warps if min(estimate.part41, estimate.part86) > estimate.part97"
+                        " (fitted.nest_issue * float(estimate.part91 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part91, estimate.part87)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part90, estimate.part99)) +"
+                        " (0.0 if min(estimate.part99, cdiv(estimate.part76, estimate.part77 * gpu.warp_size)) =="
+                        " estimate.part88 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part90))) / 1.0 if want_dv else 0.0)) +"
+                        " (0.0 + float(estimate.part90) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part100)) +"
+                        " (fitted.nest_across_warps if min(estimate.part42, estimate.part89) > estimate.part100"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part99",
+                    "estimate.part102",
                     (
-                        "float(cdiv(estimate.part76, gpu.sms) * estimate.part74 * gpu.warp_size) * estimate.part98 /"
+                        "float(cdiv(estimate.part79, gpu.sms) * estimate.part77 * gpu.warp_size) * estimate.part101 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part100",
+                    "estimate.part103",
                     (
-                        "max(float(cdiv(estimate.part76, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part90, rate.threads) /"
-                        " float(estimate.part74 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part79), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(cdiv(estimate.part79, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part93, rate.threads) /"
+                        " float(estimate.part77 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part82), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part101", "float(estimate.part76) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part104", "float(estimate.part79) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.stream_density", "0.203"),
                 ("invariance.batch", "B + G + R"),
                 ("invariance.is_requested", "False"),
@@ -5365,7 +5829,10 @@ DESCRIPTION = runtime.Description(
                 "max(launch.elements_1, 1) <= 65536",
                 "config.warps_1 * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap_1 == 'none'",
-                "config.variant_3 != 'stream' or max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
+                (
+                    "config.variant_3 != 'stream' or max(D, E) <= 1024"
+                    " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
+                ),
                 "config.variant_3 != 'stream' or tile.i_3 * max(stream.width_stream_3, tile.j_3) <= 65536",
                 "config.variant_3 != 'stream' or tile.j_3 >= 16",
                 "config.variant_3 != 'stream' or config.warps_3 * gpu.warp_size <= 1024",
@@ -5826,7 +6293,12 @@ DESCRIPTION = runtime.Description(
                         "config.group_3",
                         "tiles(G, 1)",
                         "stream.head_multiple_stream_3",
-                        "'early' if config.overlap_3 == 'late' or config.overlap_3 == 'within' else config.overlap_3",
+                        (
+                            "'late' if split.j_3 == 1 and tile.i_3 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms"
+                            " and config.overlap_3 == 'late' else 'early' if config.overlap_3 == 'late'"
+                            " or config.overlap_3 == 'within' else config.overlap_3"
+                        ),
                         "dtype(call.int)",
                         "tile.i_3",
                         "R",
@@ -5939,7 +6411,12 @@ DESCRIPTION = runtime.Description(
                         "config.group_3",
                         "tiles(G, 1)",
                         "stream.head_multiple_stream_3",
-                        "'early' if config.overlap_3 == 'late' or config.overlap_3 == 'within' else config.overlap_3",
+                        (
+                            "'late' if split.j_3 == 1 and tile.i_3 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms"
+                            " and config.overlap_3 == 'late' else 'early' if config.overlap_3 == 'late'"
+                            " or config.overlap_3 == 'within' else config.overlap_3"
+                        ),
                         "dtype(call.int)",
                         "tile.i_3",
                         "R",
@@ -5966,21 +6443,46 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sink_attention_backward_dq_dk_dv_dq_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, fit(D, config.merge_3))"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
+                        " tiles(D, fit(D, min(config.merge_3, 16384 //"
+                        " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128))))"
                         " if config.variant_3 == 'stream' and split.j_3 > 1 and want_dq else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128) * fit(D, config.merge_3) //"
-                        " 1024)"
+                        "fit(8, (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128) *"
+                        " fit(D, min(config.merge_3, 16384 //"
+                        " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_3 != 'none'",
                     tensors=("dq", "partial_sum_stream_3"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge_3))", "tiles(I, 1)", "tiles(G * R, 1)", "I", "D", "G", "R",
-                        "split.j_3", "dtype(call.int)", "1", "1", "fit(D, config.merge_3)",
-                        "divides(fit(D, config.merge_3), D)", "8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128",
-                        "config.overlap_3", "want_dq", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge_3, 16384 //"
+                            " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128))))"
+                        ),
+                        "tiles(I, 1)",
+                        "tiles(G * R, 1)",
+                        "I",
+                        "D",
+                        "G",
+                        "R",
+                        "split.j_3",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(D, min(config.merge_3, 16384 //"
+                            " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(D, min(config.merge_3, 16384 //"
+                            " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128))), D)"
+                        ),
+                        "8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128",
+                        "config.overlap_3",
+                        "want_dq",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -6227,7 +6729,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -6290,7 +6797,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "tiles(G, 1)",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.i_r == 1 and tile.j < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
@@ -6325,18 +6837,24 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sink_attention_backward_dq_dk_dv_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(D, fit(D, config.merge)) if split.i_r > 1"
+                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) *"
+                        " tiles(D, fit(D, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1"
                         " and want_dk else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) * fit(D, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
+                        " fit(D, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dk", "partial_sum"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge))",
+                        (
+                            "tiles(D, fit(D, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
+                        ),
                         "tiles(J, 1)",
                         "tiles(G, 1)",
                         "J",
@@ -6346,8 +6864,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(D, config.merge)",
-                        "divides(fit(D, config.merge), D)",
+                        "fit(D, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
+                        (
+                            "divides(fit(D, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), D)"
+                        ),
                         "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "want_dk",
@@ -6357,20 +6878,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sink_attention_backward_dq_dk_dv_stream_merge_2",
                     programs=(
-                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) * tiles(E, fit(E, config.merge)) if split.i_r > 1"
+                        "tiles(B, 1) * tiles(G, 1) * tiles(J, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))) if split.i_r > 1"
                         " and want_dv else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) * fit(E, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 //"
+                        " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("dv", "partial_sum_2"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(J, 1)", "tiles(G, 1)", "J", "E", "G", "split.i_r",
-                        "dtype(call.int)", "1", "1", "fit(E, config.merge)", "divides(fit(E, config.merge), E)",
-                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128", "config.overlap", "want_dv",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))))"
+                        ),
+                        "tiles(J, 1)",
+                        "tiles(G, 1)",
+                        "J",
+                        "E",
+                        "G",
+                        "split.i_r",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128))), E)"
+                        ),
+                        "8 if split.i_r <= 8 else 32 if split.i_r <= 32 else 128",
+                        "config.overlap",
+                        "want_dv",
                         "dtype(T)",
                     ),
                 ),
@@ -6378,10 +6920,10 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="13aabf9ea69a",
+            digest="952aa9a519f1",
             applies=(
-                "max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0"
-                " and not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0)"
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                " and R > 0 and E > 0 and not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0 and E > 0)"
             ),
             preferred="True",
             knobs=(
@@ -6389,7 +6931,11 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "operands_3",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <="
+                        " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
+                        " else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -6400,7 +6946,9 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0 else 'aligned'"
+                            " if max(D, E) <= 1024 and D <="
+                            " (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0"
+                            " and E > 0 else 'aligned'"
                         ),
                     ),
                     group="_3",
@@ -6429,7 +6977,19 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_3",
                 ),
-                runtime.Knob("group_3", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1", group="_3"),
+                runtime.Knob(
+                    "group_3",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
+                        " and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns_stream_3 * stream.key_bytes_stream_3 + stream.rows_stream_3 *"
+                        " (stream.query_bytes_stream_3 + 2 * stream.width_stream_3))) <= rate.l2_bytes else 8)"
+                        " if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                    group="_3",
+                ),
                 runtime.Knob("empty_3", ("skip", "compute"), "'compute'", group="_3"),
                 runtime.Knob("merge_3", (8, 16, 32, 64, 128, 256), "128", group="_3"),
                 runtime.Knob(
@@ -6492,6 +7052,15 @@ DESCRIPTION = runtime.Description(
                     "warps_3",
                     (1, 2, 4, 8, 16),
                     "8 if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i_3 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
+                            " gpu.sms and tile.i_3 > 16 and tile.j_3 * stream.key_bytes_stream_3 == 32768"
+                            " and stream.staged_bytes_stream_3 == stream.key_bytes_stream_3 else 8"
+                            " if tile.i_3 * (stream.width_stream_3 + tile.j_3) > 16384 else 4"
+                        ),
+                    ),
                     group="_3",
                 ),
                 runtime.Knob(
@@ -6523,27 +7092,76 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j_3",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
                         " 1), cdiv(stream.columns_stream_3, tile.j_3)"
-                        " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1), 1)"
+                        " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                        " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                        " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                        " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1),"
                             " cdiv(stream.columns_stream_3, tile.j_3)"
-                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1), 1)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
+                            " 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
+                            " 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3),"
                             " 1), cdiv(stream.columns_stream_3, tile.j_3)"
-                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1), 1)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
                             " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
-                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1), 1)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) *"
+                            " tiles(stream.rows_stream_3, tile.i_3), 1), cdiv(stream.columns_stream_3, tile.j_3)"
+                            " if stream.columns_stream_3 * R >= 2 * stream.rows_stream_3 else 1) // 8), 1)"
                         ),
                     ),
                     group="_3",
@@ -6554,7 +7172,21 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i_3 == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms"
-                        " and max(config.stages_3 - 1, 1) * tile.j_3 * stream.key_bytes_stream_3 <= 32768 else 255"
+                        " and max(config.stages_3 - 1, 1) * tile.j_3 * stream.staged_bytes_stream_3 <= 32768"
+                        " and config.warps_3 == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T) > stream.key_bytes_stream_3"
+                            " and tile.i_3 == 64 and config.warps_3 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.i_3 * stream.query_bytes_stream_3 + tile.j_3 *"
+                            " (stream.key_bytes_stream_3 + (config.stages_3 - 1) *"
+                            " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)))) < gpu.shared_bytes else 128"
+                            " if gpu.capability and tile.i_3 == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) >"
+                            " gpu.sms and max(config.stages_3 - 1, 1) * tile.j_3 * stream.staged_bytes_stream_3 <="
+                            " 32768 and config.warps_3 == 4 else 255"
+                        ),
                     ),
                     group="_3",
                 ),
@@ -6718,24 +7350,26 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part37_stream_3 - 1.0) * estimate.part12_stream_3 + estimate.part37_stream_3 *"
                 " estimate.part18_stream_3 * estimate.part39_stream_3,"
                 " float(cdiv(estimate.part17_stream_3, split.j_3)) * estimate.part39_stream_3) / rate.clock,"
-                " estimate.part19_stream_3 * estimate.part38_stream_3 / rate.clock,"
-                " float(estimate.part13_stream_3 * (stream.rows_stream_3 *"
-                " (estimate.part23_stream_3 + stream.width_stream_3 * (4 * split.j_3 if split.j_3 > 1 else 2)) +"
-                " min(stream.most_seen_stream_3 + stream.rows_stream_3, stream.columns_stream_3) *"
-                " estimate.part23_stream_3)) / rate.memory)) +"
+                " estimate.part19_stream_3 * estimate.part38_stream_3 / rate.clock, estimate.part40_stream_3"
+                " if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
+                " or estimate.part37_stream_3 <= 1.0"
+                " else max(estimate.part40_stream_3, estimate.part40_stream_3 *"
+                " ((estimate.part37_stream_3 - 1.0) * estimate.part36_stream_3 * float(gpu.sms) /"
+                " float(estimate.part14_stream_3)) + estimate.part18_stream_3 * estimate.part39_stream_3 *"
+                " fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch_stream_3 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41_stream_3)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part42_stream_3 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part42_stream_3, 1.0), 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part43_stream_3)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part44_stream_3 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part44_stream_3, 1.0), 0.0) +"
                 " (0.0 + (float(estimate.part2_stream_3 * D * bytes_of(T)) if want_dq else 0.0))) / rate.memory,"
-                " estimate.part61_stream_3, estimate.part68_stream_3,"
-                " (estimate.part69_stream_3 * (estimate.part70_stream_3 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part40_stream_3, estimate.part55_stream_3))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part67_stream_3 *"
-                " max(float(estimate.part41_stream_3) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part60_stream_3) + max(estimate.part69_stream_3 * estimate.part70_stream_3 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part71_stream_3) + fitted.nest_not_overlapped *"
-                " (estimate.part61_stream_3 + estimate.part68_stream_3 + estimate.part71_stream_3)"
+                " estimate.part63_stream_3, estimate.part70_stream_3,"
+                " (estimate.part71_stream_3 * (estimate.part72_stream_3 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part41_stream_3, estimate.part57_stream_3))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part69_stream_3 *"
+                " max(float(estimate.part43_stream_3) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part62_stream_3) + max(estimate.part71_stream_3 * estimate.part72_stream_3 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part73_stream_3) + fitted.nest_not_overlapped *"
+                " (estimate.part63_stream_3 + estimate.part70_stream_3 + estimate.part73_stream_3)"
                 " if split.j_3 > 1 and want_dq else 0.0) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
@@ -7038,6 +7672,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v_stream_3 * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes_stream_3", "stream.key_bytes_stream_3"),
                 ("stream.works_stream_3", "tiles(I * R, tile.i_3) * tiles(B, 1) * tiles(G, 1) * split.j_3"),
                 (
                     "stream.redo_launch_stream_3",
@@ -7268,10 +7903,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.i_3 * ((stream.width_stream_3 + tile.j_3 + tile.j_3 // 2 + tile.j_3) *"
                         " (estimate.part32_stream_3 if estimate.part21_stream_3 else 1) +"
-                        " (0 if estimate.part21_stream_3 else stream.query_bytes_stream_3 * estimate.part32_stream_3"
-                        " // 4)) + tile.j_3 * (2 * estimate.part29_stream_3 + tile.i_3 +"
-                        " (0 if config.loads_3 == 'tma' else stream.key_bytes_stream_3 // 8))) //"
-                        " (config.warps_3 * gpu.warp_size) + (66 if estimate.part21_stream_3 else 36))"
+                        " (0 if estimate.part21_stream_3 else"
+                        " min(stream.query_bytes_stream_3 * estimate.part32_stream_3 // 4, 96 * config.warps_3 *"
+                        " gpu.warp_size // tile.i_3))) + tile.j_3 *"
+                        " (2 * estimate.part29_stream_3 + tile.i_3 +"
+                        " (0 if config.loads_3 == 'tma' else stream.staged_bytes_stream_3 // 8))) //"
+                        " (config.warps_3 * gpu.warp_size) + (66 if estimate.part21_stream_3 else 48))"
                     ),
                 ),
                 (
@@ -7281,28 +7918,29 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part35_stream_3",
                     (
-                        "max(estimate.part33_stream_3 - estimate.part34_stream_3, 0.0) *"
-                        " float(config.warps_3 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part33_stream_3 - (estimate.part34_stream_3 +"
+                        " (32.0 if config.registers_3 <= 168 else 0.0)), 0.0) * float(config.warps_3 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part36_stream_3",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i_3 * stream.query_bytes_stream_3 +"
-                        " (max(config.stages_3 - 1, 1) + (1 if estimate.part21_stream_3 else 0)) * tile.j_3 *"
-                        " (stream.key_bytes_stream_3 + tile.i_3 * bytes_of(T)) + 1024)), rate.registers //"
-                        " (float(config.warps_3 * gpu.warp_size) *"
-                        " min(estimate.part33_stream_3, estimate.part34_stream_3))), rate.threads //"
-                        " float(config.warps_3 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i_3 * stream.query_bytes_stream_3 + tile.j_3 *"
+                        " ((max(config.stages_3 - 1, 1) + (1 if estimate.part21_stream_3 else 0)) *"
+                        " stream.staged_bytes_stream_3 + max(config.stages_3 - 1, 1) * tile.i_3 * bytes_of(T)) +"
+                        " 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part33_stream_3, estimate.part34_stream_3)) * 4.0 //"
+                        " float(config.warps_3)), rate.threads // float(config.warps_3 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part37_stream_3",
                     (
-                        "max(float(estimate.part14_stream_3) / estimate.part36_stream_3, 1.0)"
+                        "max(float(estimate.part14_stream_3) / (estimate.part36_stream_3 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen_stream_3 + 64 < stream.most_seen_stream_3"
-                        " else cdiv(float(estimate.part14_stream_3), estimate.part36_stream_3)"
+                        " else cdiv(float(estimate.part14_stream_3), estimate.part36_stream_3 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -7320,216 +7958,231 @@ DESCRIPTION = runtime.Description(
                         " estimate.part38_stream_3) + (fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part40_stream_3", "8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128"),
-                ("estimate.part41_stream_3", "fit(8, estimate.part40_stream_3 * fit(D, config.merge_3) // 1024)"),
                 (
-                    "estimate.part42_stream_3",
+                    "estimate.part40_stream_3",
+                    (
+                        "float(estimate.part13_stream_3 *"
+                        " (stream.rows_stream_3 * (estimate.part23_stream_3 + stream.width_stream_3 *"
+                        " (4 * split.j_3 if split.j_3 > 1 else 2)) +"
+                        " min(stream.most_seen_stream_3 + stream.rows_stream_3, stream.columns_stream_3) *"
+                        " estimate.part23_stream_3)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part41_stream_3", "8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128"),
+                ("estimate.part42_stream_3", "fit(D, min(config.merge_3, 16384 // estimate.part41_stream_3))"),
+                ("estimate.part43_stream_3", "fit(8, estimate.part41_stream_3 * estimate.part42_stream_3 // 1024)"),
+                (
+                    "estimate.part44_stream_3",
                     "float(min(estimate.part2_stream_3 * D * split.j_3, split.j_3 * B * G * R * I * D) * 4)",
                 ),
                 (
-                    "estimate.part43_stream_3",
-                    "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, fit(D, config.merge_3))",
+                    "estimate.part45_stream_3",
+                    "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, estimate.part42_stream_3)",
                 ),
-                ("estimate.part44_stream_3", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge_3)))"),
-                ("estimate.part45_stream_3", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part46_stream_3", "float(max(G * R, 1))"),
-                (
-                    "estimate.part47_stream_3",
-                    (
-                        "1.0 * estimate.part44_stream_3 * estimate.part45_stream_3 *"
-                        " (estimate.part46_stream_3 / estimate.part46_stream_3)"
-                    ),
-                ),
-                ("estimate.part48_stream_3", "estimate.part47_stream_3 * float(max(split.j_3, 1)) * 4.0"),
+                ("estimate.part46_stream_3", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part42_stream_3))"),
+                ("estimate.part47_stream_3", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part48_stream_3", "float(max(G * R, 1))"),
                 (
                     "estimate.part49_stream_3",
+                    (
+                        "1.0 * estimate.part46_stream_3 * estimate.part47_stream_3 *"
+                        " (estimate.part48_stream_3 / estimate.part48_stream_3)"
+                    ),
+                ),
+                ("estimate.part50_stream_3", "estimate.part49_stream_3 * float(max(split.j_3, 1)) * 4.0"),
+                (
+                    "estimate.part51_stream_3",
                     (
                         "gcd(16, stride4.partial_sum_stream_3, stride3.partial_sum_stream_3,"
                         " stride2.partial_sum_stream_3, stride1.partial_sum_stream_3, split.j_3)"
                     ),
                 ),
                 (
-                    "estimate.part50_stream_3",
+                    "estimate.part52_stream_3",
                     (
                         "gcd(16, stride5.partial_sum_stream_3, stride4.partial_sum_stream_3,"
                         " stride2.partial_sum_stream_3, stride1.partial_sum_stream_3, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part51_stream_3",
+                    "estimate.part53_stream_3",
                     (
                         "gcd(16, stride5.partial_sum_stream_3, stride4.partial_sum_stream_3,"
                         " stride3.partial_sum_stream_3, stride1.partial_sum_stream_3, I)"
                     ),
                 ),
                 (
-                    "estimate.part52_stream_3",
+                    "estimate.part54_stream_3",
                     (
                         "gcd(16, stride5.partial_sum_stream_3, stride4.partial_sum_stream_3,"
                         " stride3.partial_sum_stream_3, stride2.partial_sum_stream_3, D)"
                     ),
                 ),
                 (
-                    "estimate.part53_stream_3",
-                    (
-                        "max(min(min(1 if estimate.part49_stream_3 < 16 else estimate.part49_stream_3, 16, 4)"
-                        " if stride5.partial_sum_stream_3 == 1 else 1, estimate.part40_stream_3),"
-                        " min(min(1 if estimate.part50_stream_3 < 16 else estimate.part50_stream_3, 16, 4)"
-                        " if stride3.partial_sum_stream_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part51_stream_3 < 16 else estimate.part51_stream_3, 16, 4)"
-                        " if stride2.partial_sum_stream_3 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part52_stream_3 < 16 else estimate.part52_stream_3, 16, 4)"
-                        " if stride1.partial_sum_stream_3 == 1 else 1, fit(D, config.merge_3)))"
-                    ),
-                ),
-                (
-                    "estimate.part54_stream_3",
-                    (
-                        "max(min(estimate.part53_stream_3, estimate.part40_stream_3 * fit(D, config.merge_3) //"
-                        " (estimate.part41_stream_3 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part55_stream_3",
-                    "cdiv(estimate.part41_stream_3 * gpu.warp_size * estimate.part54_stream_3, fit(D, config.merge_3))",
+                    (
+                        "max(min(min(1 if estimate.part51_stream_3 < 16 else estimate.part51_stream_3, 16, 4)"
+                        " if stride5.partial_sum_stream_3 == 1 else 1, estimate.part41_stream_3),"
+                        " min(min(1 if estimate.part52_stream_3 < 16 else estimate.part52_stream_3, 16, 4)"
+                        " if stride3.partial_sum_stream_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part53_stream_3 < 16 else estimate.part53_stream_3, 16, 4)"
+                        " if stride2.partial_sum_stream_3 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54_stream_3 < 16 else estimate.part54_stream_3, 16, 4)"
+                        " if stride1.partial_sum_stream_3 == 1 else 1, estimate.part42_stream_3))"
+                    ),
                 ),
                 (
                     "estimate.part56_stream_3",
                     (
-                        "cdiv(fit(D, config.merge_3), min(estimate.part41_stream_3 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge_3), estimate.part54_stream_3))) *"
-                        " cdiv(1, min(1, estimate.part55_stream_3)) * cdiv(1, min(1, estimate.part55_stream_3))"
+                        "max(min(estimate.part55_stream_3, estimate.part41_stream_3 * estimate.part42_stream_3 //"
+                        " (estimate.part43_stream_3 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part57_stream_3",
                     (
-                        "estimate.part56_stream_3 * cdiv(estimate.part40_stream_3,"
-                        " min(estimate.part40_stream_3, estimate.part55_stream_3))"
+                        "cdiv(estimate.part43_stream_3 * gpu.warp_size * estimate.part56_stream_3,"
+                        " estimate.part42_stream_3)"
                     ),
                 ),
                 (
                     "estimate.part58_stream_3",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part53_stream_3 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part57_stream_3) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part57_stream_3, estimate.part56_stream_3))) + 1.0"
+                        "cdiv(estimate.part42_stream_3, min(estimate.part43_stream_3 * gpu.warp_size,"
+                        " cdiv(estimate.part42_stream_3, estimate.part56_stream_3))) *"
+                        " cdiv(1, min(1, estimate.part57_stream_3)) * cdiv(1, min(1, estimate.part57_stream_3))"
                     ),
                 ),
                 (
                     "estimate.part59_stream_3",
                     (
-                        "min(min(estimate.part58_stream_3, 255.0), rate.registers /"
-                        " float(estimate.part41_stream_3 * gpu.warp_size))"
+                        "estimate.part58_stream_3 * cdiv(estimate.part41_stream_3,"
+                        " min(estimate.part41_stream_3, estimate.part57_stream_3))"
                     ),
                 ),
                 (
                     "estimate.part60_stream_3",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part48_stream_3 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_3, 1))"
-                        " if stride5.partial_sum_stream_3 == 1 else 1.0), estimate.part46_stream_3 /"
-                        " estimate.part46_stream_3 if stride3.partial_sum_stream_3 == 1 else 1.0),"
-                        " estimate.part45_stream_3 * (estimate.part46_stream_3 / estimate.part46_stream_3"
-                        " if estimate.part45_stream_3 >= float(stride3.partial_sum_stream_3) else 1.0)"
-                        " if stride2.partial_sum_stream_3 == 1 else 1.0), estimate.part44_stream_3 *"
-                        " (estimate.part45_stream_3 if estimate.part44_stream_3 >= float(stride2.partial_sum_stream_3)"
-                        " else 1.0) if stride1.partial_sum_stream_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part47_stream_3 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part46_stream_3 /"
-                        " estimate.part46_stream_3 if stride3.dq == 1 else 1.0), estimate.part45_stream_3 *"
-                        " (estimate.part46_stream_3 / estimate.part46_stream_3"
-                        " if estimate.part45_stream_3 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
-                        " estimate.part44_stream_3 * (estimate.part45_stream_3"
-                        " if estimate.part44_stream_3 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " float(bytes_of(T)))) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part58_stream_3 - estimate.part59_stream_3) *"
-                        " float(estimate.part41_stream_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + (1.0 if estimate.part55_stream_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part59_stream_3) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part59_stream_3, estimate.part58_stream_3))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part61_stream_3",
-                    "float(cdiv(estimate.part43_stream_3, gpu.sms)) * estimate.part60_stream_3 / rate.clock",
+                    (
+                        "min(min(estimate.part60_stream_3, 255.0), rate.registers /"
+                        " float(estimate.part43_stream_3 * gpu.warp_size))"
+                    ),
                 ),
                 (
                     "estimate.part62_stream_3",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part50_stream_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_3, 1))"
+                        " if stride5.partial_sum_stream_3 == 1 else 1.0), estimate.part48_stream_3 /"
+                        " estimate.part48_stream_3 if stride3.partial_sum_stream_3 == 1 else 1.0),"
+                        " estimate.part47_stream_3 * (estimate.part48_stream_3 / estimate.part48_stream_3"
+                        " if estimate.part47_stream_3 >= float(stride3.partial_sum_stream_3) else 1.0)"
+                        " if stride2.partial_sum_stream_3 == 1 else 1.0), estimate.part46_stream_3 *"
+                        " (estimate.part47_stream_3 if estimate.part46_stream_3 >= float(stride2.partial_sum_stream_3)"
+                        " else 1.0) if stride1.partial_sum_stream_3 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part49_stream_3 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part48_stream_3 /"
+                        " estimate.part48_stream_3 if stride3.dq == 1 else 1.0), estimate.part47_stream_3 *"
+                        " (estimate.part48_stream_3 / estimate.part48_stream_3"
+                        " if estimate.part47_stream_3 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part46_stream_3 * (estimate.part47_stream_3"
+                        " if estimate.part46_stream_3 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part60_stream_3 - estimate.part61_stream_3) *"
+                        " float(estimate.part43_stream_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part63_stream_3",
+                    "float(cdiv(estimate.part45_stream_3, gpu.sms)) * estimate.part62_stream_3 / rate.clock",
+                ),
+                (
+                    "estimate.part64_stream_3",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride2.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part63_stream_3",
+                    "estimate.part65_stream_3",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride1.dq"
                         " if want_dq else 0, I)"
                     ),
                 ),
                 (
-                    "estimate.part64_stream_3",
+                    "estimate.part66_stream_3",
                     (
                         "gcd(16, stride4.dq if want_dq else 0, stride3.dq if want_dq else 0, stride2.dq"
                         " if want_dq else 0, D)"
                     ),
                 ),
                 (
-                    "estimate.part65_stream_3",
-                    (
-                        "max(min(min(1 if estimate.part62_stream_3 < 16"
-                        " else estimate.part62_stream_3, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part63_stream_3 < 16"
-                        " else estimate.part63_stream_3, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part64_stream_3 < 16"
-                        " else estimate.part64_stream_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
-                        " else 1, fit(D, config.merge_3)))"
-                    ),
-                ),
-                (
-                    "estimate.part66_stream_3",
-                    (
-                        "min(estimate.part40_stream_3, cdiv(gpu.warp_size * estimate.part54_stream_3,"
-                        " fit(D, config.merge_3)))"
-                    ),
-                ),
-                (
                     "estimate.part67_stream_3",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part56_stream_3 + estimate.part57_stream_3 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part57_stream_3, estimate.part53_stream_3))"
-                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part56_stream_3,"
-                        " estimate.part65_stream_3)) + (0.0"
-                        " if min(estimate.part65_stream_3,"
-                        " cdiv(fit(D, config.merge_3), estimate.part41_stream_3 * gpu.warp_size)) =="
-                        " estimate.part54_stream_3 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part56_stream_3))) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + float(estimate.part56_stream_3) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part66_stream_3)) +"
-                        " (fitted.nest_across_warps if min(estimate.part40_stream_3, estimate.part55_stream_3) >"
-                        " estimate.part66_stream_3 else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(1 if estimate.part64_stream_3 < 16"
+                        " else estimate.part64_stream_3, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part65_stream_3 < 16"
+                        " else estimate.part65_stream_3, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part66_stream_3 < 16"
+                        " else estimate.part66_stream_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, estimate.part42_stream_3))"
                     ),
                 ),
                 (
                     "estimate.part68_stream_3",
                     (
-                        "float(cdiv(estimate.part43_stream_3, gpu.sms) * estimate.part41_stream_3 * gpu.warp_size) *"
-                        " estimate.part67_stream_3 / rate.lanes / rate.clock"
+                        "min(estimate.part41_stream_3, cdiv(gpu.warp_size * estimate.part56_stream_3,"
+                        " estimate.part42_stream_3))"
                     ),
                 ),
                 (
                     "estimate.part69_stream_3",
                     (
-                        "max(float(cdiv(estimate.part43_stream_3, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part59_stream_3, rate.threads) /"
-                        " float(estimate.part41_stream_3 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part48_stream_3), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part58_stream_3 + estimate.part59_stream_3 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part59_stream_3, estimate.part55_stream_3))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part58_stream_3,"
+                        " estimate.part67_stream_3)) + (0.0"
+                        " if min(estimate.part67_stream_3,"
+                        " cdiv(estimate.part42_stream_3, estimate.part43_stream_3 * gpu.warp_size)) =="
+                        " estimate.part56_stream_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part58_stream_3))) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + float(estimate.part58_stream_3) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part68_stream_3)) +"
+                        " (fitted.nest_across_warps if min(estimate.part41_stream_3, estimate.part57_stream_3) >"
+                        " estimate.part68_stream_3 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part70_stream_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part71_stream_3", "float(estimate.part43_stream_3) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part70_stream_3",
+                    (
+                        "float(cdiv(estimate.part45_stream_3, gpu.sms) * estimate.part43_stream_3 * gpu.warp_size) *"
+                        " estimate.part69_stream_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part71_stream_3",
+                    (
+                        "max(float(cdiv(estimate.part45_stream_3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part61_stream_3, rate.threads) /"
+                        " float(estimate.part43_stream_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part50_stream_3), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part72_stream_3", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part73_stream_3", "float(estimate.part45_stream_3) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -7539,25 +8192,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -8250,7 +8903,10 @@ DESCRIPTION = runtime.Description(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
-                "config.variant_3 != 'stream' or max(D, E) <= 1024 and D <= 512 and R > 0 and E > 0",
+                (
+                    "config.variant_3 != 'stream' or max(D, E) <= 1024"
+                    " and D <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0 and E > 0"
+                ),
                 "config.variant_3 != 'stream' or tile.i_3 * max(stream.width_stream_3, tile.j_3) <= 65536",
                 "config.variant_3 != 'stream' or tile.j_3 >= 16",
                 "config.variant_3 != 'stream' or config.warps_3 * gpu.warp_size <= 1024",
@@ -8612,7 +9268,12 @@ DESCRIPTION = runtime.Description(
                         "config.group_3",
                         "tiles(G, 1)",
                         "stream.head_multiple_stream_3",
-                        "'early' if config.overlap_3 == 'late' or config.overlap_3 == 'within' else config.overlap_3",
+                        (
+                            "'late' if split.j_3 == 1 and tile.i_3 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms"
+                            " and config.overlap_3 == 'late' else 'early' if config.overlap_3 == 'late'"
+                            " or config.overlap_3 == 'within' else config.overlap_3"
+                        ),
                         "dtype(call.int)",
                         "tile.i_3",
                         "R",
@@ -8725,7 +9386,12 @@ DESCRIPTION = runtime.Description(
                         "config.group_3",
                         "tiles(G, 1)",
                         "stream.head_multiple_stream_3",
-                        "'early' if config.overlap_3 == 'late' or config.overlap_3 == 'within' else config.overlap_3",
+                        (
+                            "'late' if split.j_3 == 1 and tile.i_3 < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows_stream_3, tile.i_3), 1) > gpu.sms"
+                            " and config.overlap_3 == 'late' else 'early' if config.overlap_3 == 'late'"
+                            " or config.overlap_3 == 'within' else config.overlap_3"
+                        ),
                         "dtype(call.int)",
                         "tile.i_3",
                         "R",
@@ -8752,21 +9418,46 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sink_attention_backward_dq_dk_dv_dq_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(D, fit(D, config.merge_3))"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
+                        " tiles(D, fit(D, min(config.merge_3, 16384 //"
+                        " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128))))"
                         " if config.variant_3 == 'stream' and split.j_3 > 1 and want_dq else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128) * fit(D, config.merge_3) //"
-                        " 1024)"
+                        "fit(8, (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128) *"
+                        " fit(D, min(config.merge_3, 16384 //"
+                        " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_3 != 'none'",
                     tensors=("dq", "partial_sum_stream_3"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge_3))", "tiles(I, 1)", "tiles(G * R, 1)", "I", "D", "G", "R",
-                        "split.j_3", "dtype(call.int)", "1", "1", "fit(D, config.merge_3)",
-                        "divides(fit(D, config.merge_3), D)", "8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128",
-                        "config.overlap_3", "want_dq", "dtype(T)",
+                        (
+                            "tiles(D, fit(D, min(config.merge_3, 16384 //"
+                            " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128))))"
+                        ),
+                        "tiles(I, 1)",
+                        "tiles(G * R, 1)",
+                        "I",
+                        "D",
+                        "G",
+                        "R",
+                        "split.j_3",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(D, min(config.merge_3, 16384 //"
+                            " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(D, min(config.merge_3, 16384 //"
+                            " (8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128))), D)"
+                        ),
+                        "8 if split.j_3 <= 8 else 32 if split.j_3 <= 32 else 128",
+                        "config.overlap_3",
+                        "want_dq",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -8822,11 +9513,11 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="3c440610ace3",
+            digest="08da456e60ac",
             applies=(
-                "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
-                " and E > 0 and R > 0 and (1 if not"
-                " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
+                "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E > 0"
+                " and max(D, E) <= 128 and R > 0 and"
+                " (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                 " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0) else aligned.k)"
                 " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
                 " if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -9107,7 +9798,7 @@ DESCRIPTION = runtime.Description(
                     ("given", "aligned"),
                     (
                         "'given' if want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
-                        " and max(D, E) <= 128 and E > 0 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
+                        " and E > 0 and max(D, E) <= 128 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
                         " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
                         " and stride3.k * bytes.k % 16 == 0 and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
                         " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q"
@@ -9141,7 +9832,7 @@ DESCRIPTION = runtime.Description(
                             " or not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                             " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0) else 'given'"
                             " if want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
-                            " and max(D, E) <= 128 and E > 0 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
+                            " and E > 0 and max(D, E) <= 128 and R > 0 and aligned.k and stride1.k == 1 and D > 0"
                             " and describable(256, stride2.k, bytes.k) and stride4.k * bytes.k % 16 == 0"
                             " and stride3.k * bytes.k % 16 == 0"
                             " and (span.k + 256 * stride2.k) * bytes.k < 17179869184"
@@ -9168,7 +9859,41 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "split.i_r",
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
+                    (
+                        "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
+                        " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
+                        " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
+                        ),
+                        (
+                            "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
@@ -9200,35 +9925,58 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part19_tiled_1 + estimate.part26_tiled_1 + estimate.part29_tiled_1) if want_dq else 0.0))"
                 " + (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1 * float(D) if abs(estimate.part1 * float(D)) >= 4.611686018427388e+18"
-                " else float(B * G * J * D)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " else float(estimate.part2)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
                 " and estimate.part0 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
                 " * (estimate.part1 * float(E) if abs(estimate.part1 * float(E)) >= 4.611686018427388e+18"
-                " else float(B * G * J * E)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
-                " and estimate.part2 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
-                " * (estimate.part4 * float(D) if abs(estimate.part4 * float(D)) >= 4.611686018427388e+18"
-                " else float(estimate.part5 * D)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part3 else 0.0) +"
+                " else float(estimate.part4)) * float(bytes_of(T)) / rate.memory if config.operands == 'aligned'"
+                " and estimate.part3 else 0.0) + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy"
+                " * (estimate.part6 * float(D) if abs(estimate.part6 * float(D)) >= 4.611686018427388e+18"
+                " else float(estimate.part7 * D)) * float(bytes_of(T)) / rate.memory"
+                " if config.operands == 'aligned' and estimate.part5 else 0.0) +"
                 " (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
-                " (estimate.part4 * float(E) if abs(estimate.part4 * float(E)) >= 4.611686018427388e+18"
-                " else float(estimate.part5 * E)) * float(bytes_of(T)) / rate.memory"
-                " if config.operands == 'aligned' and estimate.part6 else 0.0) +"
+                " (estimate.part6 * float(E) if abs(estimate.part6 * float(E)) >= 4.611686018427388e+18"
+                " else float(estimate.part7 * E)) * float(bytes_of(T)) / rate.memory"
+                " if config.operands == 'aligned' and estimate.part8 else 0.0) +"
                 " ((fitted.stream_hopper_launch + (2.0 * fitted.stream_clear_counter +"
-                " (estimate.part7 if abs(estimate.part7) >= 4.611686018427388e+18 else float(4 * estimate.part5 * D))"
-                " / rate.memory * rate.clock) + estimate.part10 *"
+                " (estimate.part9 if abs(estimate.part9) >= 4.611686018427388e+18 else float(4 * estimate.part7 * D))"
+                " / rate.memory * rate.clock) + estimate.part12 *"
                 " (fitted.stream_backward_tile + 0.0 * fitted.stream_search)) / rate.clock +"
-                " overlapped(0.0 + estimate.part13 *"
-                " (float(R) * (1.25 * (float(256 * (max(8192 // stream.padded, 32 + 8192 // stream.padded // 2) *"
-                " (estimate.part14 + estimate.part14) + 8192 // stream.padded * (estimate.part14 + estimate.part14)))"
-                " / rate.mma) * fitted.stream_backward_wgmma)) / rate.clock + estimate.part13 *"
-                " (float(R) * (estimate.part15 * (19.0 * fitted.stream_score + 5.0 * fitted.stream_mask * 1.0 + 2.0 +"
-                " 0.0 * fitted.stream_softmax) / rate.lanes * fitted.stream_backward_lanes)) / rate.clock +"
-                " estimate.part13 * (float(R) * (estimate.part15 *"
+                " overlapped(0.0 + estimate.part16 *"
+                " (float(R) * (1.25 * (float(256 * (max(estimate.part13, 32 + estimate.part13 // 2) *"
+                " (estimate.part17 + estimate.part17) + estimate.part13 * (estimate.part17 + estimate.part17))) /"
+                " rate.mma) * fitted.stream_backward_wgmma)) / rate.clock + estimate.part16 *"
+                " (float(R) * (float(128 * estimate.part13) *"
+                " (19.0 * fitted.stream_score + 5.0 * fitted.stream_mask * 1.0 + 2.0 + 0.0 * fitted.stream_softmax) /"
+                " rate.lanes * fitted.stream_backward_lanes)) / rate.clock + estimate.part16 *"
+                " (float(R) * (float(128 * estimate.part13) *"
                 " ((0.0 if stride1.bias == 1 else 1.0) * fitted.stream_narrow"
                 " if (0 if stride1.bias == 1 else 1) > 0 else 1.0 * fitted.stream_unaligned_bias) / rate.lanes)) /"
-                " rate.clock, float(estimate.part8 *"
-                " (stream.rows * (estimate.part16 + estimate.part17 + stream.width * 2) +"
-                " min(stream.most_seen + stream.rows, stream.columns) *"
-                " (estimate.part16 + estimate.part17 + estimate.part16 + estimate.part17))) / rate.memory)) +"
+                " rate.clock, float(estimate.part10 *"
+                " (stream.rows * (estimate.part18 + estimate.part19 + stream.width *"
+                " (4 * split.i_r if split.i_r > 1 else 2)) + min(stream.most_seen + stream.rows, stream.columns) *"
+                " (estimate.part18 + estimate.part19 + estimate.part18 + estimate.part19))) / rate.memory)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part24) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part26 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part26, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part2 * bytes_of(T)) if want_dk else 0.0))) / rate.memory, estimate.part47,"
+                " estimate.part54, (estimate.part55 *"
+                " (estimate.part56 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part53 * max(estimate.part24 / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
+                " max(estimate.part55 * estimate.part56 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part57) + fitted.nest_not_overlapped *"
+                " (estimate.part47 + estimate.part54 + estimate.part57) if split.i_r > 1 and want_dk else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part61) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part62 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part62, 1.0), 0.0) +"
+                " (0.0 + (float(estimate.part4 * bytes_of(T)) if want_dv else 0.0))) / rate.memory, estimate.part83,"
+                " estimate.part90, (estimate.part91 *"
+                " (estimate.part56 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part78)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part89 * max(estimate.part61 / 4.0, fitted.nest_instruction_latency) + estimate.part82) +"
+                " max(estimate.part91 * estimate.part56 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part92) + fitted.nest_not_overlapped *"
+                " (estimate.part83 + estimate.part90 + estimate.part92) if split.i_r > 1 and want_dv else 0.0) +"
                 " (fitted.stream_launch / rate.clock if want_dq else 0.0) +"
                 " (fitted.stream_launch / rate.clock if want_dk or want_dv else 0.0))"
             ),
@@ -9564,6 +10312,16 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part28_tiled_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
                 ("estimate.part29_tiled_1", "float(estimate.part3_tiled_1) * fitted.nest_dispatch / rate.clock"),
+                ("stride5.partial_sum", "B * G * J * D if split.i_r > 1 else 0"),
+                ("stride4.partial_sum", "G * J * D if B > 1 else 0"),
+                ("stride3.partial_sum", "J * D if G > 1 else 0"),
+                ("stride2.partial_sum", "D if J > 1 else 0"),
+                ("stride1.partial_sum", "1 if D > 1 else 0"),
+                ("stride5.partial_sum_2", "B * G * J * E if split.i_r > 1 else 0"),
+                ("stride4.partial_sum_2", "G * J * E if B > 1 else 0"),
+                ("stride3.partial_sum_2", "J * E if G > 1 else 0"),
+                ("stride2.partial_sum_2", "E if J > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if E > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "bytes_of(T)"),
                 ("stride4.k_aligned", "G * J * cdiv(D, 16) * 16 if B > 1 else 0"),
@@ -9843,63 +10601,417 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part1", "float(B * G) * float(J)"),
+                ("estimate.part2", "B * G * J * D"),
                 (
-                    "estimate.part2",
+                    "estimate.part3",
                     (
                         "not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                         " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0)"
                     ),
                 ),
+                ("estimate.part4", "B * G * J * E"),
                 (
-                    "estimate.part3",
+                    "estimate.part5",
                     (
                         "not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                         " and stride4.q * bytes.q % 16 == 0 and stride3.q * bytes.q % 16 == 0)"
                     ),
                 ),
-                ("estimate.part4", "float(B) * float(G * R) * float(I)"),
-                ("estimate.part5", "B * G * R * I"),
+                ("estimate.part6", "float(B) * float(G * R) * float(I)"),
+                ("estimate.part7", "B * G * R * I"),
                 (
-                    "estimate.part6",
+                    "estimate.part8",
                     (
                         "not (aligned.do and stride1.do == 1 and stride2.do * bytes.do % 16 == 0"
                         " and stride4.do * bytes.do % 16 == 0 and stride3.do * bytes.do % 16 == 0)"
                     ),
                 ),
-                ("estimate.part7", "4.0 * (estimate.part4 * float(D))"),
-                ("estimate.part8", "tiles(B, 1) * tiles(G, 1)"),
-                ("estimate.part9", "max(estimate.part8 * tiles(stream.rows, 128), 1)"),
-                (
-                    "estimate.part10",
-                    (
-                        "max(float(estimate.part9) / float(gpu.sms), 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part9, gpu.sms))"
-                    ),
-                ),
-                ("estimate.part11", "min(128, stream.rows) if stream.most_seen < stream.columns else 0"),
+                ("estimate.part9", "4.0 * (estimate.part6 * float(D))"),
+                ("estimate.part10", "tiles(B, 1) * tiles(G, 1)"),
+                ("estimate.part11", "max(estimate.part10 * tiles(stream.rows, 128), 1) * split.i_r"),
                 (
                     "estimate.part12",
-                    "float(cdiv(min(stream.most_seen + estimate.part11, stream.columns), 8192 // stream.padded))",
-                ),
-                (
-                    "estimate.part13",
                     (
-                        "max((estimate.part10 + (fitted.stream_imbalance"
-                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
-                        " (max(min((float(stream.mean_seen) +"
-                        " float(max(min(128, stream.rows), 8192 // stream.padded) + estimate.part11) / 2.0) /"
-                        " float(8192 // stream.padded), estimate.part12) / 1.0, 1.0)"
-                        " if stream.mean_seen + 64 < stream.most_seen else estimate.part12), estimate.part12)"
+                        "max(float(estimate.part11) / float(gpu.sms), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part11, gpu.sms))"
                     ),
                 ),
-                ("estimate.part14", "stream.padded * (6 if bytes_of(T) == 4 else 1)"),
-                ("estimate.part15", "float(128 * (8192 // stream.padded))"),
-                ("estimate.part16", "bytes_of(T) * min(D, stream.padded)"),
-                ("estimate.part17", "bytes_of(T) * min(E, stream.padded)"),
+                ("estimate.part13", "128 if stream.padded < 128 else 64"),
+                ("estimate.part14", "min(128, stream.rows) if stream.most_seen < stream.columns else 0"),
+                ("estimate.part15", "cdiv(min(stream.most_seen + estimate.part14, stream.columns), estimate.part13)"),
+                (
+                    "estimate.part16",
+                    (
+                        "max((estimate.part12 + (fitted.stream_imbalance"
+                        " if stream.mean_seen + 64 < stream.most_seen else 0.0)) *"
+                        " (max(min((float(stream.mean_seen) +"
+                        " float(max(min(128, stream.rows), estimate.part13) + estimate.part14) / 2.0) /"
+                        " (128.0 if stream.padded < 128 else 64.0), float(estimate.part15)) / float(split.i_r), 1.0)"
+                        " if stream.mean_seen + 64 < stream.most_seen else float(cdiv(estimate.part15, split.i_r))),"
+                        " float(cdiv(estimate.part15, split.i_r)))"
+                    ),
+                ),
+                ("estimate.part17", "stream.padded * (6 if bytes_of(T) == 4 else 1)"),
+                ("estimate.part18", "bytes_of(T) * min(D, stream.padded)"),
+                ("estimate.part19", "bytes_of(T) * min(E, stream.padded)"),
+                ("estimate.part20", "min(4096 // next_power_of_2(split.i_r), config.merge)"),
+                ("estimate.part21", "fit(J, 4096 // (next_power_of_2(split.i_r) * fit(D, estimate.part20)))"),
+                (
+                    "estimate.part22",
+                    "fit(G, 4096 // (next_power_of_2(split.i_r) * estimate.part21 * fit(D, estimate.part20)))",
+                ),
+                (
+                    "estimate.part23",
+                    "next_power_of_2(split.i_r) * estimate.part22 * estimate.part21 * fit(D, estimate.part20)",
+                ),
+                ("estimate.part24", "float(fit(8, estimate.part23 // 512))"),
+                ("estimate.part25", "split.i_r * B * G * J"),
+                ("estimate.part26", "float(min(estimate.part2 * split.i_r, estimate.part25 * D) * 4)"),
+                (
+                    "estimate.part27",
+                    (
+                        "tiles(B, 1) * tiles(G, estimate.part22) * tiles(J, estimate.part21) *"
+                        " tiles(D, fit(D, estimate.part20))"
+                    ),
+                ),
+                ("estimate.part28", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, estimate.part20)))"),
+                ("estimate.part29", "float(max(J, 1)) / float(cdiv(max(J, 1), estimate.part21))"),
+                ("estimate.part30", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part22))"),
+                ("estimate.part31", "1.0 * estimate.part28 * estimate.part29 * estimate.part30"),
+                ("estimate.part32", "estimate.part31 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part33",
+                    (
+                        "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum,"
+                        " split.i_r)"
+                    ),
+                ),
+                (
+                    "estimate.part34",
+                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)",
+                ),
+                (
+                    "estimate.part35",
+                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, J)",
+                ),
+                (
+                    "estimate.part36",
+                    "gcd(16, stride5.partial_sum, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)",
+                ),
+                (
+                    "estimate.part37",
+                    (
+                        "max(min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4)"
+                        " if stride5.partial_sum == 1 else 1, next_power_of_2(split.i_r)),"
+                        " min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part22),"
+                        " min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, estimate.part21),"
+                        " min(min(1 if estimate.part36 < 16 else estimate.part36, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, fit(D, estimate.part20)))"
+                    ),
+                ),
+                ("estimate.part38", "fit(8, estimate.part23 // 512) * gpu.warp_size"),
+                ("estimate.part39", "max(min(estimate.part37, estimate.part23 // estimate.part38), 1)"),
+                (
+                    "estimate.part40",
+                    (
+                        "cdiv(fit(D, estimate.part20), min(estimate.part38,"
+                        " cdiv(fit(D, estimate.part20), estimate.part39))) *"
+                        " cdiv(estimate.part21, min(estimate.part21,"
+                        " cdiv(estimate.part38 * estimate.part39, fit(D, estimate.part20)))) *"
+                        " cdiv(estimate.part22, min(estimate.part22,"
+                        " cdiv(estimate.part38 * estimate.part39, estimate.part21 * fit(D, estimate.part20))))"
+                    ),
+                ),
+                ("estimate.part41", "estimate.part22 * estimate.part21 * fit(D, estimate.part20)"),
+                (
+                    "estimate.part42",
+                    "min(next_power_of_2(split.i_r), cdiv(estimate.part38 * estimate.part39, estimate.part41))",
+                ),
+                ("estimate.part43", "estimate.part40 * cdiv(next_power_of_2(split.i_r), estimate.part42)"),
+                (
+                    "estimate.part44",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part43) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part43, estimate.part40))) + 1.0"
+                    ),
+                ),
+                ("estimate.part45", "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part38))"),
+                (
+                    "estimate.part46",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part32 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
+                        " if stride5.partial_sum == 1 else 1.0), estimate.part30 if stride3.partial_sum == 1"
+                        " else 1.0), estimate.part29 * (estimate.part30"
+                        " if estimate.part29 >= float(stride3.partial_sum) else 1.0) if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part28 * (estimate.part29"
+                        " if estimate.part28 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part31 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part30 if stride3.dk == 1"
+                        " else 1.0), estimate.part29 * (estimate.part30 if estimate.part29 >= float(stride3.dk)"
+                        " else 1.0) if stride2.dk == 1 else 1.0), estimate.part28 *"
+                        " (estimate.part29 if estimate.part28 >= float(stride2.dk) else 1.0) if stride1.dk == 1"
+                        " else 1.0) * float(bytes_of(T)))) if want_dk else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part44 - estimate.part45) * float(estimate.part38) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part47", "float(cdiv(estimate.part27, gpu.sms)) * estimate.part46 / rate.clock"),
+                (
+                    "estimate.part48",
+                    (
+                        "gcd(16, stride4.dk if want_dk else 0, stride2.dk if want_dk else 0, stride1.dk"
+                        " if want_dk else 0, G)"
+                    ),
+                ),
+                (
+                    "estimate.part49",
+                    (
+                        "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride1.dk"
+                        " if want_dk else 0, J)"
+                    ),
+                ),
+                (
+                    "estimate.part50",
+                    (
+                        "gcd(16, stride4.dk if want_dk else 0, stride3.dk if want_dk else 0, stride2.dk"
+                        " if want_dk else 0, D)"
+                    ),
+                ),
+                (
+                    "estimate.part51",
+                    (
+                        "max(min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 16 // bytes_of(T))"
+                        " if stride3.dk == 1 else 1, estimate.part22),"
+                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 16 // bytes_of(T))"
+                        " if stride2.dk == 1 else 1, estimate.part21),"
+                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 16 // bytes_of(T))"
+                        " if stride1.dk == 1 else 1, fit(D, estimate.part20)))"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    "min(next_power_of_2(split.i_r), cdiv(gpu.warp_size * estimate.part39, estimate.part41))",
+                ),
+                (
+                    "estimate.part53",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part40 + estimate.part43 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part43, estimate.part37)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part40, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, cdiv(fit(D, estimate.part20) * estimate.part21 *"
+                        " estimate.part22, estimate.part38)) == estimate.part39"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0"
+                        " if want_dk else 0.0)) + (0.0 + float(estimate.part40) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part52)) +"
+                        " (fitted.nest_across_warps if estimate.part42 > estimate.part52 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "float(cdiv(estimate.part27, gpu.sms) * estimate.part38) * estimate.part53 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "max(float(cdiv(estimate.part27, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part45, rate.threads) / float(estimate.part38),"
+                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part32), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part56", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part57", "float(estimate.part27) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part58", "fit(J, 4096 // (next_power_of_2(split.i_r) * fit(E, estimate.part20)))"),
+                (
+                    "estimate.part59",
+                    "fit(G, 4096 // (next_power_of_2(split.i_r) * estimate.part58 * fit(E, estimate.part20)))",
+                ),
+                (
+                    "estimate.part60",
+                    "next_power_of_2(split.i_r) * estimate.part59 * estimate.part58 * fit(E, estimate.part20)",
+                ),
+                ("estimate.part61", "float(fit(8, estimate.part60 // 512))"),
+                ("estimate.part62", "float(min(estimate.part4 * split.i_r, estimate.part25 * E) * 4)"),
+                (
+                    "estimate.part63",
+                    (
+                        "tiles(B, 1) * tiles(G, estimate.part59) * tiles(J, estimate.part58) *"
+                        " tiles(E, fit(E, estimate.part20))"
+                    ),
+                ),
+                ("estimate.part64", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, estimate.part20)))"),
+                ("estimate.part65", "float(max(J, 1)) / float(cdiv(max(J, 1), estimate.part58))"),
+                ("estimate.part66", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part59))"),
+                ("estimate.part67", "1.0 * estimate.part64 * estimate.part65 * estimate.part66"),
+                ("estimate.part68", "estimate.part67 * float(max(split.i_r, 1)) * 4.0"),
+                (
+                    "estimate.part69",
+                    (
+                        "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2,"
+                        " stride1.partial_sum_2, split.i_r)"
+                    ),
+                ),
+                (
+                    "estimate.part70",
+                    (
+                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride2.partial_sum_2,"
+                        " stride1.partial_sum_2, G)"
+                    ),
+                ),
+                (
+                    "estimate.part71",
+                    (
+                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
+                        " stride1.partial_sum_2, J)"
+                    ),
+                ),
+                (
+                    "estimate.part72",
+                    (
+                        "gcd(16, stride5.partial_sum_2, stride4.partial_sum_2, stride3.partial_sum_2,"
+                        " stride2.partial_sum_2, E)"
+                    ),
+                ),
+                (
+                    "estimate.part73",
+                    (
+                        "max(min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride5.partial_sum_2 == 1 else 1, next_power_of_2(split.i_r)),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, estimate.part59),"
+                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, estimate.part58),"
+                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, fit(E, estimate.part20)))"
+                    ),
+                ),
+                ("estimate.part74", "fit(8, estimate.part60 // 512) * gpu.warp_size"),
+                ("estimate.part75", "max(min(estimate.part73, estimate.part60 // estimate.part74), 1)"),
+                (
+                    "estimate.part76",
+                    (
+                        "cdiv(fit(E, estimate.part20), min(estimate.part74,"
+                        " cdiv(fit(E, estimate.part20), estimate.part75))) *"
+                        " cdiv(estimate.part58, min(estimate.part58,"
+                        " cdiv(estimate.part74 * estimate.part75, fit(E, estimate.part20)))) *"
+                        " cdiv(estimate.part59, min(estimate.part59,"
+                        " cdiv(estimate.part74 * estimate.part75, estimate.part58 * fit(E, estimate.part20))))"
+                    ),
+                ),
+                ("estimate.part77", "estimate.part59 * estimate.part58 * fit(E, estimate.part20)"),
+                (
+                    "estimate.part78",
+                    "min(next_power_of_2(split.i_r), cdiv(estimate.part74 * estimate.part75, estimate.part77))",
+                ),
+                ("estimate.part79", "estimate.part76 * cdiv(next_power_of_2(split.i_r), estimate.part78)"),
+                (
+                    "estimate.part80",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part73 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part79) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part79, estimate.part76))) + 1.0"
+                    ),
+                ),
+                ("estimate.part81", "min(min(estimate.part80, 255.0), rate.registers / float(estimate.part74))"),
+                (
+                    "estimate.part82",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part68 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.i_r, 1))"
+                        " if stride5.partial_sum_2 == 1 else 1.0), estimate.part66 if stride3.partial_sum_2 == 1"
+                        " else 1.0), estimate.part65 * (estimate.part66"
+                        " if estimate.part65 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part64 *"
+                        " (estimate.part65 if estimate.part64 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part67 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part66 if stride3.dv == 1"
+                        " else 1.0), estimate.part65 * (estimate.part66 if estimate.part65 >= float(stride3.dv)"
+                        " else 1.0) if stride2.dv == 1 else 1.0), estimate.part64 *"
+                        " (estimate.part65 if estimate.part64 >= float(stride2.dv) else 1.0) if stride1.dv == 1"
+                        " else 1.0) * float(bytes_of(T)))) if want_dv else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part80 - estimate.part81) * float(estimate.part74) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part83", "float(cdiv(estimate.part63, gpu.sms)) * estimate.part82 / rate.clock"),
+                (
+                    "estimate.part84",
+                    (
+                        "gcd(16, stride4.dv if want_dv else 0, stride2.dv if want_dv else 0, stride1.dv"
+                        " if want_dv else 0, G)"
+                    ),
+                ),
+                (
+                    "estimate.part85",
+                    (
+                        "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride1.dv"
+                        " if want_dv else 0, J)"
+                    ),
+                ),
+                (
+                    "estimate.part86",
+                    (
+                        "gcd(16, stride4.dv if want_dv else 0, stride3.dv if want_dv else 0, stride2.dv"
+                        " if want_dv else 0, E)"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    (
+                        "max(min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 16 // bytes_of(T))"
+                        " if stride3.dv == 1 else 1, estimate.part59),"
+                        " min(min(1 if estimate.part85 < 16 else estimate.part85, 16, 16 // bytes_of(T))"
+                        " if stride2.dv == 1 else 1, estimate.part58),"
+                        " min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 16 // bytes_of(T))"
+                        " if stride1.dv == 1 else 1, fit(E, estimate.part20)))"
+                    ),
+                ),
+                (
+                    "estimate.part88",
+                    "min(next_power_of_2(split.i_r), cdiv(gpu.warp_size * estimate.part75, estimate.part77))",
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part79 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part79, estimate.part73)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part76, estimate.part87)) +"
+                        " (0.0 if min(estimate.part87, cdiv(fit(E, estimate.part20) * estimate.part58 *"
+                        " estimate.part59, estimate.part74)) == estimate.part75"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part76))) / 1.0"
+                        " if want_dv else 0.0)) + (0.0 + float(estimate.part76) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part88)) +"
+                        " (fitted.nest_across_warps if estimate.part78 > estimate.part88 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part90",
+                    (
+                        "float(cdiv(estimate.part63, gpu.sms) * estimate.part74) * estimate.part89 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part91",
+                    (
+                        "max(float(cdiv(estimate.part63, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part81, rate.threads) / float(estimate.part74),"
+                        " float(gpu.shared_bytes) / max(0.0 * (0.0 + estimate.part68), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part92", "float(estimate.part63) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "8780.0"),
-                ("fitted.stream_clear_counter", "4220.0"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_clear_counter", "6300.0"),
                 ("fitted.stream_backward_tile", "5000.0"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_backward_wgmma", "1.2"),
@@ -9911,6 +11023,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_imbalance", "0.13"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
                 ("invariance.batch", "B + G + R"),
                 ("invariance.is_requested", "False"),
                 ("invariance.has_atomics", "True"),
@@ -9918,10 +11032,10 @@ DESCRIPTION = runtime.Description(
             legal=(
                 "gpu.pdl or config.overlap == 'none'",
                 (
-                    "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16')"
-                    " and max(D, E) <= 128 and E > 0 and R > 0 and operands.aligned.k and operands.stride1.k == 1"
-                    " and D > 0 and describable(256, operands.stride2.k, bytes.k)"
-                    " and operands.stride4.k * bytes.k % 16 == 0 and operands.stride3.k * bytes.k % 16 == 0"
+                    "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and E > 0"
+                    " and max(D, E) <= 128 and R > 0 and operands.aligned.k and operands.stride1.k == 1 and D > 0"
+                    " and describable(256, operands.stride2.k, bytes.k) and operands.stride4.k * bytes.k % 16 == 0"
+                    " and operands.stride3.k * bytes.k % 16 == 0"
                     " and (operands.span.k + 256 * operands.stride2.k) * bytes.k < 17179869184"
                     " and (operands.span.k * bytes.k >= 262144 or gpu.capability <= 90) and operands.aligned.q"
                     " and operands.stride1.q == 1 and describable(256, operands.stride2.q, bytes.q)"
@@ -9959,6 +11073,7 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "config.group == 1 or config.group < 8 * tiles(B, 1) * tiles(G, 1)",
+                "split.i_r == 1 or split.i_r * (128 if stream.padded < 128 else 64) <= stream.columns",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -10056,6 +11171,20 @@ DESCRIPTION = runtime.Description(
                     strides=("G * R * I * cdiv(D, 16) * 16", "I * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
                 ),
                 runtime.Tensor("progress", "i32", ("2",), role="scratch", cleared="True"),
+                runtime.Tensor(
+                    "partial_sum",
+                    "f32",
+                    ("split.i_r", "B", "G", "J", "D"),
+                    role="scratch",
+                    exists="split.i_r > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_2",
+                    "f32",
+                    ("split.i_r", "B", "G", "J", "E"),
+                    role="scratch",
+                    exists="split.i_r > 1",
+                ),
             ),
             launches=(
                 runtime.Launch(
@@ -10252,40 +11381,62 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sink_attention_backward_dq_dk_dv_hopper",
-                    programs="min(tiles(J, 128) * tiles(B, 1) * tiles(G, 1), gpu.sms)",
+                    programs="min(tiles(J, 128) * tiles(B, 1) * tiles(G, 1) * split.i_r, gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "do_aligned", "saved_lse", "delta", "q_aligned", "k_aligned", "v_aligned", "sink", "bias", "dk",
-                        "dv", "progress", "dq_sum",
+                        "dv", "progress", "partial_sum", "partial_sum_2", "dq_sum",
                     ),
                     scalars=("scale",),
                     values=(
-                        "J", "I", "D", "E", "tiles(J, 128)", "tiles(B, 1) * tiles(G, 1)", "config.group", "tiles(G, 1)",
-                        "R", "stream.head_multiple", "dtype(call.int)", "dtype(T)", "128", "stream.padded",
-                        "8192 // stream.padded", "64", "config.overlap", "want_dk", "want_dv", "want_dk",
-                        "stream.padded <= D", "want_dv", "stream.padded", "stream.padded <= E",
+                        "J",
+                        "I",
+                        "D",
+                        "E",
+                        "tiles(J, 128)",
+                        "tiles(B, 1) * tiles(G, 1)",
+                        "split.i_r",
+                        "config.group",
+                        "tiles(G, 1)",
+                        "R",
+                        "stream.head_multiple",
+                        "dtype(call.int)",
+                        "dtype(T)",
+                        "128",
+                        "stream.padded",
+                        "128 if stream.padded < 128 else 64",
+                        "64",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "want_dk",
+                        "want_dv",
+                        "split.i_r > 1",
+                        "stream.padded <= D",
+                        "stream.padded",
+                        "stream.padded <= E",
+                        "want_dk",
+                        "want_dv",
                     ),
                     descriptors=(
                         runtime.Descriptor(
                             "q_aligned",
                             when="True",
-                            shape=("1073741825", "2147483647", "8192 // stream.padded", "D"),
+                            shape=("1073741825", "2147483647", "128 if stream.padded < 128 else 64", "D"),
                             strides=(
                                 "17179869168 // bytes.q", "16 // bytes.q", "operands.stride2.q", "operands.stride1.q",
                             ),
-                            block=("1", "1", "8192 // stream.padded", "stream.padded"),
+                            block=("1", "1", "128 if stream.padded < 128 else 64", "stream.padded"),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "do_aligned",
                             when="True",
-                            shape=("1073741825", "2147483647", "8192 // stream.padded", "E"),
+                            shape=("1073741825", "2147483647", "128 if stream.padded < 128 else 64", "E"),
                             strides=(
                                 "17179869168 // bytes.do", "16 // bytes.do", "operands.stride2.do",
                                 "operands.stride1.do",
                             ),
-                            block=("1", "1", "8192 // stream.padded", "stream.padded"),
+                            block=("1", "1", "128 if stream.padded < 128 else 64", "stream.padded"),
                             offset="0",
                         ),
                         runtime.Descriptor(
@@ -10321,6 +11472,110 @@ DESCRIPTION = runtime.Description(
                     ),
                     options=(
                         ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "sink_attention_backward_dq_dk_dv_hopper_merge",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 4096 //"
+                        " (next_power_of_2(split.i_r) * fit(J, 4096 //"
+                        " (next_power_of_2(split.i_r) * fit(D,"
+                        " min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                        " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
+                        " tiles(J, fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                        " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
+                        " tiles(D, fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))) if split.i_r > 1"
+                        " and want_dk else 0"
+                    ),
+                    warps="1",
+                    pdl="config.overlap != 'none'",
+                    tensors=("dk", "partial_sum"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(D, fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))",
+                        (
+                            "tiles(J, fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
+                        ),
+                        (
+                            "tiles(G, fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
+                        ),
+                        "J",
+                        "D",
+                        "G",
+                        "split.i_r",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))"
+                        ),
+                        (
+                            "fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))))"
+                        ),
+                        "fit(D, min(4096 // next_power_of_2(split.i_r), config.merge))",
+                        "divides(fit(D, min(4096 // next_power_of_2(split.i_r), config.merge)), D)",
+                        "next_power_of_2(split.i_r)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "want_dk",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "sink_attention_backward_dq_dk_dv_hopper_merge_2",
+                    programs=(
+                        "tiles(B, 1) * tiles(G, fit(G, 4096 //"
+                        " (next_power_of_2(split.i_r) * fit(J, 4096 //"
+                        " (next_power_of_2(split.i_r) * fit(E,"
+                        " min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                        " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
+                        " tiles(J, fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                        " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))) *"
+                        " tiles(E, fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))) if split.i_r > 1"
+                        " and want_dv else 0"
+                    ),
+                    warps="1",
+                    pdl="config.overlap != 'none'",
+                    tensors=("dv", "partial_sum_2"),
+                    scalars=(),
+                    values=(
+                        "tiles(E, fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))",
+                        (
+                            "tiles(J, fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
+                        ),
+                        (
+                            "tiles(G, fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))))"
+                        ),
+                        "J",
+                        "E",
+                        "G",
+                        "split.i_r",
+                        "dtype(call.int)",
+                        (
+                            "fit(G, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)))) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))"
+                        ),
+                        (
+                            "fit(J, 4096 // (next_power_of_2(split.i_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))))"
+                        ),
+                        "fit(E, min(4096 // next_power_of_2(split.i_r), config.merge))",
+                        "divides(fit(E, min(4096 // next_power_of_2(split.i_r), config.merge)), E)",
+                        "next_power_of_2(split.i_r)",
+                        "config.overlap",
+                        "want_dv",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -10525,7 +11780,6 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "64",
                         "R",
-                        "64",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
                         "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
                         "rest_tile(D, max(32 // bytes_of(T), 16))",
@@ -10535,7 +11789,6 @@ DESCRIPTION = runtime.Description(
                         "want_dq",
                         "32",
                         "max(next_power_of_2(D), 16)",
-                        "32",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         (
                             "max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"
@@ -10578,7 +11831,6 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "dtype(call.int)",
                         "64",
-                        "64",
                         "main_tile(D, max(32 // bytes_of(T), 16))",
                         "main_tile(D, max(32 // bytes_of(T), 16)) <= D",
                         "rest_tile(D, max(32 // bytes_of(T), 16))",
@@ -10591,7 +11843,6 @@ DESCRIPTION = runtime.Description(
                         "32",
                         "max(next_power_of_2(D), 16)",
                         "max(next_power_of_2(E), 16)",
-                        "32",
                         "'tf32x3' if gpu.capability > 0 else 'ieee'",
                         (
                             "max(next_power_of_2(D), 16) == main_tile(D, max(32 // bytes_of(T), 16))"

@@ -690,11 +690,11 @@ def sink_attention_forward_stream_merge(
     # o[b, h, i, e] = t * sigmoid(t2 - sink[h])
     sink_ptrs = sink_ptr + h * sink_stride_0
     sink = tl.load(sink_ptrs, h_mask).to(tl.float32)
-    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    row_max = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max, float("-inf")), 0, kl.max)
     row_max_finite_or_zero = kl.finite_or_zero(row_max)
     partial_max_exp = tl.exp(partial_max - row_max_finite_or_zero)
-    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
+    partial_max_times_partial_sum = partial_max_exp * partial_sum
+    total = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max_times_partial_sum, 0.0), 0, tl.sum)
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # let t = attend(j if seen: s, v[b, h // R, j, e])
@@ -907,4 +907,4 @@ def sink_attention_forward_looped(
     tl.store(saved_lse_ptrs, t2, b_mask & h_mask & i_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sink_attention_forward, DESCRIPTION, digest="e3ae09af5664")
+KERNEL = runtime.Kernel(sink_attention_forward, DESCRIPTION, digest="1a1d874bf8d4")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sink_attention_forward",
-    digest="e3ae09af5664",
+    digest="1a1d874bf8d4",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -32,14 +32,17 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="d8957795a78b",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            digest="acefd7162670",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                        " else 512) and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -48,7 +51,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -117,7 +121,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -149,10 +166,32 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.i * bytes_of(T) > stream.key_bytes and tile.i == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) * (stream.key_bytes + tile.i * bytes_of(T)))) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -161,23 +200,61 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(4 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(6 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(8 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -200,30 +277,31 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part17 * estimate.part33 / rate.clock,"
                 " max((estimate.part35 - 1.0) * estimate.part10 + estimate.part35 * estimate.part16 * estimate.part37,"
                 " float(cdiv(estimate.part15, split.j)) * estimate.part37) / rate.clock, estimate.part17 *"
-                " estimate.part36 / rate.clock, float(estimate.part11 *"
-                " (stream.rows * (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory)) +"
+                " estimate.part36 / rate.clock, estimate.part38 if stream.mean_seen + 64 < stream.most_seen"
+                " or estimate.part35 <= 1.0 else max(estimate.part38, estimate.part38 *"
+                " ((estimate.part35 - 1.0) * estimate.part34 * float(gpu.sms) / float(estimate.part12)) +"
+                " estimate.part16 * estimate.part37 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part39)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part42 + estimate.part42 + estimate.part43 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) + estimate.part44 +"
-                " (0.0 + estimate.part45 + estimate.part45)) / rate.memory, estimate.part88, estimate.part104,"
-                " (estimate.part105 * (estimate.part106 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part107 + estimate.part107 + estimate.part107)) *"
-                " fitted.nest_shuffle_latency + estimate.part103 *"
-                " max(float(estimate.part39) / 4.0, fitted.nest_instruction_latency) + estimate.part87) +"
-                " max(estimate.part105 * estimate.part106 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part108) + fitted.nest_not_overlapped *"
-                " (estimate.part88 + estimate.part104 + estimate.part108) if split.j > 1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part109)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part42 + estimate.part42 +"
-                " (0.0 + float(estimate.part2 * 4))) / rate.memory, estimate.part126, estimate.part132,"
-                " (estimate.part133 * (estimate.part106 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part134 + estimate.part134)) * fitted.nest_shuffle_latency +"
-                " estimate.part131 * max(float(estimate.part109) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part125) + max(estimate.part133 * estimate.part106 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part135) + fitted.nest_not_overlapped *"
-                " (estimate.part126 + estimate.part132 + estimate.part135) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 + estimate.part45 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) + estimate.part46 +"
+                " (0.0 + estimate.part47 + estimate.part47)) / rate.memory, estimate.part90, estimate.part105,"
+                " (estimate.part106 * (estimate.part107 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part108 + estimate.part108 + estimate.part108)) *"
+                " fitted.nest_shuffle_latency + estimate.part104 *"
+                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part89) +"
+                " max(estimate.part106 * estimate.part107 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part109) + fitted.nest_not_overlapped *"
+                " (estimate.part90 + estimate.part105 + estimate.part109) if split.j > 1 else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part111)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 +"
+                " (0.0 + float(estimate.part2 * 4))) / rate.memory, estimate.part128, estimate.part134,"
+                " (estimate.part135 * (estimate.part107 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part136 + estimate.part136)) * fitted.nest_shuffle_latency +"
+                " estimate.part133 * max(float(estimate.part111) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part127) + max(estimate.part135 * estimate.part107 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part137) + fitted.nest_not_overlapped *"
+                " (estimate.part128 + estimate.part134 + estimate.part137) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -446,6 +524,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -603,9 +682,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part31",
                     (
                         "float((tile.i * ((stream.width + tile.j) * (estimate.part30 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else stream.query_bytes * estimate.part30 // 4)) + tile.j *"
-                        " (2 * estimate.part27 + tile.i + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 36))"
+                        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part30 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.i))) + tile.j *"
+                        " (2 * estimate.part27 + tile.i + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
+                        " // (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
                     ),
                 ),
                 (
@@ -615,26 +695,27 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part33",
                     (
-                        "max(estimate.part31 - estimate.part32, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part31 - (estimate.part32 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part34",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) *"
-                        " tile.j * (stream.key_bytes + tile.i * bytes_of(T)) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part31, estimate.part32))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i * stream.query_bytes + tile.j *"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
+                        " max(config.stages - 1, 1) * tile.i * bytes_of(T)) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part31, estimate.part32)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part35",
                     (
-                        "max(float(estimate.part12) / estimate.part34, 1.0)"
+                        "max(float(estimate.part12) / (estimate.part34 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part12), estimate.part34)"
+                        " else cdiv(float(estimate.part12), estimate.part34 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part36", "estimate.part23 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -648,443 +729,451 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part38", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part39", "fit(8, estimate.part38 * fit(E, config.merge) // 1024)"),
-                ("estimate.part40", "split.j * B * G * R * I"),
-                ("estimate.part41", "float(min(estimate.part2 * split.j, estimate.part40) * 4)"),
                 (
-                    "estimate.part42",
+                    "estimate.part38",
                     (
-                        "estimate.part41 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0),"
+                        "float(estimate.part11 * (stream.rows *"
+                        " (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part39", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part40", "fit(E, min(config.merge, 16384 // estimate.part39))"),
+                ("estimate.part41", "fit(8, estimate.part39 * estimate.part40 // 1024)"),
+                ("estimate.part42", "split.j * B * G * R * I"),
+                ("estimate.part43", "float(min(estimate.part2 * split.j, estimate.part42) * 4)"),
+                (
+                    "estimate.part44",
+                    (
+                        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part43", "float(min(estimate.part2 * E * split.j, estimate.part40 * E) * 4)"),
-                ("estimate.part44", "float(G * R * bytes_of(T))"),
-                ("estimate.part45", "float(estimate.part2 * E * bytes_of(T))"),
-                ("estimate.part46", "tiles(B, 1) * tiles(G * R, 1)"),
-                ("estimate.part47", "estimate.part46 * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part48", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part49", "float(max(G * R, 1))"),
+                ("estimate.part45", "float(min(estimate.part2 * E * split.j, estimate.part42 * E) * 4)"),
+                ("estimate.part46", "float(G * R * bytes_of(T))"),
+                ("estimate.part47", "float(estimate.part2 * E * bytes_of(T))"),
+                ("estimate.part48", "tiles(B, 1) * tiles(G * R, 1)"),
+                ("estimate.part49", "estimate.part48 * tiles(I, 1) * tiles(E, estimate.part40)"),
+                ("estimate.part50", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part51", "float(max(G * R, 1))"),
                 (
-                    "estimate.part50",
-                    "1.0 * estimate.part48 * (estimate.part49 / estimate.part49) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part52",
+                    "1.0 * estimate.part50 * (estimate.part51 / estimate.part51) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part51", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
-                ("estimate.part52", "fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part53", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
-                ("estimate.part54", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part55", "1.0 * estimate.part54 * estimate.part48 * (estimate.part49 / estimate.part49)"),
-                ("estimate.part56", "estimate.part55 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part57", "1.0 * (estimate.part49 / estimate.part49) * float(bytes_of(T))"),
-                ("estimate.part58", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                (
-                    "estimate.part59",
-                    (
-                        "min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part38)"
-                    ),
-                ),
-                ("estimate.part60", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part53", "max(1.0, float(max(split.j, 1)) if stride4.partial_max == 1 else 1.0)"),
+                ("estimate.part54", "fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part55", "max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0)"),
+                ("estimate.part56", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part40))"),
+                ("estimate.part57", "1.0 * estimate.part56 * estimate.part50 * (estimate.part51 / estimate.part51)"),
+                ("estimate.part58", "estimate.part57 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part59", "1.0 * (estimate.part51 / estimate.part51) * float(bytes_of(T))"),
+                ("estimate.part60", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
                 (
                     "estimate.part61",
                     (
                         "min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part39)"
+                    ),
+                ),
+                ("estimate.part62", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                (
+                    "estimate.part63",
+                    (
+                        "min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part62", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
-                (
-                    "estimate.part63",
-                    "min(1 if estimate.part62 < 16 else estimate.part62, 16, 4) if stride1.partial_max == 1 else 1",
-                ),
-                ("estimate.part64", "max(estimate.part59, estimate.part61, min(estimate.part63, 1))"),
+                ("estimate.part64", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
                 (
                     "estimate.part65",
+                    "min(1 if estimate.part64 < 16 else estimate.part64, 16, 4) if stride1.partial_max == 1 else 1",
+                ),
+                ("estimate.part66", "max(estimate.part61, estimate.part63, min(estimate.part65, 1))"),
+                (
+                    "estimate.part67",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part66",
+                    "estimate.part68",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part67",
+                    "estimate.part69",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part68",
+                    "estimate.part70",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part69",
+                    "estimate.part71",
                     (
-                        "max(min(min(1 if estimate.part65 < 16 else estimate.part65, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part66 < 16 else estimate.part66, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part39),"
                         " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part40))"
                     ),
                 ),
                 (
-                    "estimate.part70",
+                    "estimate.part72",
                     (
-                        "max(min(estimate.part69, estimate.part38 * fit(E, config.merge) //"
-                        " (estimate.part39 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part71, estimate.part39 * estimate.part40 //"
+                        " (estimate.part41 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part71", "cdiv(estimate.part39 * gpu.warp_size * estimate.part70, fit(E, config.merge))"),
-                ("estimate.part72", "cdiv(1, min(1, estimate.part71)) * cdiv(1, min(1, estimate.part71))"),
-                ("estimate.part73", "estimate.part72 * cdiv(estimate.part38, min(estimate.part38, estimate.part71))"),
-                ("estimate.part74", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                (
-                    "estimate.part75",
-                    (
-                        "min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part38)"
-                    ),
-                ),
-                ("estimate.part76", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part73", "cdiv(estimate.part41 * gpu.warp_size * estimate.part72, estimate.part40)"),
+                ("estimate.part74", "cdiv(1, min(1, estimate.part73)) * cdiv(1, min(1, estimate.part73))"),
+                ("estimate.part75", "estimate.part74 * cdiv(estimate.part39, min(estimate.part39, estimate.part73))"),
+                ("estimate.part76", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
                 (
                     "estimate.part77",
                     (
                         "min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part39)"
+                    ),
+                ),
+                ("estimate.part78", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                (
+                    "estimate.part79",
+                    (
+                        "min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part78", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
-                (
-                    "estimate.part79",
-                    "min(1 if estimate.part78 < 16 else estimate.part78, 16, 4) if stride1.partial_sum == 1 else 1",
-                ),
-                ("estimate.part80", "max(estimate.part75, estimate.part77, min(estimate.part79, 1))"),
+                ("estimate.part80", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
                     "estimate.part81",
-                    (
-                        "cdiv(fit(E, config.merge), min(estimate.part39 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part70))) * cdiv(1, min(1, estimate.part71)) *"
-                        " cdiv(1, min(1, estimate.part71))"
-                    ),
+                    "min(1 if estimate.part80 < 16 else estimate.part80, 16, 4) if stride1.partial_sum == 1 else 1",
                 ),
-                ("estimate.part82", "estimate.part81 * cdiv(estimate.part38, min(estimate.part38, estimate.part71))"),
+                ("estimate.part82", "max(estimate.part77, estimate.part79, min(estimate.part81, 1))"),
                 (
                     "estimate.part83",
+                    (
+                        "cdiv(estimate.part40, min(estimate.part41 * gpu.warp_size,"
+                        " cdiv(estimate.part40, estimate.part72))) * cdiv(1, min(1, estimate.part73)) *"
+                        " cdiv(1, min(1, estimate.part73))"
+                    ),
+                ),
+                ("estimate.part84", "estimate.part83 * cdiv(estimate.part39, min(estimate.part39, estimate.part73))"),
+                (
+                    "estimate.part85",
                     (
                         "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
                         " if stride1.sink == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part84", "float(cdiv(1, min(1, estimate.part71)))"),
-                (
-                    "estimate.part85",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part73) + (1.0 if estimate.part80 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part73) + (1.0 if estimate.part69 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part82) + (float(bytes_of(T)) / 4.0 if estimate.part83 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part84 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part73, estimate.part82, cdiv(1, min(1, estimate.part71)),"
-                        " estimate.part81))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part86",
-                    "min(min(estimate.part85, 255.0), rate.registers / float(estimate.part39 * gpu.warp_size))",
-                ),
+                ("estimate.part86", "float(cdiv(1, min(1, estimate.part73)))"),
                 (
                     "estimate.part87",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part50 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part51, estimate.part49 / estimate.part49"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part52 / 1.0 +"
-                        " estimate.part50 * (1.0 + fitted.nest_load_run /"
-                        " (max(max(estimate.part53, estimate.part49 / estimate.part49 if stride2.partial_sum == 1"
-                        " else 1.0), estimate.part48 * (estimate.part49 / estimate.part49"
-                        " if estimate.part48 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
-                        " else 1.0) * 4.0)) * estimate.part52 / 1.0 + estimate.part56 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part66 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part75) + (1.0 if estimate.part82 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part75) + (1.0 if estimate.part71 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part84) + (float(bytes_of(T)) / 4.0 if estimate.part85 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part86 + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part75, estimate.part84, cdiv(1, min(1, estimate.part73)),"
+                        " estimate.part83))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part88",
+                    "min(min(estimate.part87, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part89",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part52 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(estimate.part53, estimate.part51 / estimate.part51"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part54 / 1.0 +"
+                        " estimate.part52 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(estimate.part55, estimate.part51 / estimate.part51 if stride2.partial_sum == 1"
+                        " else 1.0), estimate.part50 * (estimate.part51 / estimate.part51"
+                        " if estimate.part50 >= float(stride2.partial_sum) else 1.0) if stride1.partial_sum == 1"
+                        " else 1.0) * 4.0)) * estimate.part54 / 1.0 + estimate.part58 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride5.partial_acc == 1 else 1.0), estimate.part49 / estimate.part49"
-                        " if stride3.partial_acc == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part48 if estimate.part54 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part57 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part49 / estimate.part49"
+                        " if stride5.partial_acc == 1 else 1.0), estimate.part51 / estimate.part51"
+                        " if stride3.partial_acc == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part56 *"
+                        " (estimate.part50 if estimate.part56 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part59 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part51 / estimate.part51"
                         " if stride1.sink == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part44 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part55 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part49 / estimate.part49"
-                        " if stride3.o == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part48 if estimate.part54 >= float(stride2.o) else 1.0) if stride1.o == 1"
-                        " else 1.0) * float(bytes_of(T)))) + estimate.part55 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part49 / estimate.part49"
-                        " if stride3.saved_attended == 1 else 1.0), estimate.part48 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride3.saved_attended)"
-                        " else 1.0) if stride2.saved_attended == 1 else 1.0), estimate.part54 *"
-                        " (estimate.part48 if estimate.part54 >= float(stride2.saved_attended) else 1.0)"
+                        " (fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part57 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51 / estimate.part51"
+                        " if stride3.o == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part56 *"
+                        " (estimate.part50 if estimate.part56 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " else 1.0) * float(bytes_of(T)))) + estimate.part57 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part51 / estimate.part51"
+                        " if stride3.saved_attended == 1 else 1.0), estimate.part50 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part50 >= float(stride3.saved_attended)"
+                        " else 1.0) if stride2.saved_attended == 1 else 1.0), estimate.part56 *"
+                        " (estimate.part50 if estimate.part56 >= float(stride2.saved_attended) else 1.0)"
                         " if stride1.saved_attended == 1 else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part85 - estimate.part86) * float(estimate.part39 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part87 - estimate.part88) * float(estimate.part41 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part88", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part87 / rate.clock"),
-                ("estimate.part89", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part73)"),
-                ("estimate.part90", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part91", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part92", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
+                ("estimate.part90", "float(cdiv(estimate.part49, gpu.sms)) * estimate.part89 / rate.clock"),
+                ("estimate.part91", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part75)"),
+                ("estimate.part92", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part93", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part94", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
-                    "estimate.part93",
+                    "estimate.part95",
                     (
-                        "max(min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 16 // bytes_of(T))"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part91 < 16"
-                        " else estimate.part91, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part92 < 16 else estimate.part92, 16, 16 // bytes_of(T))"
-                        " if stride1.o == 1 else 1, fit(E, config.merge)))"
+                        "max(min(min(1 if estimate.part92 < 16 else estimate.part92, 16, 16 // bytes_of(T))"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part93 < 16"
+                        " else estimate.part93, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part94 < 16 else estimate.part94, 16, 16 // bytes_of(T))"
+                        " if stride1.o == 1 else 1, estimate.part40))"
                     ),
                 ),
-                ("estimate.part94", "cdiv(fit(E, config.merge), estimate.part39 * gpu.warp_size)"),
-                ("estimate.part95", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part81)"),
+                ("estimate.part96", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part83)"),
                 (
-                    "estimate.part96",
+                    "estimate.part97",
                     "gcd(16, stride4.saved_attended, stride2.saved_attended, stride1.saved_attended, G * R)",
                 ),
                 (
-                    "estimate.part97",
+                    "estimate.part98",
                     "gcd(16, stride4.saved_attended, stride3.saved_attended, stride1.saved_attended, I)",
                 ),
                 (
-                    "estimate.part98",
+                    "estimate.part99",
                     "gcd(16, stride4.saved_attended, stride3.saved_attended, stride2.saved_attended, E)",
                 ),
                 (
-                    "estimate.part99",
+                    "estimate.part100",
                     (
-                        "max(min(min(1 if estimate.part96 < 16 else estimate.part96, 16, 16 // bytes_of(T))"
+                        "max(min(min(1 if estimate.part97 < 16 else estimate.part97, 16, 16 // bytes_of(T))"
                         " if stride3.saved_attended == 1 else 1, 1),"
-                        " min(min(1 if estimate.part97 < 16 else estimate.part97, 16, 16 // bytes_of(T))"
-                        " if stride2.saved_attended == 1 else 1, 1),"
                         " min(min(1 if estimate.part98 < 16 else estimate.part98, 16, 16 // bytes_of(T))"
-                        " if stride1.saved_attended == 1 else 1, fit(E, config.merge)))"
+                        " if stride2.saved_attended == 1 else 1, 1),"
+                        " min(min(1 if estimate.part99 < 16 else estimate.part99, 16, 16 // bytes_of(T))"
+                        " if stride1.saved_attended == 1 else 1, estimate.part40))"
                     ),
                 ),
+                ("estimate.part101", "min(estimate.part39, cdiv(gpu.warp_size * estimate.part72, estimate.part40))"),
                 (
-                    "estimate.part100",
-                    "min(estimate.part38, cdiv(gpu.warp_size * estimate.part70, fit(E, config.merge)))",
-                ),
-                (
-                    "estimate.part101",
+                    "estimate.part102",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part100)) +"
-                        " (fitted.nest_across_warps if min(estimate.part38, estimate.part71) > estimate.part100"
+                        "fitted.nest_shuffle * log2(float(estimate.part101)) +"
+                        " (fitted.nest_across_warps if min(estimate.part39, estimate.part73) > estimate.part101"
                         " else 0.0)"
                     ),
                 ),
-                ("estimate.part102", "float(estimate.part72) * estimate.part101 * 1.0"),
-                (
-                    "estimate.part103",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part71)) + estimate.part81 * 10 +"
-                        " estimate.part72 * 40 + estimate.part73 * 16 + estimate.part82 * 4) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part73, estimate.part64)) +"
-                        " (0.0 if min(estimate.part64, cdiv(estimate.part38, estimate.part39 * gpu.warp_size)) == 0"
-                        " else estimate.part89)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part73, estimate.part80)) +"
-                        " (0.0 if min(estimate.part80, cdiv(estimate.part38, estimate.part39 * gpu.warp_size)) == 0"
-                        " else estimate.part89)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part82, estimate.part69)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part71)), estimate.part83)) +"
-                        " (0.0 if min(estimate.part83, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part84)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part81, estimate.part93)) +"
-                        " (0.0 if min(estimate.part93, estimate.part94) == estimate.part70 else estimate.part95)) /"
-                        " 1.0 + (fitted.nest_access * float(cdiv(estimate.part81, estimate.part99)) +"
-                        " (0.0 if min(estimate.part99, estimate.part94) == estimate.part70 else estimate.part95)) /"
-                        " 1.0) + (0.0 + estimate.part102 + estimate.part102 + float(estimate.part81) *"
-                        " estimate.part101 * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part103", "float(estimate.part74) * estimate.part102 * 1.0"),
                 (
                     "estimate.part104",
                     (
-                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part39 * gpu.warp_size) * estimate.part103 /"
-                        " rate.lanes / rate.clock"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part73)) + estimate.part83 * 10 +"
+                        " estimate.part74 * 40 + estimate.part75 * 16 + estimate.part84 * 4) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part75, estimate.part66)) +"
+                        " (0.0 if min(estimate.part66, cdiv(estimate.part39, estimate.part41 * gpu.warp_size)) == 0"
+                        " else estimate.part91)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part75, estimate.part82)) +"
+                        " (0.0 if min(estimate.part82, cdiv(estimate.part39, estimate.part41 * gpu.warp_size)) == 0"
+                        " else estimate.part91)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part84, estimate.part71)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part73)), estimate.part85)) +"
+                        " (0.0 if min(estimate.part85, cdiv(1, estimate.part41 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part86)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part83, estimate.part95)) +"
+                        " (0.0 if min(estimate.part95, cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) =="
+                        " estimate.part72 else estimate.part96)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part83, estimate.part100)) +"
+                        " (0.0 if min(estimate.part100, cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) =="
+                        " estimate.part72 else estimate.part96)) / 1.0) +"
+                        " (0.0 + estimate.part103 + estimate.part103 + float(estimate.part83) * estimate.part102 *"
+                        " 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part105",
                     (
-                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part86, rate.threads) /"
-                        " float(estimate.part39 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part50 + estimate.part50 + estimate.part56 + estimate.part57),"
+                        "float(cdiv(estimate.part49, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part104 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part106",
+                    (
+                        "max(float(cdiv(estimate.part49, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part88, rate.threads) /"
+                        " float(estimate.part41 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part52 + estimate.part52 + estimate.part58 + estimate.part59),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part106", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part107", "log2(float(min(estimate.part38, estimate.part71))) * 1.0"),
-                ("estimate.part108", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part109", "fit(8, estimate.part38 * fit(I, config.merge) // 1024)"),
-                ("estimate.part110", "estimate.part46 * tiles(I, fit(I, config.merge))"),
-                ("estimate.part111", "float(max(I, 1)) / float(cdiv(max(I, 1), fit(I, config.merge)))"),
-                ("estimate.part112", "float(max(B, 1)) / float(max(B, 1))"),
-                ("estimate.part113", "1.0 * estimate.part111 * (estimate.part49 / estimate.part49) * estimate.part112"),
-                ("estimate.part114", "estimate.part113 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part115", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
+                ("estimate.part107", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part108", "log2(float(min(estimate.part39, estimate.part73))) * 1.0"),
+                ("estimate.part109", "float(estimate.part49) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part110", "fit(I, min(config.merge, 16384 // estimate.part39))"),
+                ("estimate.part111", "fit(8, estimate.part39 * estimate.part110 // 1024)"),
+                ("estimate.part112", "cdiv(estimate.part48 * tiles(I, estimate.part110), gpu.sms)"),
+                ("estimate.part113", "float(max(I, 1)) / float(cdiv(max(I, 1), estimate.part110))"),
+                ("estimate.part114", "float(max(B, 1)) / float(max(B, 1))"),
+                ("estimate.part115", "1.0 * estimate.part113 * (estimate.part51 / estimate.part51) * estimate.part114"),
+                ("estimate.part116", "estimate.part115 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part117", "gcd(16, stride4.partial_max, stride2.partial_max, stride1.partial_max, B)"),
                 (
-                    "estimate.part116",
+                    "estimate.part118",
                     (
-                        "max(estimate.part59, min(min(1 if estimate.part115 < 16 else estimate.part115, 16, 4)"
-                        " if stride3.partial_max == 1 else 1, 1), estimate.part61,"
-                        " min(estimate.part63, fit(I, config.merge)))"
+                        "max(estimate.part61, min(min(1 if estimate.part117 < 16 else estimate.part117, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, 1), estimate.part63,"
+                        " min(estimate.part65, estimate.part110))"
                     ),
                 ),
-                (
-                    "estimate.part117",
-                    (
-                        "max(min(estimate.part116, estimate.part38 * fit(I, config.merge) //"
-                        " (estimate.part109 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part118", "cdiv(estimate.part109 * gpu.warp_size * estimate.part117, fit(I, config.merge))"),
                 (
                     "estimate.part119",
                     (
-                        "cdiv(fit(I, config.merge), min(estimate.part109 * gpu.warp_size,"
-                        " cdiv(fit(I, config.merge), estimate.part117))) * cdiv(1, min(1, estimate.part118)) *"
-                        " cdiv(1, min(1, estimate.part118))"
+                        "max(min(estimate.part118, estimate.part39 * estimate.part110 //"
+                        " (estimate.part111 * gpu.warp_size)), 1)"
                     ),
                 ),
+                ("estimate.part120", "cdiv(estimate.part111 * gpu.warp_size * estimate.part119, estimate.part110)"),
                 (
-                    "estimate.part120",
-                    "estimate.part119 * cdiv(estimate.part38, min(estimate.part38, estimate.part118))",
+                    "estimate.part121",
+                    (
+                        "cdiv(estimate.part110, min(estimate.part111 * gpu.warp_size,"
+                        " cdiv(estimate.part110, estimate.part119))) * cdiv(1, min(1, estimate.part120)) *"
+                        " cdiv(1, min(1, estimate.part120))"
+                    ),
                 ),
-                ("estimate.part121", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
                 (
                     "estimate.part122",
-                    (
-                        "max(estimate.part75, min(min(1 if estimate.part121 < 16 else estimate.part121, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1), estimate.part77,"
-                        " min(estimate.part79, fit(I, config.merge)))"
-                    ),
+                    "estimate.part121 * cdiv(estimate.part39, min(estimate.part39, estimate.part120))",
                 ),
-                (
-                    "estimate.part123",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part116 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part120) + (1.0 if estimate.part122 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part120) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part120, estimate.part119))) + 1.0"
-                    ),
-                ),
+                ("estimate.part123", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, B)"),
                 (
                     "estimate.part124",
-                    "min(min(estimate.part123, 255.0), rate.registers / float(estimate.part109 * gpu.warp_size))",
+                    (
+                        "max(estimate.part77, min(min(1 if estimate.part123 < 16 else estimate.part123, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, 1), estimate.part79,"
+                        " min(estimate.part81, estimate.part110))"
+                    ),
                 ),
                 (
                     "estimate.part125",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part114 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part51, estimate.part112 *"
-                        " (float(max(split.j, 1)) if estimate.part112 >= float(stride4.partial_max) else 1.0)"
-                        " if stride3.partial_max == 1 else 1.0), estimate.part49 / estimate.part49 *"
-                        " (estimate.part112 if estimate.part49 / estimate.part49 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part111 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part111 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part114 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part53, estimate.part112 *"
-                        " (float(max(split.j, 1)) if estimate.part112 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part49 / estimate.part49 *"
-                        " (estimate.part112 if estimate.part49 / estimate.part49 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part111 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part111 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part113 * 4.0"
+                        "16.0 + (0.0 + (1.0 if estimate.part118 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part122) + (1.0 if estimate.part124 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part122) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part122, estimate.part121))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part126",
+                    "min(min(estimate.part125, 255.0), rate.registers / float(estimate.part111 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part127",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part116 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part53, estimate.part114 *"
+                        " (float(max(split.j, 1)) if estimate.part114 >= float(stride4.partial_max) else 1.0)"
+                        " if stride3.partial_max == 1 else 1.0), estimate.part51 / estimate.part51 *"
+                        " (estimate.part114 if estimate.part51 / estimate.part51 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part113 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part113 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part116 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(estimate.part55, estimate.part114 *"
+                        " (float(max(split.j, 1)) if estimate.part114 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part51 / estimate.part51 *"
+                        " (estimate.part114 if estimate.part51 / estimate.part51 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part113 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part113 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part115 * 4.0"
                         " * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part112 if stride3.saved_lse == 1 else 1.0), estimate.part49 /"
-                        " estimate.part49 * (estimate.part112"
-                        " if estimate.part49 / estimate.part49 >= float(stride3.saved_lse) else 1.0)"
-                        " if stride2.saved_lse == 1 else 1.0), estimate.part111 *"
-                        " (estimate.part49 / estimate.part49 if estimate.part111 >= float(stride2.saved_lse) else 1.0)"
+                        " (max(max(max(1.0, estimate.part114 if stride3.saved_lse == 1 else 1.0), estimate.part51 /"
+                        " estimate.part51 * (estimate.part114"
+                        " if estimate.part51 / estimate.part51 >= float(stride3.saved_lse) else 1.0)"
+                        " if stride2.saved_lse == 1 else 1.0), estimate.part113 *"
+                        " (estimate.part51 / estimate.part51 if estimate.part113 >= float(stride2.saved_lse) else 1.0)"
                         " if stride1.saved_lse == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part123 - estimate.part124) * float(estimate.part109 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part125 - estimate.part126) * float(estimate.part111 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part126", "float(cdiv(estimate.part110, gpu.sms)) * estimate.part125 / rate.clock"),
-                ("estimate.part127", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
-                (
-                    "estimate.part128",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
-                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
-                        " else 1, 1), min(min(1 if estimate.part127 < 16 else estimate.part127, 16, 4)"
-                        " if stride2.saved_lse == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
-                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
-                        " else 1, fit(I, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part129",
-                    "min(estimate.part38, cdiv(gpu.warp_size * estimate.part117, fit(I, config.merge)))",
-                ),
+                ("estimate.part128", "float(estimate.part112) * estimate.part127 / rate.clock"),
+                ("estimate.part129", "gcd(16, stride3.saved_lse, stride1.saved_lse, G * R)"),
                 (
                     "estimate.part130",
                     (
-                        "float(estimate.part119) * (fitted.nest_shuffle * log2(float(estimate.part129)) +"
-                        " (fitted.nest_across_warps if min(estimate.part38, estimate.part118) > estimate.part129"
-                        " else 0.0)) * 1.0"
+                        "max(min(min(1 if gcd(16, stride2.saved_lse, stride1.saved_lse, B) < 16"
+                        " else gcd(16, stride2.saved_lse, stride1.saved_lse, B), 16, 4) if stride3.saved_lse == 1"
+                        " else 1, 1), min(min(1 if estimate.part129 < 16 else estimate.part129, 16, 4)"
+                        " if stride2.saved_lse == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.saved_lse, stride2.saved_lse, I) < 16"
+                        " else gcd(16, stride3.saved_lse, stride2.saved_lse, I), 16, 4) if stride1.saved_lse == 1"
+                        " else 1, estimate.part110))"
                     ),
                 ),
-                (
-                    "estimate.part131",
-                    (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part119 * 22 + estimate.part120 * 16) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part120, estimate.part116)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part120, estimate.part122)) +"
-                        " (0.0 if min(estimate.part122, cdiv(fit(I, config.merge) * estimate.part38, estimate.part109"
-                        " * gpu.warp_size)) == estimate.part117"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part120))) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part119, estimate.part128)) +"
-                        " (0.0 if min(estimate.part128, cdiv(fit(I, config.merge), estimate.part109 * gpu.warp_size))"
-                        " == estimate.part117 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part119))) / 1.0) + (0.0 + estimate.part130 + estimate.part130) + 0.0))"
-                    ),
-                ),
+                ("estimate.part131", "min(estimate.part39, cdiv(gpu.warp_size * estimate.part119, estimate.part110))"),
                 (
                     "estimate.part132",
                     (
-                        "float(cdiv(estimate.part110, gpu.sms) * estimate.part109 * gpu.warp_size) * estimate.part131"
-                        " / rate.lanes / rate.clock"
+                        "float(estimate.part121) * (fitted.nest_shuffle * log2(float(estimate.part131)) +"
+                        " (fitted.nest_across_warps if min(estimate.part39, estimate.part120) > estimate.part131"
+                        " else 0.0)) * 1.0"
                     ),
                 ),
                 (
                     "estimate.part133",
                     (
-                        "max(float(cdiv(estimate.part110, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part124, rate.threads) /"
-                        " float(estimate.part109 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part114 + estimate.part114), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part121 * 22 + estimate.part122 * 16) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part122, estimate.part118)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part122, estimate.part124)) +"
+                        " (0.0 if min(estimate.part124, cdiv(estimate.part110 * estimate.part39, estimate.part111 *"
+                        " gpu.warp_size)) == estimate.part119"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part122))) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part121, estimate.part130)) +"
+                        " (0.0 if min(estimate.part130, cdiv(estimate.part110, estimate.part111 * gpu.warp_size)) =="
+                        " estimate.part119 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part121))) / 1.0) + (0.0 + estimate.part132 + estimate.part132) + 0.0))"
                     ),
                 ),
-                ("estimate.part134", "log2(float(min(estimate.part38, estimate.part118))) * 1.0"),
-                ("estimate.part135", "float(estimate.part110) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part134",
+                    (
+                        "float(estimate.part112 * estimate.part111 * gpu.warp_size) * estimate.part133 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part135",
+                    (
+                        "max(float(estimate.part112) / max(min(min(min(rate.registers / estimate.part126,"
+                        " rate.threads) / float(estimate.part111 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part116 + estimate.part116), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part136", "log2(float(min(estimate.part39, estimate.part120))) * 1.0"),
+                (
+                    "estimate.part137",
+                    "float(estimate.part48 * tiles(I, estimate.part110)) * fitted.nest_dispatch / rate.clock",
+                ),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1094,25 +1183,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_scalar_registers", "1.6"),
@@ -1144,7 +1233,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -1407,7 +1496,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "I",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1483,7 +1577,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "I",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1501,17 +1600,23 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sink_attention_forward_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"
-                        " if split.j > 1 else 0"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("sink", "o", "saved_attended", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
                         "tiles(I, 1)",
                         "tiles(G * R, 1)",
                         "E",
@@ -1522,8 +1627,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
                         "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "dtype(T)",
@@ -1531,17 +1639,40 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "sink_attention_forward_stream_merge_2",
-                    programs="tiles(B, 1) * tiles(G * R, 1) * tiles(I, fit(I, config.merge)) if split.j > 1 else 0",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I,"
+                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 else 0"
+                    ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(I, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("saved_lse", "partial_max", "partial_sum"),
                     scalars=(),
                     values=(
-                        "tiles(I, fit(I, config.merge))", "tiles(G * R, 1)", "B", "G", "R", "I", "split.j",
-                        "dtype(call.int)", "1", "1", "fit(I, config.merge)", "divides(fit(I, config.merge), I)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap",
+                        (
+                            "tiles(I, fit(I, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(G * R, 1)",
+                        "B",
+                        "G",
+                        "R",
+                        "I",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(I, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(I, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), I)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
                     ),
                 ),
             ),
@@ -1549,7 +1680,9 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="25fc1a13f8db",
-            applies="not (D <= 1024 and E <= 512 and R > 0)",
+            applies=(
+                "not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0)"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sink_attention",
-    digest="876e31e2eb97",
+    digest="922d81a27bfb",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -49,14 +49,17 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="f55532fd1c3c",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            digest="7600796d9951",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2"
+                        " else 512) and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -65,7 +68,8 @@ DESCRIPTION = runtime.Description(
                             " and stride4.k * bytes.k % 16 == 0 and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                             " and stride4.v * bytes.v % 16 == 0 and stride3.v * bytes.v % 16 == 0) else 'given'"
-                            " if D <= 1024 and E <= 512 and R > 0 else 'aligned'"
+                            " if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512)"
+                            " and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -134,7 +138,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.i * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.i * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and tile.i > 16 and tile.j * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.i * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -166,10 +183,32 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.i == 16"
                         " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes + tile.i * bytes_of(T) > stream.key_bytes and tile.i == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.i * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) * (stream.key_bytes + tile.i * bytes_of(T)))) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.i == 16"
+                            " and 4 * max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(B, 1) * tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if stream.mean_seen + 64 < stream.most_seen and tiles(B, 1) * tiles(G, 1) > 8"
+                        " and float(min(tiles(B, 1) * tiles(G, 1), 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(B, 1) * tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -178,23 +217,61 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob("empty", ("skip", "compute"), "'compute'"),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(4 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(6 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i),"
+                            " 1), cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8)"
+                            " * fit(128, min(8 * gpu.sms //"
+                            " max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -217,21 +294,22 @@ DESCRIPTION = runtime.Description(
                 " rate.clock + estimate.part17 * estimate.part33 / rate.clock,"
                 " max((estimate.part35 - 1.0) * estimate.part10 + estimate.part35 * estimate.part16 * estimate.part37,"
                 " float(cdiv(estimate.part15, split.j)) * estimate.part37) / rate.clock, estimate.part17 *"
-                " estimate.part36 / rate.clock, float(estimate.part11 *"
-                " (stream.rows * (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory)) +"
+                " estimate.part36 / rate.clock, estimate.part38 if stream.mean_seen + 64 < stream.most_seen"
+                " or estimate.part35 <= 1.0 else max(estimate.part38, estimate.part38 *"
+                " ((estimate.part35 - 1.0) * estimate.part34 * float(gpu.sms) / float(estimate.part12)) +"
+                " estimate.part16 * estimate.part37 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part39)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part42 + estimate.part42 + estimate.part43 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0), 0.0) + estimate.part44 +"
-                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part78, estimate.part88,"
-                " (estimate.part89 * (estimate.part90 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part91 + estimate.part91 + estimate.part91)) *"
-                " fitted.nest_shuffle_latency + estimate.part87 *"
-                " max(float(estimate.part39) / 4.0, fitted.nest_instruction_latency) + estimate.part77) +"
-                " max(estimate.part89 * estimate.part90 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part92) + fitted.nest_not_overlapped *"
-                " (estimate.part78 + estimate.part88 + estimate.part92) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part41)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part44 + estimate.part44 + estimate.part45 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part45, 1.0), 0.0) + estimate.part46 +"
+                " (0.0 + float(estimate.part2 * E * bytes_of(T)))) / rate.memory, estimate.part80, estimate.part90,"
+                " (estimate.part91 * (estimate.part92 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part93 + estimate.part93 + estimate.part93)) *"
+                " fitted.nest_shuffle_latency + estimate.part89 *"
+                " max(float(estimate.part41) / 4.0, fitted.nest_instruction_latency) + estimate.part79) +"
+                " max(estimate.part91 * estimate.part92 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part94) + fitted.nest_not_overlapped *"
+                " (estimate.part80 + estimate.part90 + estimate.part94) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride4.partial_max", "B * G * R * I if split.j > 1 else 0"),
@@ -453,6 +531,7 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "tiles(I * R, tile.i) * tiles(B, 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -610,9 +689,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part31",
                     (
                         "float((tile.i * ((stream.width + tile.j) * (estimate.part30 if estimate.part19 else 1) +"
-                        " (0 if estimate.part19 else stream.query_bytes * estimate.part30 // 4)) + tile.j *"
-                        " (2 * estimate.part27 + tile.i + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part19 else 36))"
+                        " (0 if estimate.part19 else min(stream.query_bytes * estimate.part30 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.i))) + tile.j *"
+                        " (2 * estimate.part27 + tile.i + (0 if config.loads == 'tma' else stream.staged_bytes // 8)))"
+                        " // (config.warps * gpu.warp_size) + (66 if estimate.part19 else 48))"
                     ),
                 ),
                 (
@@ -622,26 +702,27 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part33",
                     (
-                        "max(estimate.part31 - estimate.part32, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part31 - (estimate.part32 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part34",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.i * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) *"
-                        " tile.j * (stream.key_bytes + tile.i * bytes_of(T)) + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part31, estimate.part32))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.i * stream.query_bytes + tile.j *"
+                        " ((max(config.stages - 1, 1) + (1 if estimate.part19 else 0)) * stream.staged_bytes +"
+                        " max(config.stages - 1, 1) * tile.i * bytes_of(T)) + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part31, estimate.part32)) * 4.0 //"
+                        " float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part35",
                     (
-                        "max(float(estimate.part12) / estimate.part34, 1.0)"
+                        "max(float(estimate.part12) / (estimate.part34 * float(gpu.sms)), 1.0)"
                         " if stream.mean_seen + 64 < stream.most_seen"
-                        " else cdiv(float(estimate.part12), estimate.part34)"
+                        " else cdiv(float(estimate.part12), estimate.part34 * float(gpu.sms))"
                     ),
                 ),
                 ("estimate.part36", "estimate.part23 * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2"),
@@ -655,247 +736,254 @@ DESCRIPTION = runtime.Description(
                         " (fitted.stream_bias_latency if bytes_of(T) > 0 else 0.0)"
                     ),
                 ),
-                ("estimate.part38", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part39", "fit(8, estimate.part38 * fit(E, config.merge) // 1024)"),
-                ("estimate.part40", "split.j * B * G * R * I"),
-                ("estimate.part41", "float(min(estimate.part2 * split.j, estimate.part40) * 4)"),
                 (
-                    "estimate.part42",
+                    "estimate.part38",
                     (
-                        "estimate.part41 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0),"
+                        "float(estimate.part11 * (stream.rows *"
+                        " (estimate.part21 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part22)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part39", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part40", "fit(E, min(config.merge, 16384 // estimate.part39))"),
+                ("estimate.part41", "fit(8, estimate.part39 * estimate.part40 // 1024)"),
+                ("estimate.part42", "split.j * B * G * R * I"),
+                ("estimate.part43", "float(min(estimate.part2 * split.j, estimate.part42) * 4)"),
+                (
+                    "estimate.part44",
+                    (
+                        "estimate.part43 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part43, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part43", "float(min(estimate.part2 * E * split.j, estimate.part40 * E) * 4)"),
-                ("estimate.part44", "float(G * R * bytes_of(T))"),
-                ("estimate.part45", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part46", "float(max(I, 1)) / float(max(I, 1))"),
-                ("estimate.part47", "float(max(G * R, 1))"),
+                ("estimate.part45", "float(min(estimate.part2 * E * split.j, estimate.part42 * E) * 4)"),
+                ("estimate.part46", "float(G * R * bytes_of(T))"),
+                ("estimate.part47", "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, estimate.part40)"),
+                ("estimate.part48", "float(max(I, 1)) / float(max(I, 1))"),
+                ("estimate.part49", "float(max(G * R, 1))"),
                 (
-                    "estimate.part48",
-                    "1.0 * estimate.part46 * (estimate.part47 / estimate.part47) * float(max(split.j, 1)) * 4.0",
+                    "estimate.part50",
+                    "1.0 * estimate.part48 * (estimate.part49 / estimate.part49) * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part49", "fitted.nest_l1_hit if estimate.part41 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part50", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part51", "1.0 * estimate.part50 * estimate.part46 * (estimate.part47 / estimate.part47)"),
-                ("estimate.part52", "estimate.part51 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part53", "1.0 * (estimate.part47 / estimate.part47) * float(bytes_of(T))"),
-                ("estimate.part54", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
-                ("estimate.part55", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
-                ("estimate.part56", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
+                ("estimate.part51", "fitted.nest_l1_hit if estimate.part43 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part52", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part40))"),
+                ("estimate.part53", "1.0 * estimate.part52 * estimate.part48 * (estimate.part49 / estimate.part49)"),
+                ("estimate.part54", "estimate.part53 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part55", "1.0 * (estimate.part49 / estimate.part49) * float(bytes_of(T))"),
+                ("estimate.part56", "gcd(16, stride3.partial_max, stride2.partial_max, stride1.partial_max, split.j)"),
+                ("estimate.part57", "gcd(16, stride4.partial_max, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part58", "gcd(16, stride4.partial_max, stride3.partial_max, stride2.partial_max, I)"),
                 (
-                    "estimate.part57",
+                    "estimate.part59",
                     (
-                        "max(min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
-                        " if stride4.partial_max == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        "max(min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " if stride4.partial_max == 1 else 1, estimate.part39),"
+                        " min(min(1 if estimate.part57 < 16 else estimate.part57, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
-                        " min(min(1 if estimate.part56 < 16 else estimate.part56, 16, 4)"
+                        " min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part58",
+                    "estimate.part60",
                     (
                         "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc,"
                         " split.j)"
                     ),
                 ),
                 (
-                    "estimate.part59",
+                    "estimate.part61",
                     (
                         "gcd(16, stride5.partial_acc, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G"
                         " * R)"
                     ),
                 ),
                 (
-                    "estimate.part60",
+                    "estimate.part62",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, I)",
                 ),
                 (
-                    "estimate.part61",
+                    "estimate.part63",
                     "gcd(16, stride5.partial_acc, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)",
                 ),
                 (
-                    "estimate.part62",
+                    "estimate.part64",
                     (
-                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 4)"
-                        " if stride5.partial_acc == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 4)"
+                        " if stride5.partial_acc == 1 else 1, estimate.part39),"
                         " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part62 < 16 else estimate.part62, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part63 < 16 else estimate.part63, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part40))"
                     ),
                 ),
                 (
-                    "estimate.part63",
+                    "estimate.part65",
                     (
-                        "max(min(estimate.part62, estimate.part38 * fit(E, config.merge) //"
-                        " (estimate.part39 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part64, estimate.part39 * estimate.part40 //"
+                        " (estimate.part41 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part64", "cdiv(estimate.part39 * gpu.warp_size * estimate.part63, fit(E, config.merge))"),
-                ("estimate.part65", "cdiv(1, min(1, estimate.part64)) * cdiv(1, min(1, estimate.part64))"),
-                ("estimate.part66", "estimate.part65 * cdiv(estimate.part38, min(estimate.part38, estimate.part64))"),
-                ("estimate.part67", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
-                ("estimate.part68", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
-                ("estimate.part69", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
+                ("estimate.part66", "cdiv(estimate.part41 * gpu.warp_size * estimate.part65, estimate.part40)"),
+                ("estimate.part67", "cdiv(1, min(1, estimate.part66)) * cdiv(1, min(1, estimate.part66))"),
+                ("estimate.part68", "estimate.part67 * cdiv(estimate.part39, min(estimate.part39, estimate.part66))"),
+                ("estimate.part69", "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.j)"),
+                ("estimate.part70", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part71", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, I)"),
                 (
-                    "estimate.part70",
+                    "estimate.part72",
                     (
-                        "max(min(min(1 if estimate.part67 < 16 else estimate.part67, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part38),"
-                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 4)"
+                        "max(min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part39),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part69 < 16 else estimate.part69, 16, 4)"
+                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
                         " if stride1.partial_sum == 1 else 1, 1))"
                     ),
                 ),
                 (
-                    "estimate.part71",
+                    "estimate.part73",
                     (
-                        "cdiv(fit(E, config.merge), min(estimate.part39 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part63))) * cdiv(1, min(1, estimate.part64)) *"
-                        " cdiv(1, min(1, estimate.part64))"
+                        "cdiv(estimate.part40, min(estimate.part41 * gpu.warp_size,"
+                        " cdiv(estimate.part40, estimate.part65))) * cdiv(1, min(1, estimate.part66)) *"
+                        " cdiv(1, min(1, estimate.part66))"
                     ),
                 ),
-                ("estimate.part72", "estimate.part71 * cdiv(estimate.part38, min(estimate.part38, estimate.part64))"),
+                ("estimate.part74", "estimate.part73 * cdiv(estimate.part39, min(estimate.part39, estimate.part66))"),
                 (
-                    "estimate.part73",
+                    "estimate.part75",
                     (
                         "min(min(1 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 16 // bytes_of(T))"
                         " if stride1.sink == 1 else 1, 1)"
                     ),
                 ),
-                ("estimate.part74", "float(cdiv(1, min(1, estimate.part64)))"),
-                (
-                    "estimate.part75",
-                    (
-                        "16.0 + (0.0 + (1.0 if estimate.part57 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66) + (1.0 if estimate.part70 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part66) + (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part72) + (float(bytes_of(T)) / 4.0 if estimate.part73 > 1"
-                        " else fitted.nest_scalar_registers) * estimate.part74 + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part66, estimate.part72, cdiv(1, min(1, estimate.part64)),"
-                        " estimate.part71))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part76",
-                    "min(min(estimate.part75, 255.0), rate.registers / float(estimate.part39 * gpu.warp_size))",
-                ),
+                ("estimate.part76", "float(cdiv(1, min(1, estimate.part66)))"),
                 (
                     "estimate.part77",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part48 *"
+                        "16.0 + (0.0 + (1.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part68) + (1.0 if estimate.part72 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part68) + (1.0 if estimate.part64 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part74) + (float(bytes_of(T)) / 4.0 if estimate.part75 > 1"
+                        " else fitted.nest_scalar_registers) * estimate.part76 + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part68, estimate.part74, cdiv(1, min(1, estimate.part66)),"
+                        " estimate.part73))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part78",
+                    "min(min(estimate.part77, 255.0), rate.registers / float(estimate.part41 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part79",
+                    (
+                        "(0.0 + 1.0 * (0.0 + estimate.part50 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, float(max(split.j, 1))"
-                        " if stride4.partial_max == 1 else 1.0), estimate.part47 / estimate.part47"
-                        " if stride2.partial_max == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part49 / 1.0 +"
-                        " estimate.part48 * (1.0 + fitted.nest_load_run /"
+                        " if stride4.partial_max == 1 else 1.0), estimate.part49 / estimate.part49"
+                        " if stride2.partial_max == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 +"
+                        " estimate.part50 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_sum == 1 else 1.0),"
-                        " estimate.part47 / estimate.part47 if stride2.partial_sum == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part49 / 1.0 +"
-                        " estimate.part52 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part49 / estimate.part49 if stride2.partial_sum == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part51 / 1.0 +"
+                        " estimate.part54 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride5.partial_acc == 1 else 1.0),"
-                        " estimate.part47 / estimate.part47 if stride3.partial_acc == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part46 if estimate.part50 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part53 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part47 / estimate.part47"
+                        " estimate.part49 / estimate.part49 if stride3.partial_acc == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part52 *"
+                        " (estimate.part48 if estimate.part52 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part55 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part49 / estimate.part49"
                         " if stride1.sink == 1 else 1.0) * float(bytes_of(T)))) *"
-                        " (fitted.nest_l1_hit if estimate.part44 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part51 * float(bytes_of(T)) *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part47 / estimate.part47"
-                        " if stride3.o == 1 else 1.0), estimate.part46 *"
-                        " (estimate.part47 / estimate.part47 if estimate.part46 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part50 *"
-                        " (estimate.part46 if estimate.part50 >= float(stride2.o) else 1.0) if stride1.o == 1"
+                        " (fitted.nest_l1_hit if estimate.part46 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part53 * float(bytes_of(T)) *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part49 / estimate.part49"
+                        " if stride3.o == 1 else 1.0), estimate.part48 *"
+                        " (estimate.part49 / estimate.part49 if estimate.part48 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part52 *"
+                        " (estimate.part48 if estimate.part52 >= float(stride2.o) else 1.0) if stride1.o == 1"
                         " else 1.0) * float(bytes_of(T))))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part75 - estimate.part76) * float(estimate.part39 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part77 - estimate.part78) * float(estimate.part41 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part78", "float(cdiv(estimate.part45, gpu.sms)) * estimate.part77 / rate.clock"),
-                ("estimate.part79", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part66)"),
-                ("estimate.part80", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
-                ("estimate.part81", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
-                ("estimate.part82", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
-                (
-                    "estimate.part83",
-                    (
-                        "max(min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 16 // bytes_of(T))"
-                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part81 < 16"
-                        " else estimate.part81, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 16 // bytes_of(T))"
-                        " if stride1.o == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part84",
-                    "min(estimate.part38, cdiv(gpu.warp_size * estimate.part63, fit(E, config.merge)))",
-                ),
+                ("estimate.part80", "float(cdiv(estimate.part47, gpu.sms)) * estimate.part79 / rate.clock"),
+                ("estimate.part81", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part68)"),
+                ("estimate.part82", "gcd(16, stride4.o, stride2.o, stride1.o, G * R)"),
+                ("estimate.part83", "gcd(16, stride4.o, stride3.o, stride1.o, I)"),
+                ("estimate.part84", "gcd(16, stride4.o, stride3.o, stride2.o, E)"),
                 (
                     "estimate.part85",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part84)) +"
-                        " (fitted.nest_across_warps if min(estimate.part38, estimate.part64) > estimate.part84"
-                        " else 0.0)"
+                        "max(min(min(1 if estimate.part82 < 16 else estimate.part82, 16, 16 // bytes_of(T))"
+                        " if stride3.o == 1 else 1, 1), min(min(1 if estimate.part83 < 16"
+                        " else estimate.part83, 16, 16 // bytes_of(T)) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part84 < 16 else estimate.part84, 16, 16 // bytes_of(T))"
+                        " if stride1.o == 1 else 1, estimate.part40))"
                     ),
                 ),
-                ("estimate.part86", "float(estimate.part65) * estimate.part85 * 1.0"),
+                ("estimate.part86", "min(estimate.part39, cdiv(gpu.warp_size * estimate.part65, estimate.part40))"),
                 (
                     "estimate.part87",
                     (
+                        "fitted.nest_shuffle * log2(float(estimate.part86)) +"
+                        " (fitted.nest_across_warps if min(estimate.part39, estimate.part66) > estimate.part86"
+                        " else 0.0)"
+                    ),
+                ),
+                ("estimate.part88", "float(estimate.part67) * estimate.part87 * 1.0"),
+                (
+                    "estimate.part89",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part64)) + estimate.part71 * 10 +"
-                        " estimate.part65 * 40 + estimate.part66 * 16 + estimate.part72 * 4) +"
-                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part66, estimate.part57)) +"
-                        " (0.0 if min(estimate.part57, cdiv(estimate.part38, estimate.part39 * gpu.warp_size)) == 0"
-                        " else estimate.part79)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part66, estimate.part70)) +"
-                        " (0.0 if min(estimate.part70, cdiv(estimate.part38, estimate.part39 * gpu.warp_size)) == 0"
-                        " else estimate.part79)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part72, estimate.part62)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part64)), estimate.part73)) +"
-                        " (0.0 if min(estimate.part73, cdiv(1, estimate.part39 * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part74)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part71, estimate.part83)) +"
-                        " (0.0 if min(estimate.part83, cdiv(fit(E, config.merge), estimate.part39 * gpu.warp_size)) =="
-                        " estimate.part63 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part71))) / 1.0) +"
-                        " (0.0 + estimate.part86 + estimate.part86 + float(estimate.part71) * estimate.part85 * 1.0) +"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part66)) + estimate.part73 * 10 +"
+                        " estimate.part67 * 40 + estimate.part68 * 16 + estimate.part74 * 4) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part68, estimate.part59)) +"
+                        " (0.0 if min(estimate.part59, cdiv(estimate.part39, estimate.part41 * gpu.warp_size)) == 0"
+                        " else estimate.part81)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part68, estimate.part72)) +"
+                        " (0.0 if min(estimate.part72, cdiv(estimate.part39, estimate.part41 * gpu.warp_size)) == 0"
+                        " else estimate.part81)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part74, estimate.part64)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(cdiv(1, min(1, estimate.part66)), estimate.part75)) +"
+                        " (0.0 if min(estimate.part75, cdiv(1, estimate.part41 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part76)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part73, estimate.part85)) +"
+                        " (0.0 if min(estimate.part85, cdiv(estimate.part40, estimate.part41 * gpu.warp_size)) =="
+                        " estimate.part65 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part73))) / 1.0) +"
+                        " (0.0 + estimate.part88 + estimate.part88 + float(estimate.part73) * estimate.part87 * 1.0) +"
                         " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part88",
+                    "estimate.part90",
                     (
-                        "float(cdiv(estimate.part45, gpu.sms) * estimate.part39 * gpu.warp_size) * estimate.part87 /"
+                        "float(cdiv(estimate.part47, gpu.sms) * estimate.part41 * gpu.warp_size) * estimate.part89 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part89",
+                    "estimate.part91",
                     (
-                        "max(float(cdiv(estimate.part45, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part76, rate.threads) /"
-                        " float(estimate.part39 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part48 + estimate.part48 + estimate.part52 + estimate.part53),"
+                        "max(float(cdiv(estimate.part47, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part78, rate.threads) /"
+                        " float(estimate.part41 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part50 + estimate.part50 + estimate.part54 + estimate.part55),"
                         " 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part90", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part91", "log2(float(min(estimate.part38, estimate.part64))) * 1.0"),
-                ("estimate.part92", "float(estimate.part45) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part92", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part93", "log2(float(min(estimate.part39, estimate.part66))) * 1.0"),
+                ("estimate.part94", "float(estimate.part47) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -905,25 +993,25 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_computed", "4.37"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.stream_bias_latency", "505.0"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_scalar_registers", "1.6"),
@@ -954,7 +1042,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0",
             ),
             sensible=(
                 "tile.i <= max(16, next_power_of_2(stream.rows))",
@@ -1217,7 +1305,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "I",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1293,7 +1386,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "I",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.i < 64"
+                            " and max(tiles(B, 1) * tiles(G, 1) * tiles(stream.rows, tile.i), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.i",
                         "R",
@@ -1311,20 +1409,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "sink_attention_stream_merge",
                     programs=(
-                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) * tiles(E, fit(E, config.merge))"
-                        " if split.j > 1 else 0"
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(I, 1) *"
+                        " tiles(E, fit(E, min(config.merge, 16384 //"
+                        " (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))) if split.j > 1 else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("sink", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(I, 1)", "tiles(G * R, 1)", "E", "G", "R", "I",
-                        "split.j", "dtype(call.int)", "1", "1", "fit(E, config.merge)",
-                        "divides(fit(E, config.merge), E)", "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
-                        "config.overlap", "dtype(T)",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(I, 1)",
+                        "tiles(G * R, 1)",
+                        "E",
+                        "G",
+                        "R",
+                        "I",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
@@ -1332,7 +1451,9 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="2f77af0b5f34",
-            applies="not (D <= 1024 and E <= 512 and R > 0)",
+            applies=(
+                "not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 and bytes_of(T) <= 2 else 512) and R > 0)"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob(

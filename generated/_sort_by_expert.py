@@ -400,31 +400,29 @@ def sort_by_expert_merged(
     INT: tl.constexpr, BLOCK_P_RUN: tl.constexpr, BLOCK_RANK_IN_RUN: tl.constexpr, EVEN_RANK_IN_RUN: tl.constexpr,
     FULL_RANK_IN_RUN: tl.constexpr, USED_RANK_IN_RUN: tl.constexpr, BLOCK_P_IN_RUN: tl.constexpr,
     EVEN_P_IN_RUN: tl.constexpr, FULL_P_IN_RUN: tl.constexpr, USED_P_IN_RUN: tl.constexpr, OVERLAP: tl.constexpr,
-    P_IN_RUN_SECTORS: tl.constexpr, EVICT: tl.constexpr, RANKS: tl.constexpr, E: tl.constexpr, BEST: tl.constexpr,
-    ALL_RANKS: tl.constexpr,
+    P_IN_RUN_SECTORS: tl.constexpr, RANKS: tl.constexpr, E: tl.constexpr, BEST: tl.constexpr, ALL_RANKS: tl.constexpr,
 ):
     """Programs sort runs of each row, which are then merged. Writes runs."""
     pid_p_run = tl.program_id(0).to(INT)
     p_run = pid_p_run * BLOCK_P_RUN + tl.arange(0, BLOCK_P_RUN).to(INT)[:, None]
-    p_run_mask = p_run < tl.cdiv(P, 4096)
+    p_run_mask = p_run < tl.cdiv(P, 1024)
     rank_in_run = tl.arange(0, BLOCK_RANK_IN_RUN).to(INT)[None, :]
-    rank_in_run_mask = (rank_in_run < 4096) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
+    rank_in_run_mask = (rank_in_run < 1024) | EVEN_RANK_IN_RUN | (rank_in_run < FULL_RANK_IN_RUN)
     rank_in_run_mask &= rank_in_run < USED_RANK_IN_RUN
     p_in_run = tl.arange(0, BLOCK_P_IN_RUN).to(INT)[None, :]
-    p_in_run_mask = (p_in_run < 4096) | EVEN_P_IN_RUN | (p_in_run < FULL_P_IN_RUN)
+    p_in_run_mask = (p_in_run < 1024) | EVEN_P_IN_RUN | (p_in_run < FULL_P_IN_RUN)
     p_in_run_mask &= p_in_run < USED_P_IN_RUN
     if OVERLAP == "prefetch":
         p_in_run_sector = tl.arange(0, P_IN_RUN_SECTORS).to(INT)[None, :] * 16
-        ids_index = p_run * 4096 + p_in_run_sector
-        ids_mask = p_run_mask & (p_in_run_sector < 4096) & (ids_index < P)
+        ids_index = p_run * 1024 + p_in_run_sector
+        ids_mask = p_run_mask & (p_in_run_sector < 1024) & (ids_index < P)
         kl.prefetch(ids_ptr + ids_index * ids_stride_0, ids_mask)
     kl.pdl_wait(OVERLAP)
-    ids_index = p_run * 4096 + p_in_run
+    ids_index = p_run * 1024 + p_in_run
 
     # let expert[p] = i32(ids[p] if 0 <= ids[p] < E else E)
-    ids_ptrs = ids_ptr + ids_index * ids_stride_0
     ids_mask = p_run_mask & p_in_run_mask & (ids_index < P)
-    ids = kl.widen(tl.load(ids_ptrs, ids_mask, other=0, eviction_policy=EVICT), INT)
+    ids = kl.widen(tl.load(ids_ptr + ids_index * ids_stride_0, ids_mask, other=0), INT)
     mask = p_in_run_mask & (ids_index < P)
     expert = kl.narrow(tl.where((0 <= ids) & (ids < E), ids, E), tl.int32).to(INT)
     keys = tl.cast(-tl.cast(expert, tl.int64), tl.int64) << 31
@@ -435,7 +433,7 @@ def sort_by_expert_merged(
         selected = kl.extract(keys, None, rank_in_run, 1, RANKS)
     else:
         selected = kl.at_rank(keys_best_of, selected_if_all_ranks, 1, (BLOCK_P_RUN, BLOCK_RANK_IN_RUN))
-    p_run_plus_rank_in_run = p_run * 4096 + rank_in_run
+    p_run_plus_rank_in_run = p_run * 1024 + rank_in_run
     runs_mask = p_run_mask & rank_in_run_mask & (p_run_plus_rank_in_run < P)
     tl.store(runs_ptr + p_run_plus_rank_in_run * runs_stride_0, selected.to(tl.int64), runs_mask)
 
@@ -639,4 +637,4 @@ def sort_by_expert_looped_2(
     tl.store(starts_ptr + e * starts_stride_0, total.to(tl.int32), e_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(sort_by_expert, DESCRIPTION, digest="d5c6e7d30a4f")
+KERNEL = runtime.Kernel(sort_by_expert, DESCRIPTION, digest="87f5bcbf4777")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="sort_by_expert",
-    digest="d5c6e7d30a4f",
+    digest="87f5bcbf4777",
     signature=runtime.Signature(
         types=(
             ("I", ("i32", "i64")),
@@ -309,11 +309,11 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_sm_bytes", "48.1"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
-                ("fitted.select_exchange_crossings", "3.0"),
+                ("fitted.select_exchange_crossings", "1.5"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_extract", "11.0"),
-                ("fitted.select_exchange", "13.0"),
+                ("fitted.select_extract", "29.9"),
+                ("fitted.select_exchange", "16.4"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_shuffle", "0.876"),
                 ("fitted.nest_across_warps", "25.9"),
@@ -1325,8 +1325,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
                 ("fitted.nest_launch", "964.0"),
-                ("fitted.select_pair_cycles", "2500.0"),
-                ("fitted.select_pair_key", "70.0"),
+                ("fitted.select_pair_cycles", "1680.0"),
+                ("fitted.select_pair_key", "66.3"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_instruction_latency", "2.87"),
@@ -1644,24 +1644,10 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="merged",
-            digest="14fdcf3d1b3c",
+            digest="8e23698b6284",
             applies="P + P <= 16 * max(P + P + P + E + 1, 262144)",
             preferred="P > 4096",
             knobs=(
-                runtime.Knob(
-                    "tile.p_run",
-                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
-                    (
-                        "fit(cdiv(P, 4096), min(gpu.tile, max(512, cdiv(P, 4096) * 4096 // (2 * gpu.sms))) //"
-                        " next_power_of_2(4096))"
-                    ),
-                    alternatives=(
-                        (
-                            "fit(cdiv(P, 4096), min(min(gpu.tile, max(512, cdiv(P, 4096) * 4096 // (2 * gpu.sms))) //"
-                            " next_power_of_2(4096), gpu.tile // 2 // next_power_of_2(4096)))"
-                        ),
-                    ),
-                ),
                 runtime.Knob(
                     "tile.sorted",
                     (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
@@ -1692,10 +1678,6 @@ DESCRIPTION = runtime.Description(
                     "warps",
                     (1, 2, 4, 8, 16, 32),
                     "fit(16, max(launch.elements // 512, min(launch.elements // 128, 4)))",
-                    alternatives=(
-                        "fit(16, launch.elements // 512)",
-                        "fit(32, launch.elements // 1024)",
-                    ),
                 ),
                 runtime.Knob("stages", (1, 2, 3, 4), "3 if launch.elements <= 4096 else 1"),
                 runtime.Knob("cache", ("default", "stream", "bypass"), "'default'"),
@@ -1703,32 +1685,30 @@ DESCRIPTION = runtime.Description(
                     "overlap",
                     ("none", "within", "late", "early", "prefetch"),
                     (
-                        "('late' if cdiv(cdiv(P, 4096), tile.p_run) * tile.p_run *"
-                        " cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                        " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) *"
-                        " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024 and divides(64, 4096)"
-                        " else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) > 16384 * gpu.sms"
-                        " and cdiv(cdiv(P, 4096), tile.p_run) * tile.p_run *"
-                        " cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                        " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) *"
-                        " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024 and divides(64, 4096)"
-                        " else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096)) <= 32768 * gpu.sms"
-                        " else 'prefetch') if gpu.pdl else 'none'"
+                        "('late' if cdiv(P, tile.sorted) * tile.sorted > 16384 * gpu.sms"
+                        " and cdiv(P, tile.sorted) * tile.sorted <= 32768 * gpu.sms else 'prefetch') if gpu.pdl"
+                        " else 'none'"
                     ),
                 ),
             ),
             estimate=(
-                "0.0 + (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(estimate.part1 * bytes_of(I)) +"
+                "0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part0)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + float(estimate.part1 * bytes_of(I)) +"
                 " (0.0 + float(estimate.part1 * 8) *"
-                " max(1.0 - estimate.part2 / max(float(estimate.part1 * 8), 1.0), 0.0))) / rate.memory,"
-                " estimate.part15, estimate.part22,"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(float(estimate.part1 * 8), 1.0), 0.0))) /"
+                " rate.memory, estimate.part15, estimate.part22,"
                 " (estimate.part23 * (estimate.part25 * fitted.nest_memory_latency +"
                 " (0.0 + 1.0 * (0.0 + log2(float(estimate.part9)) * estimate.part20)) * fitted.nest_shuffle_latency +"
-                " estimate.part21 * estimate.part26 + estimate.part14) +"
-                " max(estimate.part23 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part27) + fitted.nest_not_overlapped *"
-                " (estimate.part15 + estimate.part22 + estimate.part27)) +"
+                " estimate.part21 * max(float(estimate.part0) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part14) + max(estimate.part23 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part26) + fitted.nest_not_overlapped *"
+                " (estimate.part15 + estimate.part22 + estimate.part26)) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(10) * min(float(P) / float(1024), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 1024 else 0.0) +"
+                " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
+                " (float(P) * (fitted.select_merge_key + float(11) * min(float(P) / float(2048), 1.0) *"
+                " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 2048 else 0.0) +"
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
                 " (float(P) * (fitted.select_merge_key + float(12) * min(float(P) / float(4096), 1.0) *"
                 " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 4096 else 0.0) +"
@@ -1786,34 +1766,34 @@ DESCRIPTION = runtime.Description(
                 " ((fitted.nest_launch + fitted.select_merge_cycles) / rate.clock + 1.0 *"
                 " (float(P) * (fitted.select_merge_key + float(30) * min(float(P) / float(1073741824), 1.0) *"
                 " fitted.select_merge_probe)) / float(gpu.sms) / rate.clock if P > 1073741824 else 0.0) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + float(P * bytes_of(I)) * max(1.0 - estimate.part2 / max(float(P * bytes_of(I)), 1.0), 0.0) +"
-                " (0.0 + estimate.part28 * max(1.0 - estimate.part2 / max(estimate.part28, 1.0), 0.0))) / rate.memory,"
-                " estimate.part43, estimate.part48,"
-                " (estimate.part49 * (estimate.part50 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part40)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part47 * estimate.part26 + estimate.part42) +"
-                " max(estimate.part49 * estimate.part50 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part51) + fitted.nest_not_overlapped *"
-                " (estimate.part43 + estimate.part48 + estimate.part51)) +"
-                " (estimate.part0 + overlapped(fitted.nest_dram *"
-                " (0.0 + estimate.part52 + estimate.part52 + (0.0 + float(P * 4) + float(P * 4))) / rate.memory,"
-                " estimate.part53 * estimate.part61 / rate.clock, estimate.part65,"
-                " (estimate.part66 * (estimate.part25 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
-                " + estimate.part64 * estimate.part26 + estimate.part61) +"
-                " max(estimate.part66 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part53 * estimate.part61 / rate.clock + estimate.part65 + estimate.part67)) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part69)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part70 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part70, 1.0), 0.0) +"
-                " (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part82, estimate.part86,"
-                " (estimate.part87 * (estimate.part25 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part77)) * 1.0)) * fitted.nest_shuffle_latency +"
-                " estimate.part85 * max(float(estimate.part69) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part81) + max(estimate.part87 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) /"
-                " rate.clock, estimate.part88) + fitted.nest_not_overlapped *"
-                " (estimate.part82 + estimate.part86 + estimate.part88))"
+                " (estimate.part27 + overlapped(fitted.nest_dram *"
+                " (0.0 + float(P * bytes_of(I)) * max(1.0 - estimate.part28 / max(float(P * bytes_of(I)), 1.0), 0.0) +"
+                " (0.0 + estimate.part29 * max(1.0 - estimate.part28 / max(estimate.part29, 1.0), 0.0))) /"
+                " rate.memory, estimate.part45, estimate.part50,"
+                " (estimate.part51 * (estimate.part52 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part41)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part49 * estimate.part53 + estimate.part44) +"
+                " max(estimate.part51 * estimate.part52 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part54) + fitted.nest_not_overlapped *"
+                " (estimate.part45 + estimate.part50 + estimate.part54)) +"
+                " (estimate.part27 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part55 + estimate.part55 + (0.0 + float(P * 4) + float(P * 4))) / rate.memory,"
+                " estimate.part56 * estimate.part64 / rate.clock, estimate.part68,"
+                " (estimate.part69 * (estimate.part25 * fitted.nest_memory_latency + 0.0 * fitted.nest_shuffle_latency"
+                " + estimate.part67 * estimate.part53 + estimate.part64) +"
+                " max(estimate.part69 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part70) + fitted.nest_not_overlapped *"
+                " (estimate.part56 * estimate.part64 / rate.clock + estimate.part68 + estimate.part70)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part72)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part73 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part73, 1.0), 0.0) +"
+                " (0.0 + float((E + 1) * 4))) / rate.memory, estimate.part85, estimate.part89,"
+                " (estimate.part90 * (estimate.part25 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part80)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part88 * max(float(estimate.part72) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part84) + max(estimate.part90 * estimate.part25 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part91) + fitted.nest_not_overlapped *"
+                " (estimate.part85 + estimate.part89 + estimate.part91))"
             ),
             terms=(
                 ("stride1.runs", "1 if P > 1 else 0"),
@@ -1823,65 +1803,53 @@ DESCRIPTION = runtime.Description(
                 (
                     "merges",
                     (
-                        "int(P > 4096) + int(P > 8192) + int(P > 16384) + int(P > 32768) + int(P > 65536) +"
-                        " int(P > 131072) + int(P > 262144) + int(P > 524288) + int(P > 1048576) + int(P > 2097152) +"
-                        " int(P > 4194304) + int(P > 8388608) + int(P > 16777216) + int(P > 33554432) +"
-                        " int(P > 67108864) + int(P > 134217728) + int(P > 268435456) + int(P > 536870912) +"
-                        " int(P > 1073741824)"
+                        "int(P > 1024) + int(P > 2048) + int(P > 4096) + int(P > 8192) + int(P > 16384) +"
+                        " int(P > 32768) + int(P > 65536) + int(P > 131072) + int(P > 262144) + int(P > 524288) +"
+                        " int(P > 1048576) + int(P > 2097152) + int(P > 4194304) + int(P > 8388608) +"
+                        " int(P > 16777216) + int(P > 33554432) + int(P > 67108864) + int(P > 134217728) +"
+                        " int(P > 268435456) + int(P > 536870912) + int(P > 1073741824)"
                     ),
                 ),
                 ("aligned.runs", "True"),
                 ("bytes.runs", "8"),
                 ("aligned.merged", "True"),
                 ("bytes.merged", "8"),
-                ("launch.elements", "max(tile.p_run * next_power_of_2(4096), tile.sorted, tile.e * tile.p, tile.r)"),
-                ("estimate.part0", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
-                ("estimate.part1", "min(cdiv(P, 4096) * 4096, P)"),
-                (
-                    "estimate.part2",
-                    (
-                        "fitted.nest_l2_share * rate.l2_bytes *"
-                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
-                    ),
-                ),
-                ("estimate.part3", "cdiv(tiles(cdiv(P, 4096), tile.p_run), gpu.sms)"),
-                (
-                    "estimate.part4",
-                    "4096.0 * (float(max(cdiv(P, 4096), 1)) / float(cdiv(max(cdiv(P, 4096), 1), tile.p_run)))",
-                ),
+                ("launch.elements", "max(tile.sorted, tile.e * tile.p, tile.r)"),
+                ("estimate.part0", "fit(4, next_power_of_2(1024) // gpu.warp_size)"),
+                ("estimate.part1", "min(cdiv(P, 1024) * 1024, P)"),
+                ("estimate.part2", "cdiv(tiles(cdiv(P, 1024), 1), gpu.sms)"),
+                ("estimate.part3", "float(max(cdiv(P, 1024), 1))"),
+                ("estimate.part4", "1024.0 * (estimate.part3 / estimate.part3) * float(bytes_of(I))"),
                 (
                     "estimate.part5",
                     (
-                        "min(max(gcd(16, 4096) if gcd(16, 4096) < 16 else 1, 1) if gcd(16, 4096) < 16"
-                        " else gcd(16, 4096), gcd(16, 4096))"
+                        "min(max(gcd(16, 1024) if gcd(16, 1024) < 16 else 1, 1) if gcd(16, 1024) < 16"
+                        " else gcd(16, 1024), gcd(16, 1024))"
                     ),
                 ),
                 (
                     "estimate.part6",
-                    "min(min(estimate.part5, 16 // bytes_of(I)) if stride1.ids == 1 else 1, next_power_of_2(4096))",
+                    "min(min(estimate.part5, 16 // bytes_of(I)) if stride1.ids == 1 else 1, next_power_of_2(1024))",
                 ),
                 (
                     "estimate.part7",
                     (
-                        "cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024 and divides(64, 4096) else 4)"
-                        " if next_power_of_2(4096) >= 128 else next_power_of_2(4096)"
+                        "cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024 and divides(64, 1024) else 4)"
+                        " if next_power_of_2(1024) >= 128 else next_power_of_2(1024)"
                     ),
                 ),
                 (
                     "estimate.part8",
-                    "max(min(estimate.part6, tile.p_run * next_power_of_2(4096) // (config.warps * gpu.warp_size)), 1)",
+                    "max(min(estimate.part6, next_power_of_2(1024) // (estimate.part0 * gpu.warp_size)), 1)",
                 ),
-                ("estimate.part9", "min(config.warps * gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part8))"),
+                ("estimate.part9", "min(estimate.part0 * gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part8))"),
                 (
                     "estimate.part10",
-                    (
-                        "cdiv(tile.p_run, min(tile.p_run,"
-                        " cdiv(config.warps * gpu.warp_size * estimate.part8, next_power_of_2(4096))))"
-                    ),
+                    "cdiv(1, min(1, cdiv(estimate.part0 * gpu.warp_size * estimate.part8, next_power_of_2(1024))))",
                 ),
                 (
                     "estimate.part11",
-                    "cdiv(cdiv(4096, estimate.part7) * estimate.part7, estimate.part9) * estimate.part10",
+                    "cdiv(cdiv(1024, estimate.part7) * estimate.part7, estimate.part9) * estimate.part10",
                 ),
                 (
                     "estimate.part12",
@@ -1891,34 +1859,38 @@ DESCRIPTION = runtime.Description(
                         " float(estimate.part11)) + 1.0"
                     ),
                 ),
-                ("estimate.part13", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part13",
+                    "min(min(estimate.part12, 255.0), rate.registers / float(estimate.part0 * gpu.warp_size))",
+                ),
                 (
                     "estimate.part14",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part4 * float(bytes_of(I)) *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part4 if stride1.ids == 1 else 1.0) *"
-                        " float(bytes_of(I)))) * 1.0 / 1.0 + estimate.part4 * 8.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part4 if stride1.runs == 1 else 1.0) *"
-                        " 8.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part12 - min(min(estimate.part12, 255.0), estimate.part13)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "(0.0 + 1.0 * (0.0 + estimate.part4 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, 1024.0 * (estimate.part3 / estimate.part3)"
+                        " if stride1.ids == 1 else 1.0) * float(bytes_of(I)))) * 1.0 / 1.0 + 1024.0 *"
+                        " (estimate.part3 / estimate.part3) * 8.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, 1024.0 * (estimate.part3 / estimate.part3)"
+                        " if stride1.runs == 1 else 1.0) * 8.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part12 - estimate.part13) * float(estimate.part0 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part15", "float(estimate.part3) * estimate.part14 / rate.clock"),
-                ("estimate.part16", "log2(float(next_power_of_2(4096))) + 1.0"),
+                ("estimate.part15", "float(estimate.part2) * estimate.part14 / rate.clock"),
+                ("estimate.part16", "log2(float(next_power_of_2(1024))) + 1.0"),
                 (
                     "estimate.part17",
                     (
-                        "(log2(float(next_power_of_2(4096))) * estimate.part16 / 2.0 +"
-                        " (estimate.part16 if next_power_of_2(4096) > next_power_of_2(4096) else 0.0)) *"
-                        " max(float(next_power_of_2(4096)) / float(next_power_of_2(4096)), 1.0)"
+                        "(log2(float(next_power_of_2(1024))) * estimate.part16 / 2.0 +"
+                        " (estimate.part16 if next_power_of_2(1024) > next_power_of_2(1024) else 0.0)) *"
+                        " max(float(next_power_of_2(1024)) / float(next_power_of_2(1024)), 1.0)"
                     ),
                 ),
-                ("estimate.part18", "min(min(estimate.part5, 2) if stride1.runs == 1 else 1, next_power_of_2(4096))"),
-                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(4096), estimate.part8))"),
+                ("estimate.part18", "min(min(estimate.part5, 2) if stride1.runs == 1 else 1, next_power_of_2(1024))"),
+                ("estimate.part19", "min(gpu.warp_size, cdiv(next_power_of_2(1024), estimate.part8))"),
                 (
                     "estimate.part20",
-                    "fitted.select_exchange_crossings * estimate.part17 / log2(float(max(next_power_of_2(4096), 2)))",
+                    "fitted.select_exchange_crossings * estimate.part17 / log2(float(max(next_power_of_2(1024), 2)))",
                 ),
                 (
                     "estimate.part21",
@@ -1929,9 +1901,9 @@ DESCRIPTION = runtime.Description(
                         " 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0 + 1.0)) + 0.0) +"
                         " (0.0 + fitted.nest_access * float(cdiv(estimate.part11, estimate.part6)) / 1.0 +"
                         " (fitted.nest_access * float(cdiv(estimate.part11, estimate.part18)) +"
-                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(4096) * tile.p_run, config.warps *"
-                        " gpu.warp_size)) == estimate.part8"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part11))) / 1.0) +"
+                        " (0.0 if min(estimate.part18, cdiv(next_power_of_2(1024), estimate.part0 * gpu.warp_size)) =="
+                        " estimate.part8 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part11))) / 1.0) +"
                         " (0.0 + float(estimate.part11) *"
                         " (fitted.nest_shuffle * log2(float(estimate.part19)) +"
                         " (fitted.nest_across_warps if estimate.part9 > estimate.part19 else 0.0)) * estimate.part20)"
@@ -1940,322 +1912,332 @@ DESCRIPTION = runtime.Description(
                 ),
                 (
                     "estimate.part22",
-                    "float(estimate.part3 * config.warps * gpu.warp_size) * estimate.part21 / rate.lanes / rate.clock",
+                    (
+                        "float(estimate.part2 * estimate.part0 * gpu.warp_size) * estimate.part21 / rate.lanes /"
+                        " rate.clock"
+                    ),
                 ),
                 (
                     "estimate.part23",
                     (
-                        "max(float(estimate.part3) / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part12, 255.0), estimate.part13), rate.threads) /"
-                        " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part4 * float(bytes_of(I))), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part2) / max(min(min(min(rate.registers / estimate.part13, rate.threads) /"
+                        " float(estimate.part0 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part4), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
                 ("estimate.part24", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
                 ("estimate.part25", "0.0 + 1.0 * (1.0 / estimate.part24)"),
-                ("estimate.part26", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
-                ("estimate.part27", "float(tiles(cdiv(P, 4096), tile.p_run)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part28", "float(split.p * (E + 1) * 4)"),
-                ("estimate.part29", "tiles(E + 1, tile.e) * tiles(split.p, 1)"),
-                ("estimate.part30", "float(cdiv(cdiv(P, tile.p), split.p))"),
-                ("estimate.part31", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
-                ("estimate.part32", "1.0 * estimate.part31 * float(bytes_of(I))"),
-                ("estimate.part33", "float(max(E + 1, 1))"),
-                ("estimate.part34", "estimate.part33 / float(cdiv(max(E + 1, 1), tile.e))"),
-                ("estimate.part35", "gcd(16, P, E + 1, stride2.partial_sum_2)"),
-                ("estimate.part36", "max(estimate.part35 if estimate.part35 < 16 else 1, 1)"),
+                ("estimate.part26", "float(tiles(cdiv(P, 1024), 1)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part27", "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock"),
                 (
-                    "estimate.part37",
+                    "estimate.part28",
                     (
-                        "min(min(estimate.part36 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache == 'bypass' else 1.0)"
+                    ),
+                ),
+                ("estimate.part29", "float(split.p * (E + 1) * 4)"),
+                ("estimate.part30", "tiles(E + 1, tile.e) * tiles(split.p, 1)"),
+                ("estimate.part31", "float(cdiv(cdiv(P, tile.p), split.p))"),
+                ("estimate.part32", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.p))"),
+                ("estimate.part33", "1.0 * estimate.part32 * float(bytes_of(I))"),
+                ("estimate.part34", "float(max(E + 1, 1))"),
+                ("estimate.part35", "estimate.part34 / float(cdiv(max(E + 1, 1), tile.e))"),
+                ("estimate.part36", "gcd(16, P, E + 1, stride2.partial_sum_2)"),
+                ("estimate.part37", "max(estimate.part36 if estimate.part36 < 16 else 1, 1)"),
+                (
+                    "estimate.part38",
+                    (
+                        "min(min(estimate.part37 if gcd(16, P) < 16 else gcd(16, P), 16, 16 // bytes_of(I))"
                         " if stride1.ids == 1 else 1, tile.p)"
                     ),
                 ),
-                ("estimate.part38", "max(min(estimate.part37, tile.e * tile.p // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part39", "max(min(estimate.part38, tile.e * tile.p // (config.warps * gpu.warp_size)), 1)"),
                 (
-                    "estimate.part39",
-                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part38, tile.p)))",
+                    "estimate.part40",
+                    "cdiv(tile.e, min(tile.e, cdiv(config.warps * gpu.warp_size * estimate.part39, tile.p)))",
                 ),
-                ("estimate.part40", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part38))"),
-                (
-                    "estimate.part41",
-                    (
-                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part39)) +"
-                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part37 > 1 else fitted.nest_scalar_registers) *"
-                        " float(cdiv(tile.p, estimate.part40)) +"
-                        " float(cdiv(tile.p, estimate.part40) * estimate.part39) + fitted.nest_registers *"
-                        " float(cdiv(tile.p, estimate.part40)))"
-                    ),
-                ),
+                ("estimate.part41", "min(config.warps * gpu.warp_size, cdiv(tile.p, estimate.part39))"),
                 (
                     "estimate.part42",
                     (
-                        "(0.0 + estimate.part30 * (0.0 + estimate.part32 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part31 if stride1.ids == 1 else 1.0) *"
+                        "16.0 + (0.0 + fitted.nest_registers * float(estimate.part40)) +"
+                        " (0.0 + (float(bytes_of(I)) / 4.0 if estimate.part38 > 1 else fitted.nest_scalar_registers) *"
+                        " float(cdiv(tile.p, estimate.part41)) +"
+                        " float(cdiv(tile.p, estimate.part41) * estimate.part40) + fitted.nest_registers *"
+                        " float(cdiv(tile.p, estimate.part41)))"
+                    ),
+                ),
+                ("estimate.part43", "rate.registers / float(config.warps * gpu.warp_size)"),
+                (
+                    "estimate.part44",
+                    (
+                        "(0.0 + estimate.part31 * (0.0 + estimate.part33 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part32 if stride1.ids == 1 else 1.0) *"
                         " float(bytes_of(I)))) * (fitted.nest_l1_hit"
                         " if float(P * bytes_of(I)) <= float(gpu.shared_bytes // 2) else 1.0) / 1.0) + 1.0 *"
-                        " (0.0 + 1.0 * estimate.part34 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part34 if stride1.partial_sum_2 == 1"
+                        " (0.0 + 1.0 * estimate.part35 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part35 if stride1.partial_sum_2 == 1"
                         " else 1.0) * 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part41 - min(min(estimate.part41, 255.0), estimate.part13)) *"
+                        " ((estimate.part42 - min(min(estimate.part42, 255.0), estimate.part43)) *"
                         " float(config.warps * gpu.warp_size) * float(max(cdiv(cdiv(P, tile.p), split.p), 1)))) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part43", "float(cdiv(estimate.part29, gpu.sms)) * estimate.part42 / rate.clock"),
-                ("estimate.part44", "config.stages if estimate.part38 > 1 else 1"),
-                ("estimate.part45", "gcd(16, stride2.partial_sum_2, E + 1)"),
-                (
-                    "estimate.part46",
-                    (
-                        "min(min(estimate.part36 if estimate.part45 < 16 else estimate.part45, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, tile.e)"
-                    ),
-                ),
-                (
-                    "estimate.part47",
-                    (
-                        "fitted.nest_prologue + (0.0 + estimate.part30 *"
-                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part40) * 6 + cdiv(tile.p, estimate.part40)"
-                        " * estimate.part39 * 4) + (0.0 + fitted.nest_access *"
-                        " float(cdiv(cdiv(tile.p, estimate.part40), estimate.part37)) / 1.0) + 0.0 +"
-                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part44 > 1 else 0.0))) + 1.0"
-                        " * (fitted.nest_issue * 0.0 + (0.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part39, estimate.part46)) +"
-                        " (0.0 if min(estimate.part46, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
-                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part39))) / 1.0) +"
-                        " (0.0 + float(estimate.part39) *"
-                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part38)))) +"
-                        " (fitted.nest_across_warps if estimate.part40 >"
-                        " min(gpu.warp_size, cdiv(tile.p, estimate.part38)) else 0.0)) * 1.0) + 0.0))"
-                    ),
-                ),
+                ("estimate.part45", "float(cdiv(estimate.part30, gpu.sms)) * estimate.part44 / rate.clock"),
+                ("estimate.part46", "config.stages if estimate.part39 > 1 else 1"),
+                ("estimate.part47", "gcd(16, stride2.partial_sum_2, E + 1)"),
                 (
                     "estimate.part48",
                     (
-                        "float(cdiv(estimate.part29, gpu.sms) * config.warps * gpu.warp_size) * estimate.part47 /"
-                        " rate.lanes / rate.clock"
+                        "min(min(estimate.part37 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, tile.e)"
                     ),
                 ),
                 (
                     "estimate.part49",
                     (
-                        "max(float(cdiv(estimate.part29, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / min(min(estimate.part41, 255.0), estimate.part13),"
-                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(max(float(estimate.part44 - 1) * (0.0 + estimate.part32), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + estimate.part31 *"
+                        " (fitted.nest_issue * float(cdiv(tile.p, estimate.part41) * 6 + cdiv(tile.p, estimate.part41)"
+                        " * estimate.part40 * 4) + (0.0 + fitted.nest_access *"
+                        " float(cdiv(cdiv(tile.p, estimate.part41), estimate.part38)) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 1.0 if estimate.part46 > 1 else 0.0))) + 1.0"
+                        " * (fitted.nest_issue * 0.0 + (0.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part40, estimate.part48)) +"
+                        " (0.0 if min(estimate.part48, cdiv(tile.e, config.warps * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0) +"
+                        " (0.0 + float(estimate.part40) *"
+                        " (fitted.nest_shuffle * log2(float(min(gpu.warp_size, cdiv(tile.p, estimate.part39)))) +"
+                        " (fitted.nest_across_warps if estimate.part41 >"
+                        " min(gpu.warp_size, cdiv(tile.p, estimate.part39)) else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
                     "estimate.part50",
                     (
-                        "0.0 + estimate.part30 * (1.0 / (1.0 *"
-                        " (1.0 + fitted.nest_pipelined * float(estimate.part44 - 1)))) + 1.0 * (0.0 / estimate.part24)"
+                        "float(cdiv(estimate.part30, gpu.sms) * config.warps * gpu.warp_size) * estimate.part49 /"
+                        " rate.lanes / rate.clock"
                     ),
                 ),
-                ("estimate.part51", "float(estimate.part29) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part52", "float(P * 8) * max(1.0 - estimate.part2 / max(float(P * 8), 1.0), 0.0)"),
-                ("estimate.part53", "float(cdiv(tiles(P, tile.r), gpu.sms))"),
-                ("estimate.part54", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
                 (
-                    "estimate.part55",
+                    "estimate.part51",
+                    (
+                        "max(float(cdiv(estimate.part30, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / min(min(estimate.part42, 255.0), estimate.part43),"
+                        " rate.threads) / float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part46 - 1) * (0.0 + estimate.part33), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part52",
+                    (
+                        "0.0 + estimate.part31 * (1.0 / (1.0 *"
+                        " (1.0 + fitted.nest_pipelined * float(estimate.part46 - 1)))) + 1.0 * (0.0 / estimate.part24)"
+                    ),
+                ),
+                ("estimate.part53", "max(float(config.warps) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part54", "float(estimate.part30) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part55", "float(P * 8) * max(1.0 - estimate.part28 / max(float(P * 8), 1.0), 0.0)"),
+                ("estimate.part56", "float(cdiv(tiles(P, tile.r), gpu.sms))"),
+                ("estimate.part57", "float(max(P, 1)) / float(cdiv(max(P, 1), tile.r))"),
+                (
+                    "estimate.part58",
                     (
                         "min(max(0 if stride1.runs == 1 and stride1.merged == 1 and stride1.rows == 1 and P > 0"
                         " and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1, 1) if gcd(16, P) < 16"
                         " else gcd(16, P), 16)"
                     ),
                 ),
-                ("estimate.part56", "min(min(estimate.part55, 2) if stride1.runs == 1 else 1, tile.r)"),
-                ("estimate.part57", "max(min(estimate.part56, tile.r // (config.warps * gpu.warp_size)), 1)"),
-                ("estimate.part58", "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part57)))"),
-                ("estimate.part59", "min(min(estimate.part55, 2) if stride1.merged == 1 else 1, tile.r)"),
+                ("estimate.part59", "min(min(estimate.part58, 2) if stride1.runs == 1 else 1, tile.r)"),
+                ("estimate.part60", "max(min(estimate.part59, tile.r // (config.warps * gpu.warp_size)), 1)"),
+                ("estimate.part61", "cdiv(tile.r, min(config.warps * gpu.warp_size, cdiv(tile.r, estimate.part60)))"),
+                ("estimate.part62", "min(min(estimate.part58, 2) if stride1.merged == 1 else 1, tile.r)"),
                 (
-                    "estimate.part60",
+                    "estimate.part63",
                     (
-                        "16.0 + (0.0 + (2.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part58) + (2.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part58) + 0.0 + fitted.nest_registers * float(estimate.part58)) + 1.0"
+                        "16.0 + (0.0 + (2.0 if estimate.part59 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part61) + (2.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part61) + 0.0 + fitted.nest_registers * float(estimate.part61)) + 1.0"
                     ),
                 ),
-                (
-                    "estimate.part61",
-                    (
-                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part54 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part54 if stride1.runs == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part54 * 8.0 *"
-                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part54 if stride1.merged == 1 else 1.0) *"
-                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part54 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0"
-                        " * estimate.part54 * 4.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(1.0, estimate.part54 if stride1.rows == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
-                        " * ((estimate.part60 - min(min(estimate.part60, 255.0), estimate.part13)) *"
-                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part62", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part58)"),
-                ("estimate.part63", "min(min(estimate.part55, 4) if stride1.rows == 1 else 1, tile.r)"),
                 (
                     "estimate.part64",
                     (
+                        "(0.0 + 1.0 * (0.0 + 1.0 * estimate.part57 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part57 if stride1.runs == 1 else 1.0) *"
+                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part57 * 8.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part57 if stride1.merged == 1 else 1.0) *"
+                        " 8.0)) * 1.0 / 1.0 + 1.0 * estimate.part57 * 4.0 * (1.0 + fitted.nest_store_run / 4.0) + 1.0"
+                        " * estimate.part57 * 4.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(1.0, estimate.part57 if stride1.rows == 1 else 1.0) * 4.0))) + fitted.nest_spill_bytes"
+                        " * ((estimate.part63 - min(min(estimate.part63, 255.0), estimate.part43)) *"
+                        " float(config.warps * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part65", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part61)"),
+                ("estimate.part66", "min(min(estimate.part58, 4) if stride1.rows == 1 else 1, tile.r)"),
+                (
+                    "estimate.part67",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part58 * 9) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part58, estimate.part56)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part59)) +"
-                        " (0.0 if min(estimate.part59, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part57"
-                        " else estimate.part62)) / 1.0 + (fitted.nest_access * float(estimate.part58) +"
-                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part62)) / 1.0"
-                        " + (fitted.nest_access * float(cdiv(estimate.part58, estimate.part63)) +"
-                        " (0.0 if min(estimate.part63, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part57"
-                        " else estimate.part62)) / 1.0) + 0.0 + 0.0))"
+                        " (fitted.nest_issue * float(estimate.part61 * 9) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part61, estimate.part59)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part62)) +"
+                        " (0.0 if min(estimate.part62, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part60"
+                        " else estimate.part65)) / 1.0 + (fitted.nest_access * float(estimate.part61) +"
+                        " (0.0 if min(1, cdiv(tile.r, config.warps * gpu.warp_size)) == 0 else estimate.part65)) / 1.0"
+                        " + (fitted.nest_access * float(cdiv(estimate.part61, estimate.part66)) +"
+                        " (0.0 if min(estimate.part66, cdiv(tile.r, config.warps * gpu.warp_size)) == estimate.part60"
+                        " else estimate.part65)) / 1.0) + 0.0 + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part65",
+                    "estimate.part68",
                     (
-                        "float(cdiv(tiles(P, tile.r), gpu.sms) * config.warps * gpu.warp_size) * estimate.part64 /"
+                        "float(cdiv(tiles(P, tile.r), gpu.sms) * config.warps * gpu.warp_size) * estimate.part67 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part66",
+                    "estimate.part69",
                     (
-                        "max(estimate.part53 / max(min(min(min(rate.registers /"
-                        " min(min(estimate.part60, 255.0), estimate.part13), rate.threads) /"
+                        "max(estimate.part56 / max(min(min(min(rate.registers /"
+                        " min(min(estimate.part63, 255.0), estimate.part43), rate.threads) /"
                         " float(config.warps * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + 1.0 * estimate.part54 * 8.0 + 1.0 * estimate.part54 * 8.0), 1.0)), 32.0),"
+                        " max(0.0 * (0.0 + 1.0 * estimate.part57 * 8.0 + 1.0 * estimate.part57 * 8.0), 1.0)), 32.0),"
                         " 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part67", "float(tiles(P, tile.r)) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part68", "fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge))"),
-                ("estimate.part69", "fit(8, next_power_of_2(split.p) * estimate.part68 // 512)"),
-                ("estimate.part70", "float(min((E + 1) * split.p, split.p * (E + 1)) * 4)"),
-                ("estimate.part71", "cdiv(tiles(E + 1, estimate.part68), gpu.sms)"),
-                ("estimate.part72", "estimate.part33 / float(cdiv(max(E + 1, 1), estimate.part68))"),
-                ("estimate.part73", "1.0 * estimate.part72 * float(max(split.p, 1)) * 4.0"),
+                ("estimate.part70", "float(tiles(P, tile.r)) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part71", "fit(E + 1, min(4096 // next_power_of_2(split.p), config.merge))"),
+                ("estimate.part72", "fit(8, next_power_of_2(split.p) * estimate.part71 // 512)"),
+                ("estimate.part73", "float(min((E + 1) * split.p, split.p * (E + 1)) * 4)"),
+                ("estimate.part74", "cdiv(tiles(E + 1, estimate.part71), gpu.sms)"),
+                ("estimate.part75", "estimate.part34 / float(cdiv(max(E + 1, 1), estimate.part71))"),
+                ("estimate.part76", "1.0 * estimate.part75 * float(max(split.p, 1)) * 4.0"),
                 (
-                    "estimate.part74",
+                    "estimate.part77",
                     (
                         "max(min(min(1 if gcd(16, stride1.partial_sum_2, split.p) < 16"
                         " else gcd(16, stride1.partial_sum_2, split.p), 16, 4) if stride2.partial_sum_2 == 1"
                         " else 1, next_power_of_2(split.p)),"
-                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, estimate.part68))"
+                        " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part71))"
                     ),
                 ),
                 (
-                    "estimate.part75",
+                    "estimate.part78",
                     (
-                        "max(min(estimate.part74, next_power_of_2(split.p) * estimate.part68 //"
-                        " (estimate.part69 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part77, next_power_of_2(split.p) * estimate.part71 //"
+                        " (estimate.part72 * gpu.warp_size)), 1)"
                     ),
                 ),
-                (
-                    "estimate.part76",
-                    (
-                        "cdiv(estimate.part68, min(estimate.part69 * gpu.warp_size,"
-                        " cdiv(estimate.part68, estimate.part75)))"
-                    ),
-                ),
-                (
-                    "estimate.part77",
-                    (
-                        "min(next_power_of_2(split.p), cdiv(estimate.part69 * gpu.warp_size * estimate.part75,"
-                        " estimate.part68))"
-                    ),
-                ),
-                ("estimate.part78", "estimate.part76 * cdiv(next_power_of_2(split.p), estimate.part77)"),
                 (
                     "estimate.part79",
                     (
-                        "16.0 + (0.0 + (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part78) + 0.0 + fitted.nest_registers *"
-                        " float(max(estimate.part78, estimate.part76))) + 1.0"
+                        "cdiv(estimate.part71, min(estimate.part72 * gpu.warp_size,"
+                        " cdiv(estimate.part71, estimate.part78)))"
                     ),
                 ),
                 (
                     "estimate.part80",
-                    "min(min(estimate.part79, 255.0), rate.registers / float(estimate.part69 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part81",
                     (
-                        "(0.0 + 1.0 * (0.0 + estimate.part73 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.p, 1))"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part72 *"
-                        " (float(max(split.p, 1)) if estimate.part72 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part72 * 4.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part72 if stride1.starts == 1 else 1.0) *"
-                        " 4.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part79 - estimate.part80) * float(estimate.part69 * gpu.warp_size) * 1.0)) /"
-                        " fitted.nest_sm_bytes"
+                        "min(next_power_of_2(split.p), cdiv(estimate.part72 * gpu.warp_size * estimate.part78,"
+                        " estimate.part71))"
                     ),
                 ),
-                ("estimate.part82", "float(estimate.part71) * estimate.part81 / rate.clock"),
+                ("estimate.part81", "estimate.part79 * cdiv(next_power_of_2(split.p), estimate.part80)"),
+                (
+                    "estimate.part82",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part77 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part81) + 0.0 + fitted.nest_registers *"
+                        " float(max(estimate.part81, estimate.part79))) + 1.0"
+                    ),
+                ),
                 (
                     "estimate.part83",
-                    (
-                        "min(min(1 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4) if stride1.starts == 1"
-                        " else 1, estimate.part68)"
-                    ),
+                    "min(min(estimate.part82, 255.0), rate.registers / float(estimate.part72 * gpu.warp_size))",
                 ),
                 (
                     "estimate.part84",
-                    "min(next_power_of_2(split.p), cdiv(gpu.warp_size * estimate.part75, estimate.part68))",
-                ),
-                (
-                    "estimate.part85",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(estimate.part78 * 3) +"
-                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part78, estimate.part74)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part76, estimate.part83)) +"
-                        " (0.0 if min(estimate.part83, cdiv(estimate.part68, estimate.part69 * gpu.warp_size)) =="
-                        " estimate.part75 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part76))) / 1.0) +"
-                        " (0.0 + float(estimate.part76) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part84)) +"
-                        " (fitted.nest_across_warps if estimate.part77 > estimate.part84 else 0.0)) * 1.0) + 0.0))"
+                        "(0.0 + 1.0 * (0.0 + estimate.part76 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, float(max(split.p, 1))"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part75 *"
+                        " (float(max(split.p, 1)) if estimate.part75 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + 1.0 * estimate.part75 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part75 if stride1.starts == 1 else 1.0) *"
+                        " 4.0))) + fitted.nest_spill_bytes *"
+                        " ((estimate.part82 - estimate.part83) * float(estimate.part72 * gpu.warp_size) * 1.0)) /"
+                        " fitted.nest_sm_bytes"
                     ),
                 ),
+                ("estimate.part85", "float(estimate.part74) * estimate.part84 / rate.clock"),
                 (
                     "estimate.part86",
                     (
-                        "float(estimate.part71 * estimate.part69 * gpu.warp_size) * estimate.part85 / rate.lanes /"
-                        " rate.clock"
+                        "min(min(1 if gcd(16, E + 1) < 16 else gcd(16, E + 1), 16, 4) if stride1.starts == 1"
+                        " else 1, estimate.part71)"
                     ),
                 ),
                 (
                     "estimate.part87",
+                    "min(next_power_of_2(split.p), cdiv(gpu.warp_size * estimate.part78, estimate.part71))",
+                ),
+                (
+                    "estimate.part88",
                     (
-                        "max(float(estimate.part71) / max(min(min(min(rate.registers / estimate.part80, rate.threads)"
-                        " / float(estimate.part69 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (0.0 + estimate.part73), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part81 * 3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part81, estimate.part77)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part79, estimate.part86)) +"
+                        " (0.0 if min(estimate.part86, cdiv(estimate.part71, estimate.part72 * gpu.warp_size)) =="
+                        " estimate.part78 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part79))) / 1.0) +"
+                        " (0.0 + float(estimate.part79) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part87)) +"
+                        " (fitted.nest_across_warps if estimate.part80 > estimate.part87 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part88", "float(tiles(E + 1, estimate.part68)) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part89",
+                    (
+                        "float(estimate.part74 * estimate.part72 * gpu.warp_size) * estimate.part88 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part90",
+                    (
+                        "max(float(estimate.part74) / max(min(min(min(rate.registers / estimate.part83, rate.threads)"
+                        " / float(estimate.part72 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (0.0 + estimate.part76), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part91", "float(tiles(E + 1, estimate.part71)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_l2_share", "0.305"),
                 ("fitted.nest_memory_latency", "169.0"),
                 ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.nest_launch", "964.0"),
-                ("fitted.select_merge_cycles", "2500.0"),
-                ("fitted.select_merge_key", "1.2"),
-                ("fitted.select_merge_probe", "0.5"),
-                ("fitted.nest_warp_start", "4.06"),
-                ("fitted.nest_l2_share", "0.305"),
-                ("fitted.nest_instruction_latency", "2.87"),
-                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.select_merge_cycles", "10200.0"),
+                ("fitted.select_merge_key", "2.85"),
+                ("fitted.select_merge_probe", "0.219"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
                 ("fitted.nest_store_run", "143.0"),
                 ("fitted.nest_spill_bytes", "5.32"),
                 ("fitted.nest_sm_bytes", "48.1"),
-                ("fitted.select_exchange_crossings", "3.0"),
+                ("fitted.select_exchange_crossings", "1.5"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_exchange", "13.0"),
+                ("fitted.select_exchange", "16.4"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_conversion", "8.58"),
                 ("fitted.nest_converted", "1.04"),
@@ -2263,6 +2245,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_across_warps", "25.9"),
                 ("fitted.nest_pipelined", "0.837"),
                 ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_l2_bypassed", "1.85"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),
@@ -2270,19 +2253,18 @@ DESCRIPTION = runtime.Description(
                 ("invariance.is_requested", "False"),
             ),
             legal=(
-                "max(launch.elements, next_power_of_2(split.p)) <= 65536",
+                "max(launch.elements, next_power_of_2(1024), next_power_of_2(split.p)) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
             ),
             sensible=(
-                "tile.p_run <= next_power_of_2(cdiv(P, 4096))",
                 "tile.sorted <= next_power_of_2(P)",
                 "tile.p <= next_power_of_2(P)",
                 "tile.e <= next_power_of_2(E + 1)",
                 "tile.r <= next_power_of_2(P)",
                 (
-                    "min(64, next_power_of_2(cdiv(P, 4096)) * next_power_of_2(P) * next_power_of_2(P) *"
-                    " next_power_of_2(E + 1) * next_power_of_2(P)) <= launch.elements"
+                    "min(64, next_power_of_2(P) * next_power_of_2(P) * next_power_of_2(E + 1) * next_power_of_2(P)) <="
+                    " launch.elements"
                 ),
                 "split.p <= next_power_of_2(cdiv(P, tile.p))",
                 "config.warps == 1 or 2 * config.warps * gpu.warp_size <= launch.elements",
@@ -2296,74 +2278,107 @@ DESCRIPTION = runtime.Description(
             launches=(
                 runtime.Launch(
                     "sort_by_expert_merged",
-                    programs="tiles(cdiv(P, 4096), tile.p_run)",
-                    warps="config.warps",
-                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    programs="tiles(cdiv(P, 1024), 1)",
+                    warps="fit(4, next_power_of_2(1024) // gpu.warp_size)",
+                    pdl="config.overlap != 'none'",
                     tensors=("ids", "runs"),
                     scalars=(),
                     values=(
                         "P",
                         "dtype(call.int)",
-                        "tile.p_run",
-                        "next_power_of_2(4096)",
+                        "1",
+                        "next_power_of_2(1024)",
                         (
-                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) *"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)), 4096)"
+                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)), 1024)"
                         ),
                         (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) *"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) -"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
+                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) -"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
                         ),
                         (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) *"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
+                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
                         ),
-                        "next_power_of_2(4096)",
+                        "next_power_of_2(1024)",
                         (
-                            "divides(cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) *"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)), 4096)"
-                        ),
-                        (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) *"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) -"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
+                            "divides(cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)), 1024)"
                         ),
                         (
-                            "cdiv(4096, cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128"
-                            " else next_power_of_2(4096)) *"
-                            " (cdiv(next_power_of_2(4096), 8 if next_power_of_2(4096) >= 1024"
-                            " and divides(64, 4096) else 4) if next_power_of_2(4096) >= 128 else next_power_of_2(4096))"
+                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) -"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
+                        ),
+                        (
+                            "cdiv(1024, cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128"
+                            " else next_power_of_2(1024)) *"
+                            " (cdiv(next_power_of_2(1024), 8 if next_power_of_2(1024) >= 1024"
+                            " and divides(64, 1024) else 4) if next_power_of_2(1024) >= 128 else next_power_of_2(1024))"
                         ),
                         "config.overlap",
-                        "cdiv(next_power_of_2(4096), 16)",
-                        "'' if config.cache == 'default' else 'evict_first'",
+                        "cdiv(next_power_of_2(1024), 16)",
                         "0",
                         "E",
-                        "next_power_of_2(4096)",
+                        "next_power_of_2(1024)",
                         "True",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 1024 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("runs", "merged"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "10",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
+                    ),
+                ),
+                runtime.Launch(
+                    "sort_by_expert_merged_2",
+                    programs="tiles(P, tile.sorted) if P > 2048 else 0",
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=("merged", "runs"),
+                    scalars=(),
+                    values=(
+                        "P",
+                        "11",
+                        "dtype(call.int)",
+                        "tile.sorted",
+                        "0 if stride1.runs == 1 and P > 0 and P % 2 == 1 else gcd(16, P) if gcd(16, P) < 16 else 1",
+                        "divides(tile.sorted, P)",
+                        "config.overlap",
                     ),
                 ),
                 runtime.Launch(
@@ -3032,7 +3047,7 @@ DESCRIPTION = runtime.Description(
                 ("estimate.part42", "float(tiles(E + 1, tile.e)) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.nest_dram", "1.08"),
                 ("fitted.nest_memory_latency", "169.0"),
-                ("fitted.select_pass_crossings", "8.0"),
+                ("fitted.select_pass_crossings", "4.46"),
                 ("fitted.nest_shuffle_latency", "9.58"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_dispatch", "1.96"),
@@ -3051,7 +3066,7 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_converted", "1.04"),
                 ("fitted.nest_prologue", "40.1"),
                 ("fitted.nest_issue", "0.414"),
-                ("fitted.select_pass", "40.0"),
+                ("fitted.select_pass", "47.2"),
                 ("fitted.nest_access", "7.56"),
                 ("fitted.nest_step", "24.6"),
                 ("fitted.nest_staged", "21.1"),

@@ -3,9 +3,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._state_space_dual_launches import DESCRIPTION
 
@@ -57,13 +60,727 @@ def state_space_dual_chunked(
     y_stride_0, y_stride_1, y_stride_2,
     last_stride_0, last_stride_1, last_stride_2, last_stride_3,
     e_tiles, h_tiles, E, D, checkers, points, N, B,
-    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
-    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
-    T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, R: tl.constexpr, PRECISION: tl.constexpr,
-    HAS_SKIP: tl.constexpr, WAIT: tl.constexpr,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    BLOCK_T: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, R: tl.constexpr,
+    PRECISION: tl.constexpr, HAS_SKIP: tl.constexpr, WAIT: tl.constexpr,
 ):
     """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
     y, last."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            kl.require(in_range, "state_space_dual: 'cu' must start at 0, never decrease and end at or below N", TRAPS)
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+            y_ptrs = y_ptr + t * y_stride_0 + h * y_stride_1 + e * y_stride_2
+            t_mask = t < N
+
+            # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+            tl.store(y_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + e * first_stride_2 + d_2 * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_2 = 0.0
+    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+
+    # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+
+    # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+    skip = tl.load(skip_ptr + h * skip_stride_0) if HAS_SKIP else 0.0
+    for chunk in tl.range(0, tiles, num_stages=STAGES):
+        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+
+        # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+        dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
+        scalar = tl.where(t_mask, dt, 0.0)
+
+        # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+        x_ptrs = x_ptr + t_2 * x_stride_0 + h * x_stride_1 + e * x_stride_2
+        x = tl.load(x_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, scalar.T * x, 0.0)
+        q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d_2 * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
+        k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        logs = kl.log2_decays(tl.where(t_mask, -dt * tl.exp(log_rate), 0.0))
+        decays = kl.decays_between(logs, 0, False)
+        s_in = s.to(T)
+        from_start = kl.decay_from_start(logs, 0, False)
+        readout = tl.dot(
+            value.to(T), (tl.dot(q, k.T, input_precision=PRECISION) * decays).to(T).T,
+            tl.dot(s_in, q.T, input_precision=PRECISION) * from_start.T, input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+
+        # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+        y_ptrs = y_ptr + t_2 * y_stride_0 + h * y_stride_1 + e * y_stride_2
+        tl.store(y_ptrs, (readout + skip * x if HAS_SKIP else readout).to(T), e_mask & t_mask_2)
+        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+        s *= decay.T
+        to_end = kl.decay_to_end(logs, False)
+        s = tl.dot((value * to_end.T).to(T), k, s, input_precision=PRECISION)
+        s = kl.wait_for_dot(s, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+        if HAS_FIRST:
+            first = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + e * first_stride_2 + d * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first = 0.0
+        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+        for t_2 in range(cu, cu_next):
+            t = t_2.to(INT)
+
+            # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+            dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
+
+            # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+            x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
+            x = tl.load(x_ptrs, e_mask).to(tl.float32)
+            k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+            k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+            # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+            q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+            q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+            # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+            old = tl.exp(-dt * tl.exp(log_rate)) * s
+
+            # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+            s_next = old + dt * x * k
+
+            # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+            total = tl.sum(tl.where(d_mask, q * s_next, 0.0), 1, keep_dims=True)
+            y_ptrs = y_ptr + t * y_stride_0 + h * y_stride_1 + e * y_stride_2
+            tl.store(y_ptrs, (total + skip * x if HAS_SKIP else total).to(T), e_mask)
+            s = s_next
+
+    # last[b, h, e, d] = s[b, cu[b + 1] - 1, h, e, d]
+    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + e * last_stride_2 + d_2 * last_stride_3
+    tl.store(last_ptrs, s, e_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_chunked_staged_factors(
+    dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, chunk_vectors_ptr, chunk_scores_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    k_stride_0, k_stride_1, k_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    h_tiles, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr, R: tl.constexpr, PRECISION: tl.constexpr, T: tl.constexpr,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+
+    # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+    logs = kl.log2_decays(tl.where(t_mask, -dt * tl.exp(log_rate), 0.0))
+    decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+    tl.store(ptrs, decay)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, dt, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 0, False)
+    tl.store(ptrs, from_start)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    to_end = kl.decay_to_end(logs, False)
+    tl.store(ptrs, to_end)
+    ptrs = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
+    )
+    q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+    q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
+    k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+    k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+    decays = kl.decays_between(logs, 0, False)
+    tl.store(ptrs, (tl.dot(q, k.T, input_precision=PRECISION) * decays).to(T))
+
+
+@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def state_space_dual_chunked_staged(
+    x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, first_ptr, y_ptr, last_ptr, chunk_vectors_ptr,
+    chunk_scores_ptr,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    k_stride_0, k_stride_1, k_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    cu_stride_0, skip_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    y_stride_0, y_stride_1, y_stride_2,
+    last_stride_0, last_stride_1, last_stride_2, last_stride_3,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    e_tiles, h_tiles, E, D, tile_t, checkers, points, N, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, TRAPS: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr,
+    BLOCK_T: tl.constexpr, T: tl.constexpr, HAS_FIRST: tl.constexpr, STAGES: tl.constexpr, AT: tl.constexpr,
+    R: tl.constexpr, PRECISION: tl.constexpr, AT_2: tl.constexpr, HAS_SKIP: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr, WAIT: tl.constexpr,
+):
+    """With each chunk's factors in scratch, each program keeps a tile of the state on chip, and takes a chunk of steps
+    at a time on the tensor cores. Writes y, last."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            kl.require(in_range, "state_space_dual: 'cu' must start at 0, never decrease and end at or below N", TRAPS)
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // e_tiles // h_tiles
+    h = pid // e_tiles % h_tiles
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = (e < E) | EVEN_E
+    d_2 = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N, BLOCK_T):
+            t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
+            y_ptrs = y_ptr + t * y_stride_0 + h * y_stride_1 + e * y_stride_2
+            t_mask = t < N
+
+            # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+            tl.store(y_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
+        return
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + e * first_stride_2 + d_2 * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_2 = 0.0
+    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+    s = tl.where(e_mask & d_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_E, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+
+    # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+    skip = tl.load(skip_ptr + h * skip_stride_0) if HAS_SKIP else 0.0
+    for chunk in tl.range(0, tiles, num_stages=STAGES):
+        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+
+        # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+        x_ptrs = x_ptr + t_2 * x_stride_0 + h * x_stride_1 + e * x_stride_2
+        x = tl.load(x_ptrs, e_mask & t_mask_2).to(tl.float32)
+        value = tl.where(e_mask & t_mask_2, scalar * x, 0.0)
+        ptrs = (
+            chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+            + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
+        )
+        scores = tl.load(ptrs)
+        s_in = s.to(T)
+        q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d_2 * q_stride_2
+        q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        from_start = tl.load(ptrs)
+        readout = tl.dot(
+            value.to(T), scores.T, tl.dot(s_in, q.T, input_precision=PRECISION) * from_start, input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+
+        # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+        y_ptrs = y_ptr + t_2 * y_stride_0 + h * y_stride_1 + e * y_stride_2
+        tl.store(y_ptrs, (readout + skip * x if HAS_SKIP else readout).to(T), e_mask & t_mask_2)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        decay = tl.load(ptrs)
+        s *= decay
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        to_end = tl.load(ptrs)
+        k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d_2 * k_stride_2
+        k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+        s = tl.dot((value * to_end).to(T), k, s, input_precision=PRECISION)
+        s = kl.wait_for_dot(s, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        d = d_2
+
+        # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+        if HAS_FIRST:
+            first = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + e * first_stride_2 + d * first_stride_3,
+                e_mask & d_mask
+            )
+        else:
+            first = 0.0
+        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+
+        # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+        log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+        for t_2 in range(cu, cu_next):
+            t = t_2.to(INT)
+
+            # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+            dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
+
+            # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+            x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
+            x = tl.load(x_ptrs, e_mask).to(tl.float32)
+            k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+            k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+            # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+            q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+            q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+            # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+            old = tl.exp(-dt * tl.exp(log_rate)) * s
+
+            # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+            s_next = old + dt * x * k
+
+            # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+            total = tl.sum(tl.where(d_mask, q * s_next, 0.0), 1, keep_dims=True)
+            y_ptrs = y_ptr + t * y_stride_0 + h * y_stride_1 + e * y_stride_2
+            tl.store(y_ptrs, (total + skip * x if HAS_SKIP else total).to(T), e_mask)
+            s = s_next
+
+    # last[b, h, e, d] = s[b, cu[b + 1] - 1, h, e, d]
+    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + e * last_stride_2 + d_2 * last_stride_3
+    tl.store(last_ptrs, s, e_mask & d_mask)
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def state_space_dual_chunked_hopper_factors(
+    dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, chunk_vectors_ptr, chunk_scores_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    k_stride_0, k_stride_1, k_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    h_tiles, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, R: tl.constexpr,
+    BLOCK: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
+    k_desc, q_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2)), True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        k_at = kl.clipped_rows(k_desc, h // R * k_stride_1, k_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        q_at = kl.clipped_rows(q_desc, h // R * q_stride_1, q_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (k_desc, q_desc), (k_at, q_at))
+
+    # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+    dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
+    hopper.wait_full(keys, 0, True)
+    keys_slot = hopper.tiles(keys, 0)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+    logs = kl.log2_decays(tl.where(t_mask, -dt * tl.exp(log_rate), 0.0))
+    decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, decay)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, dt, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 0, False)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, from_start)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    to_end = kl.decay_to_end(logs, False)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, to_end)
+    chunk_scores_first = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+    )
+    decays = kl.decays_between(logs, 0, False)
+    scores = (kl.wgmma_now(keys_slot[1], keys_slot[0].permute((1, 0)), None, LAYOUT) * decays).to(T)
+    hopper.store_tile(chunk_scores_first, chunk_scores_stride_2, scores)
+    hopper.close_ring(keys)
+
+
+@gluon.jit(do_not_specialize=["N"])
+def state_space_dual_chunked_hopper_chunks(
+    x_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, first_ptr, y_ptr, last_ptr, is_redone_ptr, chunk_vectors_ptr,
+    chunk_scores_ptr,
+    x_stride_0, x_stride_1, x_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    cu_stride_0, skip_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    y_stride_0, y_stride_1, y_stride_2,
+    last_stride_0, last_stride_1, last_stride_2, last_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    e_tiles, h_tiles, tile_t, G, E, D, N,
+    T: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, WIDTH_2: tl.constexpr,
+    VECTORS: tl.constexpr, WIDTH_3: tl.constexpr, CONSUMERS: tl.constexpr, WIDTH_4: tl.constexpr, OVERLAP: tl.constexpr,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT_2: tl.constexpr,
+    BLOCK_D: tl.constexpr, HAS_FIRST: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr, HAS_SKIP: tl.constexpr,
+    k_desc, q_desc, x_desc, chunk_vectors_desc, chunk_scores_desc, y_desc,
+):
+    """With each chunk's factors in scratch, one warp group loads, and each other keeps a tile of the state. Writes y,
+    last."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH), hopper.allocate(T, STAGES, HEIGHT, WIDTH),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2), hopper.allocate_vectors(STAGES, VECTORS),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_3)
+        ),
+        True, CONSUMERS
+    )
+    y_staging = hopper.allocate(T, CONSUMERS, HEIGHT, WIDTH_4)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                state_space_dual_chunked_hopper_chunks_producer,
+                (
+                    ring, cu_ptr, x_stride_0, x_stride_1, k_stride_0, k_stride_1, q_stride_0, q_stride_1, cu_stride_0,
+                    e_tiles, h_tiles, tile_t, G, N, INT, BLOCK_T, R, BLOCK_E, HEIGHT_2, HEIGHT, k_desc, q_desc, x_desc,
+                    chunk_vectors_desc, chunk_scores_desc
+                )
+            ),
+            (
+                state_space_dual_chunked_hopper_chunks_consumer,
+                (
+                    0, ring, y_staging, cu_ptr, skip_ptr, first_ptr, last_ptr, is_redone_ptr, cu_stride_0,
+                    skip_stride_0, first_stride_0, first_stride_1, first_stride_2, first_stride_3, y_stride_0,
+                    y_stride_1, last_stride_0, last_stride_1, last_stride_2, last_stride_3, is_redone_stride_0,
+                    is_redone_stride_1, is_redone_stride_2, e_tiles, E, D, h_tiles, N, BLOCK_D, BLOCK_T, INT, BLOCK_E,
+                    HAS_FIRST, T, AT, AT_2, AT_3, AT_4, HAS_SKIP, y_desc
+                )
+            ),
+            (
+                state_space_dual_chunked_hopper_chunks_consumer,
+                (
+                    1, ring, y_staging, cu_ptr, skip_ptr, first_ptr, last_ptr, is_redone_ptr, cu_stride_0,
+                    skip_stride_0, first_stride_0, first_stride_1, first_stride_2, first_stride_3, y_stride_0,
+                    y_stride_1, last_stride_0, last_stride_1, last_stride_2, last_stride_3, is_redone_stride_0,
+                    is_redone_stride_1, is_redone_stride_2, e_tiles, E, D, h_tiles, N, BLOCK_D, BLOCK_T, INT, BLOCK_E,
+                    HAS_FIRST, T, AT, AT_2, AT_3, AT_4, HAS_SKIP, y_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4][:CONSUMERS],
+        hopper.repeated(232, CONSUMERS),
+    )
+
+
+@gluon.jit
+def state_space_dual_chunked_hopper_chunks_producer(
+    ring,
+    cu_ptr,
+    x_stride_0, x_stride_1, k_stride_0, k_stride_1, q_stride_0, q_stride_1, cu_stride_0,
+    e_tiles, h_tiles, tile_t, G, N,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_E: tl.constexpr, HEIGHT: tl.constexpr,
+    HEIGHT_2: tl.constexpr,
+    k_desc, q_desc, x_desc, chunk_vectors_desc, chunk_scores_desc,
+):
+    """Keeps the ring full."""
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles):
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+        k_at = kl.clipped_rows(k_desc, h // R * k_stride_1, k_stride_0, first, tl.minimum(end, N), 0)
+        q_at = kl.clipped_rows(q_desc, h // R * q_stride_1, q_stride_0, first, tl.minimum(end, N), 0)
+        x_at = kl.clipped_rows(
+            x_desc, h * x_stride_1, x_stride_0, first, tl.minimum(end, N), tl.program_id(0).to(INT) % e_tiles * BLOCK_E
+        )
+        tile = (cu // tile_t + b + chunk) * (G * R) + h
+        hopper.tma_load(
+            ring, chunk, (k_desc, q_desc, x_desc, chunk_vectors_desc, chunk_scores_desc),
+            (k_at, q_at, x_at, (tile * HEIGHT, 0), (tile * HEIGHT_2, 0))
+        )
+
+
+@gluon.jit
+def state_space_dual_chunked_hopper_chunks_consumer(
+    CONSUMER: tl.constexpr, ring, y_staging,
+    cu_ptr, skip_ptr, first_ptr, last_ptr, is_redone_ptr,
+    cu_stride_0, skip_stride_0, first_stride_0, first_stride_1, first_stride_2, first_stride_3, y_stride_0, y_stride_1,
+    last_stride_0, last_stride_1, last_stride_2, last_stride_3, is_redone_stride_0, is_redone_stride_1,
+    is_redone_stride_2,
+    e_tiles, E, D, h_tiles, N,
+    BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, HAS_FIRST: tl.constexpr,
+    T: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
+    HAS_SKIP: tl.constexpr,
+    y_desc,
+):
+    """Takes its columns of the state through the chunks."""
+    STATE: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
+    VALUES: tl.constexpr = hopper.mma_layout(BLOCK_T, 16)
+    first_column = tl.program_id(0).to(INT) % e_tiles * BLOCK_E + CONSUMER * 64
+    e = first_column + hopper.lanes(64, 0, STATE, INT)
+    e_mask = e < E
+    d = hopper.lanes(BLOCK_D, 1, STATE, INT)
+    d_mask = d < D
+    b = tl.program_id(0).to(INT) // e_tiles // h_tiles
+    h = tl.program_id(0).to(INT) // e_tiles % h_tiles
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + e * first_stride_2 + d * first_stride_3,
+            e_mask & d_mask
+        )
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = tl.where(e_mask & d_mask, first_float32, gl.zeros((64, BLOCK_D), tl.float32, STATE))
+    probe = gl.zeros((64, 1), tl.float32, VALUES)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles_2 = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles_2):
+        s_in = hopper.as_operand(s, T, VALUES)
+        hopper.wait_full(ring, chunk, True)
+        tiles = hopper.tiles(ring, chunk)
+        running = hopper.wgmma(s_in, tiles[1].permute((1, 0)))
+        hopper.reclaim_staging()
+        scalar = hopper.load_row(tiles[3], AT, BLOCK_T, VALUES)
+        x = hopper.load_column_slice(tiles[2], CONSUMER * 64, VALUES).to(tl.float32)
+        value = scalar * x
+        decay = hopper.load_row(tiles[3], AT_2, 1, STATE)
+        s *= decay
+        value_2 = hopper.as_operand(value, T, VALUES)
+        entering = hopper.finish(0, running, (s_in,))
+        from_start = hopper.load_row(tiles[3], AT_3, BLOCK_T, VALUES)
+        running = hopper.wgmma(value_2, tiles[4].permute((1, 0)), entering * from_start)
+        to_end = hopper.load_row(tiles[3], AT_4, BLOCK_T, VALUES)
+        decayed = hopper.as_operand(value * to_end, T, STATE)
+        running_2 = hopper.wgmma(decayed, tiles[0], s)
+        readout = hopper.finish(1, running, (value_2,))
+
+        # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+        skip = tl.load(skip_ptr + h * skip_stride_0) if HAS_SKIP else 0.0
+        y_out = (readout + skip * x if HAS_SKIP else readout).to(T)
+        y_staging.index(CONSUMER).permute((1, 0)).store(y_out)
+        hopper.synchronise()
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        y_at = kl.clipped_rows(y_desc, h * y_stride_1, y_stride_0, first, tl.minimum(end, N), first_column)
+        hopper.store_staged(y_desc, y_at, y_staging.index(CONSUMER))
+        probe += gl.sum(readout, 1, keep_dims=True)
+        advanced = hopper.finish(0, running_2, (decayed,))
+        s = advanced
+        hopper.release(ring, chunk)
+
+    # last[b, h, e, d] = s[b, cu[b + 1] - 1, h, e, d]
+    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + e * last_stride_2 + d * last_stride_3
+    tl.store(last_ptrs, s, e_mask & d_mask)
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    tl.store(
+        is_redone_ptrs + first_column // 64 * is_redone_stride_2, hopper.has_nonfinite(s, probe).to(tl.int32),
+        first_column // 64 < tl.cdiv(E, 64)
+    )
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def state_space_dual_chunked_hopper_redo(
+    x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, first_ptr, y_ptr, last_ptr, is_redone_ptr,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    k_stride_0, k_stride_1, k_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    cu_stride_0, skip_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    y_stride_0, y_stride_1, y_stride_2,
+    last_stride_0, last_stride_1, last_stride_2, last_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    e_tiles, h_tiles, E, D, checkers, points, N, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, HAS_FIRST: tl.constexpr, R: tl.constexpr, HAS_SKIP: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes y, last."""
     checker = tl.program_id(0).to(INT)
 
     # The first programs only check subscripts.
@@ -83,125 +800,76 @@ def state_space_dual_chunked(
     b = pid // e_tiles // h_tiles
     h = pid // e_tiles % h_tiles
     pid_e = pid % e_tiles
-    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[:, None]
     e_mask = (e < E) | EVEN_E
-    d_2 = tl.arange(0, BLOCK_D).to(INT)[:, None]
-    d_mask = ((d_2 < D) | EVEN_D | (d_2 < FULL_D)) & (d_2 < USED_D)
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
     kl.pdl_wait(OVERLAP)
 
     # No segment has these rows.
     if b == B:
-        d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-        d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
-
         # for b < B, t in cu[b]..cu[b + 1]:
         cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
         for row in range(cu, N, BLOCK_T):
-            t = row + tl.arange(0, BLOCK_T).to(INT)[:, None]
+            t = row + tl.arange(0, BLOCK_T).to(INT)[None, :]
             y_ptrs = y_ptr + t * y_stride_0 + h * y_stride_1 + e * y_stride_2
             t_mask = t < N
 
             # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
-            tl.store(y_ptrs, tl.cast(0.0, tl.float32).to(T), t_mask & e_mask)
+            tl.store(y_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask & t_mask)
         return
-
-    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
-    if HAS_FIRST:
-        first_2 = tl.load(
-            first_ptr + b * first_stride_0 + h * first_stride_1 + e * first_stride_2 + d_2 * first_stride_3,
-            d_mask & e_mask
-        )
-    else:
-        first_2 = 0.0
-    s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
-    s = tl.where(d_mask & e_mask, s, 0.0)
-    probe = tl.zeros((BLOCK_T, 1), tl.float32)
-    d_3 = tl.arange(0, BLOCK_D).to(INT)[None, :]
-    d_mask_2 = ((d_3 < D) | EVEN_D | (d_3 < FULL_D)) & (d_3 < USED_D)
-
-    # for b < B, t in cu[b]..cu[b + 1]:
-    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
-    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
-
-    # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
-    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
-
-    # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
-    skip = tl.load(skip_ptr + h * skip_stride_0) if HAS_SKIP else 0.0
-    for chunk in tl.range(0, tiles, num_stages=STAGES):
-        steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
-        t = cu + steps
-        t_mask = steps < cu_next - cu
-        q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d_3 * q_stride_2
-        q = tl.load(q_ptrs, t_mask & d_mask_2, other=0.0)
-        k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d_3 * k_stride_2
-        k = tl.load(k_ptrs, t_mask & d_mask_2, other=0.0)
-
-        # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
-        dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
-
-        # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
-        logs = kl.log2_decays(tl.where(t_mask, -dt * tl.exp(log_rate), 0.0))
-        scores = kl.decayed_scores(q, k, logs, 0, T, PRECISION).to(T)
-        x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
-        x = tl.load(x_ptrs, t_mask & e_mask).to(tl.float32)
-        value = tl.where(t_mask & e_mask, dt * x, 0.0)
-        s_in = s.to(T)
-        from_start = kl.decay_from_start(logs, 0)
-        readout = tl.dot(
-            scores, value.to(T), tl.dot(q, s_in, input_precision=PRECISION) * from_start, input_precision=PRECISION
-        )
-        probe += tl.sum(readout, 1, keep_dims=True)
-
-        # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
-        y_ptrs = y_ptr + t * y_stride_0 + h * y_stride_1 + e * y_stride_2
-        tl.store(y_ptrs, (readout + skip * x if HAS_SKIP else readout).to(T), t_mask & e_mask)
-        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
-        s *= decay
-        to_end = kl.decay_to_end(logs)
-        s = tl.dot(k.T, (value * to_end).to(T), s, input_precision=PRECISION)
-        s = kl.wait_for_dot(s, WAIT)
-
-    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
-    if kl.has_nonfinite(s, probe):
-        tl.debug_barrier()
-        d = d_2
-
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    if tl.load(is_redone_ptrs + pid_e * BLOCK_E // BLOCK_E * is_redone_stride_2) > 0:
         # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
         if HAS_FIRST:
             first = tl.load(
                 first_ptr + b * first_stride_0 + h * first_stride_1 + e * first_stride_2 + d * first_stride_3,
-                d_mask & e_mask
+                e_mask & d_mask
             )
         else:
             first = 0.0
-        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+        s = tl.broadcast_to(tl.cast(first if HAS_FIRST else 0.0, tl.float32), (BLOCK_E, BLOCK_D))
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+
+        # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+        log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+
+        # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+        skip = tl.load(skip_ptr + h * skip_stride_0) if HAS_SKIP else 0.0
         for t_2 in range(cu, cu_next):
             t = t_2.to(INT)
 
             # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
             dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
-            old = tl.exp(-dt * tl.exp(log_rate)) * s
 
             # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
             x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
             x = tl.load(x_ptrs, e_mask).to(tl.float32)
             k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
             k = tl.load(k_ptrs, d_mask).to(tl.float32)
-            s_next = old + dt * x * k
 
             # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
             q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
             q = tl.load(q_ptrs, d_mask).to(tl.float32)
-            total = tl.sum(tl.where(d_mask, q * s_next, 0.0), 0, keep_dims=True)
+
+            # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+            old = tl.exp(-dt * tl.exp(log_rate)) * s
+
+            # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+            s_next = old + dt * x * k
+
+            # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
+            total = tl.sum(tl.where(d_mask, q * s_next, 0.0), 1, keep_dims=True)
             y_ptrs = y_ptr + t * y_stride_0 + h * y_stride_1 + e * y_stride_2
             tl.store(y_ptrs, (total + skip * x if HAS_SKIP else total).to(T), e_mask)
             s = s_next
 
-    # last[b, h, e, d] = s[b, cu[b + 1] - 1, h, e, d]
-    last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + e * last_stride_2 + d_2 * last_stride_3
-    tl.store(last_ptrs, s, d_mask & e_mask)
+        # last[b, h, e, d] = s[b, cu[b + 1] - 1, h, e, d]
+        last_ptrs = last_ptr + b * last_stride_0 + h * last_stride_1 + e * last_stride_2 + d * last_stride_3
+        tl.store(last_ptrs, s, e_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
@@ -283,18 +951,24 @@ def state_space_dual_loop(
 
         # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
         dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, h_mask)
-        old = tl.exp(-dt * tl.exp(log_rate)) * s
 
         # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
         x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
         x = tl.load(x_ptrs, h_mask & e_mask).to(tl.float32)
         k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
-        s_next = old + dt * x * k
 
         # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
         q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
         q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
+
+        # let old = exp(-dt[t, h] * exp(log_rate[h])) * s[b, t - 1, h, e, d]
+        old = tl.exp(-dt * tl.exp(log_rate)) * s
+
+        # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0
+        s_next = old + dt * x * k
+
+        # y[t, h, e] = sum(d: q[t, h // R, d] * s[b, t, h, e, d]) + (skip[h] * x[t, h, e] ?? 0)
         total = tl.sum(tl.where(d_mask, q * s_next, 0.0), 2, keep_dims=True)
         y_ptrs = y_ptr + t * y_stride_0 + h * y_stride_1 + e * y_stride_2
         tl.store(y_ptrs, (total + skip * x if HAS_SKIP else total).to(T), h_mask & e_mask)
@@ -461,4 +1135,4 @@ def state_space_dual_stepwise(
     tl.debug_barrier()
 
 
-KERNEL = runtime.Kernel(state_space_dual, DESCRIPTION, digest="d244d7666f4a")
+KERNEL = runtime.Kernel(state_space_dual, DESCRIPTION, digest="a01d84b18e2c")

@@ -3,9 +3,12 @@
 import torch
 import triton
 import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
 
 from kdsl import runtime
 
+from ._kdsl_device import hopper
 from ._kdsl_device import language as kl
 from ._state_space_dual_backward_dx_ddt_dlog_rate_launches import DESCRIPTION
 
@@ -78,20 +81,2485 @@ def state_space_dual_backward_dx_ddt_dlog_rate(
     )
 
 
+@triton.jit(do_not_specialize=["N", "B"])
+def state_space_dual_backward_dx_ddt_dlog_rate_s_chunked(
+    dy_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_checkpoints_2_ptr, readout_5_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    d_tiles, h_tiles, D, E, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, T_OR_F32: tl.constexpr, R: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr,
+    WAIT: tl.constexpr,
+):
+    """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
+    readout_5, s_checkpoints_2."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles // h_tiles
+    h = pid // d_tiles % h_tiles
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[:, None]
+    d_mask = (d < D) | EVEN_D
+    e_2 = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e_2 < E) | EVEN_E | (e_2 < FULL_E)) & (e_2 < USED_E)
+    kl.pdl_wait(OVERLAP)
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+    if HAS_FIRST:
+        first_3 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + e_2 * first_stride_2 + d * first_stride_3,
+            d_mask & e_mask
+        )
+    else:
+        first_3 = 0.0
+    s = tl.broadcast_to(tl.cast(first_3 if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+    s = tl.where(d_mask & e_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_D, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    s_checkpoints_2_offset = h * s_checkpoints_2_stride_1
+    s_checkpoints_2_offset_2 = d * s_checkpoints_2_stride_2
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+    readout_5_offset = d * readout_5_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        s_checkpoints_2_index = cu // tile_t + b + chunk_2
+        s_checkpoints_2_ptrs = (
+            s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+            + s_checkpoints_2_offset_2 + e_2 * s_checkpoints_2_stride_3
+        )
+        s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        s_checkpoints_2_mask = d_mask & e_mask & s_checkpoints_2_index_test & (tile_t != 0)
+        tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
+        scalar = tl.where(t_mask, dt, 0.0)
+
+        # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+        k_ptrs = k_ptr + t_2 * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+        k = tl.load(k_ptrs, d_mask & t_mask_2).to(tl.float32)
+        value = tl.where(d_mask & t_mask_2, scalar.T * k, 0.0)
+        dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e_2 * dy_stride_2
+        dy = tl.load(dy_ptrs, t_mask & e_mask, other=0.0)
+        x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e_2 * x_stride_2
+        x = tl.load(x_ptrs, t_mask & e_mask, other=0.0)
+        logs = kl.log2_decays(tl.where(t_mask, -dt * tl.exp(log_rate), 0.0))
+        decays = kl.decays_between(logs, 0, False)
+        s_in = s.to(T)
+        from_start = kl.decay_from_start(logs, 0, False)
+        readout = tl.dot(
+            value.to(T), (tl.dot(dy, x.T, input_precision=PRECISION) * decays).to(T).T,
+            tl.dot(s_in, dy.T, input_precision=PRECISION) * from_start.T, input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        readout_5_ptrs = readout_5_ptr + t_2 * readout_5_stride_0 + h * readout_5_stride_1 + readout_5_offset
+        tl.store(readout_5_ptrs, readout.to(T_OR_F32), d_mask & t_mask_2)
+        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+        s *= decay.T
+        to_end = kl.decay_to_end(logs, False)
+        s = tl.dot((value * to_end.T).to(T), x, s, input_precision=PRECISION)
+        s = kl.wait_for_dot(s, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        e = e_2
+
+        # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+        if HAS_FIRST:
+            first_2 = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + e * first_stride_2 + d * first_stride_3,
+                d_mask & e_mask
+            )
+        else:
+            first_2 = 0.0
+        s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+        for chunk in range(0, tiles):
+            s_checkpoints_2_index = cu // tile_t + b + chunk
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+                + s_checkpoints_2_offset_2 + e * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            s_checkpoints_2_mask = d_mask & e_mask & s_checkpoints_2_index_test & (tile_t != 0)
+            tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for t_2 in range(first, end):
+                t = t_2.to(INT)
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+                x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
+                x = tl.load(x_ptrs, e_mask).to(tl.float32)
+                k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+                dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e * dy_stride_2
+                dy = tl.load(dy_ptrs, e_mask).to(tl.float32)
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                t2 = tl.exp(-dt * tl.exp(log_rate))
+
+                # let old = t2 * s[b, t - 1, h, e, d]
+                old = t2 * s
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+                s_next = old + dt * x * k
+                total = tl.sum(tl.where(e_mask, dy * s_next, 0.0), 1, keep_dims=True)
+                readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h * readout_5_stride_1 + readout_5_offset
+                tl.store(readout_5_ptrs, total.to(T_OR_F32), d_mask)
+                s = s_next
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_staged_factors(
+    dy_ptr, x_ptr, dt_ptr, log_rate_ptr, cu_ptr, chunk_vectors_ptr, chunk_scores_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    h_tiles, E, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr, PRECISION: tl.constexpr, T: tl.constexpr,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+    logs = kl.log2_decays(tl.where(t_mask, -dt * tl.exp(log_rate), 0.0))
+    decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+    tl.store(ptrs, decay)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, dt, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 0, False)
+    tl.store(ptrs, from_start)
+    ptrs = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_3
+    )
+    to_end = kl.decay_to_end(logs, False)
+    tl.store(ptrs, to_end)
+    ptrs = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
+    )
+    dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e * dy_stride_2
+    dy = tl.load(dy_ptrs, t_mask & e_mask, other=0.0)
+    x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
+    x = tl.load(x_ptrs, t_mask & e_mask, other=0.0)
+    decays = kl.decays_between(logs, 0, False)
+    tl.store(ptrs, (tl.dot(dy, x.T, input_precision=PRECISION) * decays).to(T))
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_staged(
+    dy_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_checkpoints_2_ptr, chunk_vectors_ptr,
+    chunk_scores_ptr, readout_5_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    d_tiles, h_tiles, D, E, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr, R: tl.constexpr, T: tl.constexpr,
+    PRECISION: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, WAIT: tl.constexpr,
+):
+    """With each chunk's factors in scratch, each program keeps a tile of the state on chip, and takes a chunk of steps
+    at a time on the tensor cores. Writes readout_5, s_checkpoints_2."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles // h_tiles
+    h = pid // d_tiles % h_tiles
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[:, None]
+    d_mask = (d < D) | EVEN_D
+    e_2 = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e_2 < E) | EVEN_E | (e_2 < FULL_E)) & (e_2 < USED_E)
+    kl.pdl_wait(OVERLAP)
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+    if HAS_FIRST:
+        first_3 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + e_2 * first_stride_2 + d * first_stride_3,
+            d_mask & e_mask
+        )
+    else:
+        first_3 = 0.0
+    s = tl.broadcast_to(tl.cast(first_3 if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+    s = tl.where(d_mask & e_mask, s, 0.0)
+    probe = tl.zeros((BLOCK_D, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    s_checkpoints_2_offset = h * s_checkpoints_2_stride_1
+    s_checkpoints_2_offset_2 = d * s_checkpoints_2_stride_2
+    readout_5_offset = d * readout_5_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        s_checkpoints_2_index = cu // tile_t + b + chunk_2
+        s_checkpoints_2_ptrs = (
+            s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+            + s_checkpoints_2_offset_2 + e_2 * s_checkpoints_2_stride_3
+        )
+        s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        s_checkpoints_2_mask = d_mask & e_mask & s_checkpoints_2_index_test & (tile_t != 0)
+        tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = chunk_2 * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        scalar = tl.load(ptrs)
+
+        # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+        k_ptrs = k_ptr + t_2 * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+        k = tl.load(k_ptrs, d_mask & t_mask_2).to(tl.float32)
+        value = tl.where(d_mask & t_mask_2, scalar * k, 0.0)
+        ptrs = (
+            chunk_scores_ptr + (cu // tile_t + b + chunk_2) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+            + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_stride_3
+        )
+        scores = tl.load(ptrs)
+        s_in = s.to(T)
+        dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e_2 * dy_stride_2
+        dy = tl.load(dy_ptrs, t_mask & e_mask, other=0.0)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        from_start = tl.load(ptrs)
+        readout = tl.dot(
+            value.to(T), scores.T, tl.dot(s_in, dy.T, input_precision=PRECISION) * from_start, input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        readout_5_ptrs = readout_5_ptr + t_2 * readout_5_stride_0 + h * readout_5_stride_1 + readout_5_offset
+        tl.store(readout_5_ptrs, readout.to(T_OR_F32), d_mask & t_mask_2)
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        decay = tl.load(ptrs)
+        s *= decay
+        ptrs = (
+            chunk_vectors_ptr + (cu // tile_t + b + chunk_2) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+            + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_stride_2
+        )
+        to_end = tl.load(ptrs)
+        x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e_2 * x_stride_2
+        x = tl.load(x_ptrs, t_mask & e_mask, other=0.0)
+        s = tl.dot((value * to_end).to(T), x, s, input_precision=PRECISION)
+        s = kl.wait_for_dot(s, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(s, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        e = e_2
+
+        # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+        if HAS_FIRST:
+            first_2 = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + e * first_stride_2 + d * first_stride_3,
+                d_mask & e_mask
+            )
+        else:
+            first_2 = 0.0
+        s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+        for chunk in range(0, tiles):
+            s_checkpoints_2_index = cu // tile_t + b + chunk
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + s_checkpoints_2_offset
+                + s_checkpoints_2_offset_2 + e * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            s_checkpoints_2_mask = d_mask & e_mask & s_checkpoints_2_index_test & (tile_t != 0)
+            tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for t_2 in range(first, end):
+                t = t_2.to(INT)
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+                x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
+                x = tl.load(x_ptrs, e_mask).to(tl.float32)
+                k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+                dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e * dy_stride_2
+                dy = tl.load(dy_ptrs, e_mask).to(tl.float32)
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                t2 = tl.exp(-dt * tl.exp(log_rate))
+
+                # let old = t2 * s[b, t - 1, h, e, d]
+                old = t2 * s
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+                s_next = old + dt * x * k
+                total = tl.sum(tl.where(e_mask, dy * s_next, 0.0), 1, keep_dims=True)
+                readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h * readout_5_stride_1 + readout_5_offset
+                tl.store(readout_5_ptrs, total.to(T_OR_F32), d_mask)
+                s = s_next
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_hopper_factors(
+    dy_ptr, x_ptr, dt_ptr, log_rate_ptr, cu_ptr, chunk_vectors_ptr, chunk_scores_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    h_tiles, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr,
+    T: tl.constexpr, SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr,
+    AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
+    x_desc, dy_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2)), True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        x_at = kl.clipped_rows(x_desc, h * x_stride_1, x_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        dy_at = kl.clipped_rows(dy_desc, h * dy_stride_1, dy_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (x_desc, dy_desc), (x_at, dy_at))
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
+    hopper.wait_full(keys, 0, True)
+    keys_slot = hopper.tiles(keys, 0)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+    logs = kl.log2_decays(tl.where(t_mask, -dt * tl.exp(log_rate), 0.0))
+    decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, decay)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_2 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    scalar = tl.where(t_mask, dt, 0.0)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, scalar)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_3 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 0, False)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, from_start)
+    chunk_vectors_first = (
+        chunk_vectors_ptr + (cu // tile_t + b + chunk) * chunk_vectors_stride_0 + h * chunk_vectors_stride_1
+        + AT_4 * chunk_vectors_stride_2 + 0 * chunk_vectors_stride_3
+    )
+    to_end = kl.decay_to_end(logs, False)
+    hopper.store_tile(chunk_vectors_first, chunk_vectors_stride_2, to_end)
+    chunk_scores_first = (
+        chunk_scores_ptr + (cu // tile_t + b + chunk) * chunk_scores_stride_0 + h * chunk_scores_stride_1
+        + 0 * chunk_scores_stride_2 + 0 * chunk_scores_stride_3
+    )
+    decays = kl.decays_between(logs, 0, False)
+    scores = (kl.wgmma_now(keys_slot[1], keys_slot[0].permute((1, 0)), None, LAYOUT) * decays).to(T)
+    hopper.store_tile(chunk_scores_first, chunk_scores_stride_2, scores)
+    hopper.close_ring(keys)
+
+
+@gluon.jit(do_not_specialize=["N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_hopper_chunks(
+    dy_ptr, x_ptr, k_ptr, cu_ptr, first_ptr, is_redone_ptr, readout_5_ptr, chunk_vectors_ptr, chunk_scores_ptr,
+    s_checkpoints_2_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, x_stride_2,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    chunk_vectors_stride_0, chunk_vectors_stride_1, chunk_vectors_stride_2, chunk_vectors_stride_3,
+    chunk_scores_stride_0, chunk_scores_stride_1, chunk_scores_stride_2, chunk_scores_stride_3,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    d_tiles, h_tiles, tile_t, G, D, E, N,
+    T: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, WIDTH_2: tl.constexpr,
+    VECTORS: tl.constexpr, WIDTH_3: tl.constexpr, CONSUMERS: tl.constexpr, T_OR_F32: tl.constexpr,
+    WIDTH_4: tl.constexpr, HEIGHT_2: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_T: tl.constexpr,
+    R: tl.constexpr, BLOCK_D: tl.constexpr, HEIGHT_3: tl.constexpr, BLOCK_E: tl.constexpr, HAS_FIRST: tl.constexpr,
+    AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr,
+    x_desc, dy_desc, k_desc, chunk_vectors_desc, chunk_scores_desc, readout_5_desc, s_checkpoints_2_desc,
+):
+    """With each chunk's factors in scratch, one warp group loads, and each other keeps a tile of the state. Writes
+    readout_5, s_checkpoints_2."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH), hopper.allocate(T, STAGES, HEIGHT, WIDTH),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2), hopper.allocate_vectors(STAGES, VECTORS),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_3)
+        ),
+        True, CONSUMERS
+    )
+    readout_5_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT, WIDTH_4)
+    s_checkpoints_2_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT_2, WIDTH)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_hopper_chunks_producer,
+                (
+                    ring, cu_ptr, dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, k_stride_0, k_stride_1, cu_stride_0,
+                    d_tiles, h_tiles, tile_t, G, N, INT, BLOCK_T, R, BLOCK_D, HEIGHT_3, HEIGHT, x_desc, dy_desc, k_desc,
+                    chunk_vectors_desc, chunk_scores_desc
+                )
+            ),
+            (
+                state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_hopper_chunks_consumer,
+                (
+                    0, ring, s_checkpoints_2_staging, readout_5_staging, cu_ptr, first_ptr, is_redone_ptr, cu_stride_0,
+                    first_stride_0, first_stride_1, first_stride_2, first_stride_3, readout_5_stride_0,
+                    readout_5_stride_1, is_redone_stride_0, is_redone_stride_1, is_redone_stride_2, d_tiles, D, E,
+                    h_tiles, tile_t, G, N, BLOCK_E, BLOCK_T, INT, BLOCK_D, HAS_FIRST, T, T_OR_F32, AT, AT_2, AT_3, AT_4,
+                    R, readout_5_desc, s_checkpoints_2_desc
+                )
+            ),
+            (
+                state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_hopper_chunks_consumer,
+                (
+                    1, ring, s_checkpoints_2_staging, readout_5_staging, cu_ptr, first_ptr, is_redone_ptr, cu_stride_0,
+                    first_stride_0, first_stride_1, first_stride_2, first_stride_3, readout_5_stride_0,
+                    readout_5_stride_1, is_redone_stride_0, is_redone_stride_1, is_redone_stride_2, d_tiles, D, E,
+                    h_tiles, tile_t, G, N, BLOCK_E, BLOCK_T, INT, BLOCK_D, HAS_FIRST, T, T_OR_F32, AT, AT_2, AT_3, AT_4,
+                    R, readout_5_desc, s_checkpoints_2_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4][:CONSUMERS],
+        hopper.repeated(232, CONSUMERS),
+    )
+
+
+@gluon.jit
+def state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_hopper_chunks_producer(
+    ring,
+    cu_ptr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, k_stride_0, k_stride_1, cu_stride_0,
+    d_tiles, h_tiles, tile_t, G, N,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, HEIGHT: tl.constexpr,
+    HEIGHT_2: tl.constexpr,
+    x_desc, dy_desc, k_desc, chunk_vectors_desc, chunk_scores_desc,
+):
+    """Keeps the ring full."""
+    b = tl.program_id(0).to(INT) // d_tiles // h_tiles
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles):
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        h = tl.program_id(0).to(INT) // d_tiles % h_tiles
+        x_at = kl.clipped_rows(x_desc, h * x_stride_1, x_stride_0, first, tl.minimum(end, N), 0)
+        dy_at = kl.clipped_rows(dy_desc, h * dy_stride_1, dy_stride_0, first, tl.minimum(end, N), 0)
+        k_at = kl.clipped_rows(
+            k_desc, h // R * k_stride_1, k_stride_0, first, tl.minimum(end, N),
+            tl.program_id(0).to(INT) % d_tiles * BLOCK_D
+        )
+        tile = (cu // tile_t + b + chunk) * (G * R) + h
+        hopper.tma_load(
+            ring, chunk, (x_desc, dy_desc, k_desc, chunk_vectors_desc, chunk_scores_desc),
+            (x_at, dy_at, k_at, (tile * HEIGHT, 0), (tile * HEIGHT_2, 0))
+        )
+
+
+@gluon.jit
+def state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_hopper_chunks_consumer(
+    CONSUMER: tl.constexpr, ring, s_checkpoints_2_staging, readout_5_staging,
+    cu_ptr, first_ptr, is_redone_ptr,
+    cu_stride_0, first_stride_0, first_stride_1, first_stride_2, first_stride_3, readout_5_stride_0, readout_5_stride_1,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    d_tiles, D, E, h_tiles, tile_t, G, N,
+    BLOCK_E: tl.constexpr, BLOCK_T: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, HAS_FIRST: tl.constexpr,
+    T: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr, R: tl.constexpr,
+    readout_5_desc, s_checkpoints_2_desc,
+):
+    """Takes its columns of the state through the chunks."""
+    STATE: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+    VALUES: tl.constexpr = hopper.mma_layout(BLOCK_T, 16)
+    first_column = tl.program_id(0).to(INT) % d_tiles * BLOCK_D + CONSUMER * 64
+    d = first_column + hopper.lanes(64, 0, STATE, INT)
+    d_mask = d < D
+    e = hopper.lanes(BLOCK_E, 1, STATE, INT)
+    e_mask = e < E
+    b = tl.program_id(0).to(INT) // d_tiles // h_tiles
+    h = tl.program_id(0).to(INT) // d_tiles % h_tiles
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+    if HAS_FIRST:
+        first_2 = tl.load(
+            first_ptr + b * first_stride_0 + h * first_stride_1 + e * first_stride_2 + d * first_stride_3,
+            d_mask & e_mask
+        )
+    else:
+        first_2 = 0.0
+    first_float32 = tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32)
+    s = tl.where(d_mask & e_mask, first_float32, gl.zeros((64, BLOCK_E), tl.float32, STATE))
+    probe = gl.zeros((64, 1), tl.float32, VALUES)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles_2 = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles_2):
+        s_in = hopper.as_operand(s, T, VALUES)
+        hopper.wait_full(ring, chunk, True)
+        tiles = hopper.tiles(ring, chunk)
+        running = hopper.wgmma(s_in, tiles[1].permute((1, 0)))
+        hopper.reclaim_staging()
+        s_checkpoints_2_staging.index(CONSUMER).store(s.to(T_OR_F32))
+        scalar = hopper.load_row(tiles[3], AT, BLOCK_T, VALUES)
+        k = hopper.load_column_slice(tiles[2], CONSUMER * 64, VALUES).to(tl.float32)
+        value = scalar * k
+        decay = hopper.load_row(tiles[3], AT_2, 1, STATE)
+        s *= decay
+        value_2 = hopper.as_operand(value, T, VALUES)
+        entering = hopper.finish(0, running, (s_in,))
+        from_start = hopper.load_row(tiles[3], AT_3, BLOCK_T, VALUES)
+        running = hopper.wgmma(value_2, tiles[4].permute((1, 0)), entering * from_start)
+        to_end = hopper.load_row(tiles[3], AT_4, BLOCK_T, VALUES)
+        decayed = hopper.as_operand(value * to_end, T, STATE)
+        running_2 = hopper.wgmma(decayed, tiles[0], s)
+        readout = hopper.finish(1, running, (value_2,))
+        readout_5_staging.index(CONSUMER).permute((1, 0)).store(readout.to(T_OR_F32))
+        hopper.synchronise()
+        first = cu + chunk * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        readout_5_at = kl.clipped_rows(
+            readout_5_desc, h * readout_5_stride_1, readout_5_stride_0, first, tl.minimum(end, N), first_column
+        )
+        hopper.store_staged(readout_5_desc, readout_5_at, readout_5_staging.index(CONSUMER))
+        tile = (cu // tile_t + b + chunk) * (G * R) + h
+        hopper.store_staged(s_checkpoints_2_desc, (tile, first_column, 0), s_checkpoints_2_staging.index(CONSUMER))
+        probe += gl.sum(readout, 1, keep_dims=True)
+        advanced = hopper.finish(0, running_2, (decayed,))
+        s = advanced
+        hopper.release(ring, chunk)
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    tl.store(
+        is_redone_ptrs + first_column // 64 * is_redone_stride_2, hopper.has_nonfinite(s, probe).to(tl.int32),
+        first_column // 64 < tl.cdiv(D, 64)
+    )
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_hopper_redo(
+    dy_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, is_redone_ptr, s_checkpoints_2_ptr, readout_5_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    k_stride_0, k_stride_1, k_stride_2,
+    cu_stride_0,
+    first_stride_0, first_stride_1, first_stride_2, first_stride_3,
+    is_redone_stride_0, is_redone_stride_1, is_redone_stride_2,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    d_tiles, h_tiles, D, E, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_FIRST: tl.constexpr, BLOCK_T: tl.constexpr,
+    T_OR_F32: tl.constexpr, R: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes readout_5, s_checkpoints_2."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles // h_tiles
+    h = pid // d_tiles % h_tiles
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[:, None]
+    d_mask = (d < D) | EVEN_D
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+    is_redone_ptrs = is_redone_ptr + b * is_redone_stride_0 + h * is_redone_stride_1
+    if tl.load(is_redone_ptrs + pid_d * BLOCK_D // BLOCK_D * is_redone_stride_2) > 0:
+        # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+        if HAS_FIRST:
+            first_2 = tl.load(
+                first_ptr + b * first_stride_0 + h * first_stride_1 + e * first_stride_2 + d * first_stride_3,
+                d_mask & e_mask
+            )
+        else:
+            first_2 = 0.0
+        s = tl.broadcast_to(tl.cast(first_2 if HAS_FIRST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+        tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+        for chunk in range(0, tiles):
+            s_checkpoints_2_index = cu // tile_t + b + chunk
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + h * s_checkpoints_2_stride_1
+                + d * s_checkpoints_2_stride_2 + e * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            s_checkpoints_2_mask = d_mask & e_mask & s_checkpoints_2_index_test & (tile_t != 0)
+            tl.store(s_checkpoints_2_ptrs, s.to(T_OR_F32), s_checkpoints_2_mask)
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for t_2 in range(first, end):
+                t = t_2.to(INT)
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+                x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
+                x = tl.load(x_ptrs, e_mask).to(tl.float32)
+                k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+                dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e * dy_stride_2
+                dy = tl.load(dy_ptrs, e_mask).to(tl.float32)
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                t2 = tl.exp(-dt * tl.exp(log_rate))
+
+                # let old = t2 * s[b, t - 1, h, e, d]
+                old = t2 * s
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+                s_next = old + dt * x * k
+                total = tl.sum(tl.where(e_mask, dy * s_next, 0.0), 1, keep_dims=True)
+                readout_5_ptrs = (
+                    readout_5_ptr + t * readout_5_stride_0 + h * readout_5_stride_1 + d * readout_5_stride_2
+                )
+                tl.store(readout_5_ptrs, total.to(T_OR_F32), d_mask)
+                s = s_next
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked(
+    dy_ptr, dlast_ptr, x_ptr, dt_ptr, log_rate_ptr, q_ptr, cu_ptr, dfirst_ptr, ds_checkpoints_ptr, readout_6_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    q_stride_0, q_stride_1, q_stride_2,
+    cu_stride_0,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    d_tiles, h_tiles, D, E, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_DLAST: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, T_OR_F32: tl.constexpr, R: tl.constexpr, T: tl.constexpr, PRECISION: tl.constexpr,
+    WAIT: tl.constexpr, HAS_DFIRST: tl.constexpr,
+):
+    """Each program keeps a tile of the state on chip, and takes a chunk of steps at a time on the tensor cores. Writes
+    readout_6, dfirst, ds_checkpoints."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles // h_tiles
+    h = pid // d_tiles % h_tiles
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[:, None]
+    d_mask = (d < D) | EVEN_D
+    e_2 = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e_2 < E) | EVEN_E | (e_2 < FULL_E)) & (e_2 < USED_E)
+    kl.pdl_wait(OVERLAP)
+
+    # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+    if HAS_DLAST:
+        dlast_2 = tl.load(
+            dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + e_2 * dlast_stride_2 + d * dlast_stride_3,
+            d_mask & e_mask
+        )
+    else:
+        dlast_2 = 0.0
+    ds = tl.broadcast_to(tl.cast(dlast_2 if HAS_DLAST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+    ds = tl.where(d_mask & e_mask, ds, 0.0)
+    probe = tl.zeros((BLOCK_D, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    ds_checkpoints_offset = h * ds_checkpoints_stride_1
+    ds_checkpoints_offset_2 = d * ds_checkpoints_stride_2
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+    readout_6_offset = d * readout_6_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        number = tiles - 1 - chunk_2
+        ds_checkpoints_index = cu // tile_t + b + number
+        ds_checkpoints_ptrs = (
+            ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+            + ds_checkpoints_offset_2 + e_2 * ds_checkpoints_stride_3
+        )
+        ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        ds_checkpoints_mask = d_mask & e_mask & ds_checkpoints_index_test & (tile_t != 0)
+        tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
+        logs = -dt * tl.exp(log_rate)
+        t2 = tl.exp(logs)
+        scalar = tl.where(t_mask, t2, 0.0)
+
+        # let dold2 = ds[b, t + 1, h2, e, d] + dy[t, h2, e] * q[t, g, d]
+        q_ptrs = q_ptr + t_2 * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+        q = tl.load(q_ptrs, d_mask & t_mask_2).to(tl.float32)
+        value = tl.where(d_mask & t_mask_2, scalar.T * q, 0.0)
+        x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e_2 * x_stride_2
+        x = tl.load(x_ptrs, t_mask & e_mask, other=0.0)
+        dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e_2 * dy_stride_2
+        dy = tl.load(dy_ptrs, t_mask & e_mask, other=0.0)
+
+        # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+        logs = kl.log2_decays(tl.where(t_mask, logs, 0.0))
+        decays = kl.decays_between(logs, 1, True)
+        ds_in = ds.to(T)
+        from_start = kl.decay_from_start(logs, 1, True)
+        readout = tl.dot(
+            value.to(T), (tl.dot(x, dy.T, input_precision=PRECISION) * decays).to(T).T,
+            tl.dot(ds_in, x.T, input_precision=PRECISION) * from_start.T, input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        scalar = tl.where(t_mask, dt, 0.0)
+        total = tl.sum(tl.where(e_mask, dy.to(tl.float32) * x.to(tl.float32), 0.0), 1, keep_dims=True)
+        scalar_2 = tl.where(t_mask, total, 0.0)
+        readout_6_ptrs = readout_6_ptr + t_2 * readout_6_stride_0 + h * readout_6_stride_1 + readout_6_offset
+        readout_6_out = (scalar.T * readout + q * scalar.T * scalar_2.T).to(T_OR_F32)
+        tl.store(readout_6_ptrs, readout_6_out, d_mask & t_mask_2)
+        decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+        ds *= decay.T
+        to_end = kl.decay_to_end(logs, True)
+        ds = tl.dot((value * to_end.T).to(T), dy, ds, input_precision=PRECISION)
+        ds = kl.wait_for_dot(ds, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(ds, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        e = e_2
+
+        # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+        if HAS_DLAST:
+            dlast = tl.load(
+                dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + e * dlast_stride_2 + d * dlast_stride_3,
+                d_mask & e_mask
+            )
+        else:
+            dlast = 0.0
+        ds = tl.broadcast_to(tl.cast(dlast if HAS_DLAST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+        for chunk in range(0, tiles):
+            number = tiles - 1 - chunk
+            ds_checkpoints_index = cu // tile_t + b + number
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+                + ds_checkpoints_offset_2 + e * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            ds_checkpoints_mask = d_mask & e_mask & ds_checkpoints_index_test & (tile_t != 0)
+            tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+            first = cu + number * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for step in range(first, end):
+                t = (end - 1 - (step - first)).to(INT)
+
+                # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+                dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e * dy_stride_2
+                dy = tl.load(dy_ptrs, e_mask).to(tl.float32)
+
+                # let dold2 = ds[b, t + 1, h2, e, d] + dy[t, h2, e] * q[t, g, d]
+                q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+                x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
+                x = tl.load(x_ptrs, e_mask).to(tl.float32)
+
+                # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+                dold = ds + dy * q
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                t2 = tl.exp(-dt * tl.exp(log_rate))
+
+                # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+                ds_next = dold * t2
+                total = tl.sum(tl.where(e_mask, dold * (dt * x), 0.0), 1, keep_dims=True)
+                readout_6_ptrs = readout_6_ptr + t * readout_6_stride_0 + h * readout_6_stride_1 + readout_6_offset
+                tl.store(readout_6_ptrs, total.to(T_OR_F32), d_mask)
+                ds = ds_next
+    if HAS_DFIRST:
+        # dfirst[b, h, e, d] = ds[b, cu[b], h, e, d]
+        dfirst_ptrs = (
+            dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + e_2 * dfirst_stride_2 + d * dfirst_stride_3
+        )
+        tl.store(dfirst_ptrs, ds, d_mask & e_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_staged_factors(
+    dy_ptr, x_ptr, dt_ptr, log_rate_ptr, cu_ptr, chunk_vectors_2_ptr, chunk_scores_2_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
+    h_tiles, E, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
+    OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr, AT_5: tl.constexpr, AT_6: tl.constexpr, PRECISION: tl.constexpr, T: tl.constexpr,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+
+    # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+    t2 = -dt * tl.exp(log_rate)
+    logs = kl.log2_decays(tl.where(t_mask, t2, 0.0))
+    decay = tl.exp2(tl.sum(logs, 0, keep_dims=True)).T
+    tl.store(ptrs, decay)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    t2 = tl.exp(t2)
+    scalar = tl.where(t_mask, t2, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_3 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, dt, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_4 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e * dy_stride_2
+    dy = tl.load(dy_ptrs, t_mask & e_mask, other=0.0)
+    x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
+    x = tl.load(x_ptrs, t_mask & e_mask, other=0.0)
+    total = tl.sum(tl.where(e_mask, dy.to(tl.float32) * x.to(tl.float32), 0.0), 1, keep_dims=True)
+    scalar = tl.where(t_mask, total, 0.0)
+    tl.store(ptrs, scalar)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_5 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 1, True)
+    tl.store(ptrs, from_start)
+    ptrs = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_6 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_vectors_2_stride_2
+        + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_3
+    )
+    to_end = kl.decay_to_end(logs, True)
+    tl.store(ptrs, to_end)
+    ptrs = (
+        chunk_scores_2_ptr + (cu // tile_t + b + chunk) * chunk_scores_2_stride_0 + h * chunk_scores_2_stride_1
+        + 0 * chunk_scores_2_stride_2 + 0 * chunk_scores_2_stride_3
+        + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_2_stride_2
+        + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_2_stride_3
+    )
+    decays = kl.decays_between(logs, 1, True)
+    tl.store(ptrs, (tl.dot(x, dy.T, input_precision=PRECISION) * decays).to(T))
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_staged(
+    dy_ptr, dlast_ptr, x_ptr, dt_ptr, log_rate_ptr, q_ptr, cu_ptr, dfirst_ptr, ds_checkpoints_ptr, chunk_vectors_2_ptr,
+    chunk_scores_2_ptr, readout_6_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    q_stride_0, q_stride_1, q_stride_2,
+    cu_stride_0,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    d_tiles, h_tiles, D, E, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_DLAST: tl.constexpr, BLOCK_T: tl.constexpr,
+    STAGES: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr, R: tl.constexpr, T: tl.constexpr,
+    PRECISION: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, AT_5: tl.constexpr,
+    AT_6: tl.constexpr, WAIT: tl.constexpr, HAS_DFIRST: tl.constexpr,
+):
+    """With each chunk's factors in scratch, each program keeps a tile of the state on chip, and takes a chunk of steps
+    at a time on the tensor cores. Writes readout_6, dfirst, ds_checkpoints."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles // h_tiles
+    h = pid // d_tiles % h_tiles
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[:, None]
+    d_mask = (d < D) | EVEN_D
+    e_2 = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e_2 < E) | EVEN_E | (e_2 < FULL_E)) & (e_2 < USED_E)
+    kl.pdl_wait(OVERLAP)
+
+    # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+    if HAS_DLAST:
+        dlast_2 = tl.load(
+            dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + e_2 * dlast_stride_2 + d * dlast_stride_3,
+            d_mask & e_mask
+        )
+    else:
+        dlast_2 = 0.0
+    ds = tl.broadcast_to(tl.cast(dlast_2 if HAS_DLAST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+    ds = tl.where(d_mask & e_mask, ds, 0.0)
+    probe = tl.zeros((BLOCK_D, 1), tl.float32)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    ds_checkpoints_offset = h * ds_checkpoints_stride_1
+    ds_checkpoints_offset_2 = d * ds_checkpoints_stride_2
+    readout_6_offset = d * readout_6_stride_2
+    for chunk_2 in tl.range(0, tiles, num_stages=STAGES):
+        number = tiles - 1 - chunk_2
+        ds_checkpoints_index = cu // tile_t + b + number
+        ds_checkpoints_ptrs = (
+            ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+            + ds_checkpoints_offset_2 + e_2 * ds_checkpoints_stride_3
+        )
+        ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        ds_checkpoints_mask = d_mask & e_mask & ds_checkpoints_index_test & (tile_t != 0)
+        tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+        t = cu + steps
+        t_mask = steps < cu_next - cu
+        steps = number * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[None, :]
+        t_2 = cu + steps
+        t_mask_2 = steps < cu_next - cu
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar = tl.load(ptrs)
+
+        # let dold2 = ds[b, t + 1, h2, e, d] + dy[t, h2, e] * q[t, g, d]
+        q_ptrs = q_ptr + t_2 * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+        q = tl.load(q_ptrs, d_mask & t_mask_2).to(tl.float32)
+        value = tl.where(d_mask & t_mask_2, scalar * q, 0.0)
+        ptrs = (
+            chunk_scores_2_ptr + (cu // tile_t + b + number) * chunk_scores_2_stride_0 + h * chunk_scores_2_stride_1
+            + 0 * chunk_scores_2_stride_2 + 0 * chunk_scores_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[:, None] * chunk_scores_2_stride_2
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_scores_2_stride_3
+        )
+        scores = tl.load(ptrs)
+        ds_in = ds.to(T)
+        x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e_2 * x_stride_2
+        x = tl.load(x_ptrs, t_mask & e_mask, other=0.0)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        from_start = tl.load(ptrs)
+        readout = tl.dot(
+            value.to(T), scores.T, tl.dot(ds_in, x.T, input_precision=PRECISION) * from_start, input_precision=PRECISION
+        )
+        probe += tl.sum(readout, 1, keep_dims=True)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_3 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar = tl.load(ptrs)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_4 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        scalar_2 = tl.load(ptrs)
+        readout_6_ptrs = readout_6_ptr + t_2 * readout_6_stride_0 + h * readout_6_stride_1 + readout_6_offset
+        tl.store(readout_6_ptrs, (scalar * readout + q * scalar * scalar_2).to(T_OR_F32), d_mask & t_mask_2)
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_5 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        decay = tl.load(ptrs)
+        ds *= decay
+        ptrs = (
+            chunk_vectors_2_ptr + (cu // tile_t + b + number) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+            + AT_6 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+            + tl.arange(0, 1).to(INT)[:, None] * chunk_vectors_2_stride_3
+            + tl.arange(0, BLOCK_T).to(INT)[None, :] * chunk_vectors_2_stride_2
+        )
+        to_end = tl.load(ptrs)
+        dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e_2 * dy_stride_2
+        dy = tl.load(dy_ptrs, t_mask & e_mask, other=0.0)
+        ds = tl.dot((value * to_end).to(T), dy, ds, input_precision=PRECISION)
+        ds = kl.wait_for_dot(ds, WAIT)
+
+    # A dot spreads NaN and infinity to steps that never see them, so such a sequence is redone step by step.
+    if kl.has_nonfinite(tl.sum(ds, 1, keep_dims=True) + probe):
+        tl.debug_barrier()
+        e = e_2
+
+        # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+        if HAS_DLAST:
+            dlast = tl.load(
+                dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + e * dlast_stride_2 + d * dlast_stride_3,
+                d_mask & e_mask
+            )
+        else:
+            dlast = 0.0
+        ds = tl.broadcast_to(tl.cast(dlast if HAS_DLAST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+        for chunk in range(0, tiles):
+            number = tiles - 1 - chunk
+            ds_checkpoints_index = cu // tile_t + b + number
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + ds_checkpoints_offset
+                + ds_checkpoints_offset_2 + e * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            ds_checkpoints_mask = d_mask & e_mask & ds_checkpoints_index_test & (tile_t != 0)
+            tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+            first = cu + number * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for step in range(first, end):
+                t = (end - 1 - (step - first)).to(INT)
+
+                # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+                dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e * dy_stride_2
+                dy = tl.load(dy_ptrs, e_mask).to(tl.float32)
+
+                # let dold2 = ds[b, t + 1, h2, e, d] + dy[t, h2, e] * q[t, g, d]
+                q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+                x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
+                x = tl.load(x_ptrs, e_mask).to(tl.float32)
+
+                # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+                dold = ds + dy * q
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                t2 = tl.exp(-dt * tl.exp(log_rate))
+
+                # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+                ds_next = dold * t2
+                total = tl.sum(tl.where(e_mask, dold * (dt * x), 0.0), 1, keep_dims=True)
+                readout_6_ptrs = readout_6_ptr + t * readout_6_stride_0 + h * readout_6_stride_1 + readout_6_offset
+                tl.store(readout_6_ptrs, total.to(T_OR_F32), d_mask)
+                ds = ds_next
+    if HAS_DFIRST:
+        # dfirst[b, h, e, d] = ds[b, cu[b], h, e, d]
+        dfirst_ptrs = (
+            dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + e_2 * dfirst_stride_2 + d * dfirst_stride_3
+        )
+        tl.store(dfirst_ptrs, ds, d_mask & e_mask)
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_factors(
+    dy_ptr, x_ptr, dt_ptr, log_rate_ptr, cu_ptr, chunk_vectors_2_ptr, chunk_scores_2_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
+    h_tiles, E, tile_t, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, T: tl.constexpr,
+    SLOTS: tl.constexpr, HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, BLOCK: tl.constexpr, AT: tl.constexpr,
+    AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, AT_5: tl.constexpr, AT_6: tl.constexpr,
+    dy_desc, x_desc,
+):
+    """Works out each chunk's factors, which need neither the state nor the values."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    e = hopper.lanes(BLOCK_E, 1, LAYOUT, INT)
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    keys = hopper.make_ring(
+        (hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2), hopper.allocate(T, SLOTS, HEIGHT, WIDTH_2)), True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    for slot in tl.static_range(SLOTS):
+        dy_at = kl.clipped_rows(dy_desc, h * dy_stride_1, dy_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        x_at = kl.clipped_rows(x_desc, h * x_stride_1, x_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (dy_desc, x_desc), (dy_at, x_at))
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
+    hopper.wait_full(keys, 0, True)
+    keys_slot = hopper.tiles(keys, 0)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+
+    # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+    t2 = -dt * tl.exp(log_rate)
+    logs = kl.log2_decays(tl.where(t_mask, t2, 0.0))
+    decay = kl.transposed(tl.exp2(tl.sum(logs, 0, keep_dims=True)))
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, decay)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_2 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    t2 = tl.exp(t2)
+    scalar = tl.where(t_mask, t2, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_3 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    scalar = tl.where(t_mask, dt, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_4 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    dy = keys_slot[0].load(LAYOUT)
+    x = keys_slot[1].load(LAYOUT)
+    total = tl.sum(tl.where(e_mask, dy.to(tl.float32) * x.to(tl.float32), 0.0), 1, keep_dims=True)
+    scalar = tl.where(t_mask, total, 0.0)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, scalar)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_5 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    from_start = kl.decay_from_start(logs, 1, True)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, from_start)
+    chunk_vectors_2_first = (
+        chunk_vectors_2_ptr + (cu // tile_t + b + chunk) * chunk_vectors_2_stride_0 + h * chunk_vectors_2_stride_1
+        + AT_6 * chunk_vectors_2_stride_2 + 0 * chunk_vectors_2_stride_3
+    )
+    to_end = kl.decay_to_end(logs, True)
+    hopper.store_tile(chunk_vectors_2_first, chunk_vectors_2_stride_2, to_end)
+    chunk_scores_2_first = (
+        chunk_scores_2_ptr + (cu // tile_t + b + chunk) * chunk_scores_2_stride_0 + h * chunk_scores_2_stride_1
+        + 0 * chunk_scores_2_stride_2 + 0 * chunk_scores_2_stride_3
+    )
+    decays = kl.decays_between(logs, 1, True)
+    scores = (kl.wgmma_now(keys_slot[1], keys_slot[0].permute((1, 0)), None, LAYOUT) * decays).to(T)
+    hopper.store_tile(chunk_scores_2_first, chunk_scores_2_stride_2, scores)
+    hopper.close_ring(keys)
+
+
+@gluon.jit(do_not_specialize=["N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_chunks(
+    dy_ptr, dlast_ptr, x_ptr, q_ptr, cu_ptr, dfirst_ptr, is_redone_2_ptr, readout_6_ptr, chunk_vectors_2_ptr,
+    chunk_scores_2_ptr, ds_checkpoints_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    x_stride_0, x_stride_1, x_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    cu_stride_0,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    chunk_vectors_2_stride_0, chunk_vectors_2_stride_1, chunk_vectors_2_stride_2, chunk_vectors_2_stride_3,
+    chunk_scores_2_stride_0, chunk_scores_2_stride_1, chunk_scores_2_stride_2, chunk_scores_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    d_tiles, h_tiles, tile_t, G, D, E, N,
+    T: tl.constexpr, STAGES: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, WIDTH_2: tl.constexpr,
+    VECTORS: tl.constexpr, WIDTH_3: tl.constexpr, CONSUMERS: tl.constexpr, T_OR_F32: tl.constexpr,
+    WIDTH_4: tl.constexpr, HEIGHT_2: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_T: tl.constexpr,
+    R: tl.constexpr, BLOCK_D: tl.constexpr, HEIGHT_3: tl.constexpr, BLOCK_E: tl.constexpr, HAS_DLAST: tl.constexpr,
+    AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr, AT_4: tl.constexpr, AT_5: tl.constexpr,
+    AT_6: tl.constexpr, HAS_DFIRST: tl.constexpr,
+    dy_desc, x_desc, q_desc, chunk_vectors_2_desc, chunk_scores_2_desc, readout_6_desc, ds_checkpoints_desc,
+):
+    """With each chunk's factors in scratch, one warp group loads, and each other keeps a tile of the state. Writes
+    readout_6, dfirst, ds_checkpoints."""
+    ring = hopper.make_ring(
+        (
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH), hopper.allocate(T, STAGES, HEIGHT, WIDTH),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_2), hopper.allocate_vectors(STAGES, VECTORS),
+            hopper.allocate(T, STAGES, HEIGHT, WIDTH_3)
+        ),
+        True, CONSUMERS
+    )
+    readout_6_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT, WIDTH_4)
+    ds_checkpoints_staging = hopper.allocate(T_OR_F32, CONSUMERS, HEIGHT_2, WIDTH)
+    kl.pdl_wait(OVERLAP)
+    gl.warp_specialize(
+        [
+            (
+                state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_chunks_producer,
+                (
+                    ring, cu_ptr, dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, q_stride_0, q_stride_1, cu_stride_0,
+                    d_tiles, h_tiles, tile_t, G, N, INT, BLOCK_T, R, BLOCK_D, HEIGHT_3, HEIGHT, dy_desc, x_desc, q_desc,
+                    chunk_vectors_2_desc, chunk_scores_2_desc
+                )
+            ),
+            (
+                state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_chunks_consumer,
+                (
+                    0, ring, ds_checkpoints_staging, readout_6_staging, dlast_ptr, cu_ptr, dfirst_ptr, is_redone_2_ptr,
+                    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3, cu_stride_0, dfirst_stride_0,
+                    dfirst_stride_1, dfirst_stride_2, dfirst_stride_3, readout_6_stride_0, readout_6_stride_1,
+                    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2, d_tiles, D, E, h_tiles, tile_t, G,
+                    N, BLOCK_E, BLOCK_T, INT, BLOCK_D, HAS_DLAST, T, T_OR_F32, AT, AT_2, AT_3, AT_4, AT_5, AT_6, R,
+                    HAS_DFIRST, readout_6_desc, ds_checkpoints_desc
+                )
+            ),
+            (
+                state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_chunks_consumer,
+                (
+                    1, ring, ds_checkpoints_staging, readout_6_staging, dlast_ptr, cu_ptr, dfirst_ptr, is_redone_2_ptr,
+                    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3, cu_stride_0, dfirst_stride_0,
+                    dfirst_stride_1, dfirst_stride_2, dfirst_stride_3, readout_6_stride_0, readout_6_stride_1,
+                    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2, d_tiles, D, E, h_tiles, tile_t, G,
+                    N, BLOCK_E, BLOCK_T, INT, BLOCK_D, HAS_DLAST, T, T_OR_F32, AT, AT_2, AT_3, AT_4, AT_5, AT_6, R,
+                    HAS_DFIRST, readout_6_desc, ds_checkpoints_desc
+                )
+            ),
+        ][: 1 + CONSUMERS],
+        [4, 4][:CONSUMERS],
+        hopper.repeated(232, CONSUMERS),
+    )
+
+
+@gluon.jit
+def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_chunks_producer(
+    ring,
+    cu_ptr,
+    dy_stride_0, dy_stride_1, x_stride_0, x_stride_1, q_stride_0, q_stride_1, cu_stride_0,
+    d_tiles, h_tiles, tile_t, G, N,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, BLOCK_D: tl.constexpr, HEIGHT: tl.constexpr,
+    HEIGHT_2: tl.constexpr,
+    dy_desc, x_desc, q_desc, chunk_vectors_2_desc, chunk_scores_2_desc,
+):
+    """Keeps the ring full."""
+    b = tl.program_id(0).to(INT) // d_tiles // h_tiles
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles):
+        number = tiles - 1 - chunk
+        first = cu + number * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        h = tl.program_id(0).to(INT) // d_tiles % h_tiles
+        dy_at = kl.clipped_rows(dy_desc, h * dy_stride_1, dy_stride_0, first, tl.minimum(end, N), 0)
+        x_at = kl.clipped_rows(x_desc, h * x_stride_1, x_stride_0, first, tl.minimum(end, N), 0)
+        q_at = kl.clipped_rows(
+            q_desc, h // R * q_stride_1, q_stride_0, first, tl.minimum(end, N),
+            tl.program_id(0).to(INT) % d_tiles * BLOCK_D
+        )
+        tile = (cu // tile_t + b + number) * (G * R) + h
+        hopper.tma_load(
+            ring, chunk, (dy_desc, x_desc, q_desc, chunk_vectors_2_desc, chunk_scores_2_desc),
+            (dy_at, x_at, q_at, (tile * HEIGHT, 0), (tile * HEIGHT_2, 0))
+        )
+
+
+@gluon.jit
+def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_chunks_consumer(
+    CONSUMER: tl.constexpr, ring, ds_checkpoints_staging, readout_6_staging,
+    dlast_ptr, cu_ptr, dfirst_ptr, is_redone_2_ptr,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3, cu_stride_0, dfirst_stride_0, dfirst_stride_1,
+    dfirst_stride_2, dfirst_stride_3, readout_6_stride_0, readout_6_stride_1, is_redone_2_stride_0,
+    is_redone_2_stride_1, is_redone_2_stride_2,
+    d_tiles, D, E, h_tiles, tile_t, G, N,
+    BLOCK_E: tl.constexpr, BLOCK_T: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, HAS_DLAST: tl.constexpr,
+    T: tl.constexpr, T_OR_F32: tl.constexpr, AT: tl.constexpr, AT_2: tl.constexpr, AT_3: tl.constexpr,
+    AT_4: tl.constexpr, AT_5: tl.constexpr, AT_6: tl.constexpr, R: tl.constexpr, HAS_DFIRST: tl.constexpr,
+    readout_6_desc, ds_checkpoints_desc,
+):
+    """Takes its columns of the state through the chunks."""
+    STATE: tl.constexpr = hopper.mma_layout(BLOCK_E, 16)
+    VALUES: tl.constexpr = hopper.mma_layout(BLOCK_T, 16)
+    first_column = tl.program_id(0).to(INT) % d_tiles * BLOCK_D + CONSUMER * 64
+    d = first_column + hopper.lanes(64, 0, STATE, INT)
+    d_mask = d < D
+    e = hopper.lanes(BLOCK_E, 1, STATE, INT)
+    e_mask = e < E
+    b = tl.program_id(0).to(INT) // d_tiles // h_tiles
+    h = tl.program_id(0).to(INT) // d_tiles % h_tiles
+
+    # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+    if HAS_DLAST:
+        dlast = tl.load(
+            dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + e * dlast_stride_2 + d * dlast_stride_3,
+            d_mask & e_mask
+        )
+    else:
+        dlast = 0.0
+    dlast_float32 = tl.cast(dlast if HAS_DLAST else 0.0, tl.float32)
+    ds = tl.where(d_mask & e_mask, dlast_float32, gl.zeros((64, BLOCK_E), tl.float32, STATE))
+    probe = gl.zeros((64, 1), tl.float32, VALUES)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles_2 = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    for chunk in range(0, tiles_2):
+        number = tiles_2 - 1 - chunk
+        ds_in = hopper.as_operand(ds, T, VALUES)
+        hopper.wait_full(ring, chunk, True)
+        tiles = hopper.tiles(ring, chunk)
+        running = hopper.wgmma(ds_in, tiles[1].permute((1, 0)))
+        hopper.reclaim_staging()
+        ds_checkpoints_staging.index(CONSUMER).store(ds.to(T_OR_F32))
+        scalar = hopper.load_row(tiles[3], AT, BLOCK_T, VALUES)
+        q = hopper.load_column_slice(tiles[2], CONSUMER * 64, VALUES).to(tl.float32)
+        value = scalar * q
+        decay = hopper.load_row(tiles[3], AT_2, 1, STATE)
+        ds *= decay
+        value_2 = hopper.as_operand(value, T, VALUES)
+        entering = hopper.finish(0, running, (ds_in,))
+        from_start = hopper.load_row(tiles[3], AT_3, BLOCK_T, VALUES)
+        running = hopper.wgmma(value_2, tiles[4].permute((1, 0)), entering * from_start)
+        to_end = hopper.load_row(tiles[3], AT_4, BLOCK_T, VALUES)
+        decayed = hopper.as_operand(value * to_end, T, STATE)
+        running_2 = hopper.wgmma(decayed, tiles[0], ds)
+        readout = hopper.finish(1, running, (value_2,))
+        scalar = hopper.load_row(tiles[3], AT_5, BLOCK_T, VALUES)
+        scalar_2 = hopper.load_row(tiles[3], AT_6, BLOCK_T, VALUES)
+        readout_6_out = (scalar * readout + q * scalar * scalar_2).to(T_OR_F32)
+        readout_6_staging.index(CONSUMER).permute((1, 0)).store(readout_6_out)
+        hopper.synchronise()
+        first = cu + number * BLOCK_T
+        end = tl.minimum(first + BLOCK_T, cu_next)
+        readout_6_at = kl.clipped_rows(
+            readout_6_desc, h * readout_6_stride_1, readout_6_stride_0, first, tl.minimum(end, N), first_column
+        )
+        hopper.store_staged(readout_6_desc, readout_6_at, readout_6_staging.index(CONSUMER))
+        tile = (cu // tile_t + b + number) * (G * R) + h
+        hopper.store_staged(ds_checkpoints_desc, (tile, first_column, 0), ds_checkpoints_staging.index(CONSUMER))
+        probe += gl.sum(readout, 1, keep_dims=True)
+        advanced = hopper.finish(0, running_2, (decayed,))
+        ds = advanced
+        hopper.release(ring, chunk)
+    if HAS_DFIRST:
+        # dfirst[b, h, e, d] = ds[b, cu[b], h, e, d]
+        dfirst_ptrs = dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + e * dfirst_stride_2 + d * dfirst_stride_3
+        tl.store(dfirst_ptrs, ds, d_mask & e_mask)
+    is_redone_2_ptrs = is_redone_2_ptr + b * is_redone_2_stride_0 + h * is_redone_2_stride_1
+    tl.store(
+        is_redone_2_ptrs + first_column // 64 * is_redone_2_stride_2, hopper.has_nonfinite(ds, probe).to(tl.int32),
+        first_column // 64 < tl.cdiv(D, 64)
+    )
+    hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_redo(
+    dy_ptr, dlast_ptr, x_ptr, dt_ptr, log_rate_ptr, q_ptr, cu_ptr, dfirst_ptr, is_redone_2_ptr, ds_checkpoints_ptr,
+    readout_6_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    q_stride_0, q_stride_1, q_stride_2,
+    cu_stride_0,
+    dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
+    is_redone_2_stride_0, is_redone_2_stride_1, is_redone_2_stride_2,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    d_tiles, h_tiles, D, E, tile_t, N, B,
+    INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, OVERLAP: tl.constexpr, HAS_DLAST: tl.constexpr, BLOCK_T: tl.constexpr,
+    T_OR_F32: tl.constexpr, R: tl.constexpr, HAS_DFIRST: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes readout_6, dfirst,
+    ds_checkpoints."""
+    pid = tl.program_id(0).to(INT)
+    b = pid // d_tiles // h_tiles
+    h = pid // d_tiles % h_tiles
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[:, None]
+    d_mask = (d < D) | EVEN_D
+    e = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    kl.pdl_wait(OVERLAP)
+    is_redone_2_ptrs = is_redone_2_ptr + b * is_redone_2_stride_0 + h * is_redone_2_stride_1
+    if tl.load(is_redone_2_ptrs + pid_d * BLOCK_D // BLOCK_D * is_redone_2_stride_2) > 0:
+        # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+        if HAS_DLAST:
+            dlast = tl.load(
+                dlast_ptr + b * dlast_stride_0 + h * dlast_stride_1 + e * dlast_stride_2 + d * dlast_stride_3,
+                d_mask & e_mask
+            )
+        else:
+            dlast = 0.0
+        ds = tl.broadcast_to(tl.cast(dlast if HAS_DLAST else 0.0, tl.float32), (BLOCK_D, BLOCK_E))
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+        tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+        for chunk in range(0, tiles):
+            number = tiles - 1 - chunk
+            ds_checkpoints_index = cu // tile_t + b + number
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + h * ds_checkpoints_stride_1
+                + d * ds_checkpoints_stride_2 + e * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+            ds_checkpoints_mask = d_mask & e_mask & ds_checkpoints_index_test & (tile_t != 0)
+            tl.store(ds_checkpoints_ptrs, ds.to(T_OR_F32), ds_checkpoints_mask)
+            first = cu + number * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            for step in range(first, end):
+                t = (end - 1 - (step - first)).to(INT)
+
+                # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+                dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e * dy_stride_2
+                dy = tl.load(dy_ptrs, e_mask).to(tl.float32)
+
+                # let dold2 = ds[b, t + 1, h2, e, d] + dy[t, h2, e] * q[t, g, d]
+                q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+                x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
+                x = tl.load(x_ptrs, e_mask).to(tl.float32)
+
+                # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+                dold = ds + dy * q
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                t2 = tl.exp(-dt * tl.exp(log_rate))
+
+                # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+                ds_next = dold * t2
+                total = tl.sum(tl.where(e_mask, dold * (dt * x), 0.0), 1, keep_dims=True)
+                readout_6_ptrs = (
+                    readout_6_ptr + t * readout_6_stride_0 + h * readout_6_stride_1 + d * readout_6_stride_2
+                )
+                tl.store(readout_6_ptrs, total.to(T_OR_F32), d_mask)
+                ds = ds_next
+        if HAS_DFIRST:
+            # dfirst[b, h, e, d] = ds[b, cu[b], h, e, d]
+            dfirst_ptrs = (
+                dfirst_ptr + b * dfirst_stride_0 + h * dfirst_stride_1 + e * dfirst_stride_2 + d * dfirst_stride_3
+            )
+            tl.store(dfirst_ptrs, ds, d_mask & e_mask)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_chunks(
+    dy_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, dx_ptr, ddt_ptr, s_checkpoints_2_ptr,
+    ds_checkpoints_ptr, readout_7_ptr, is_redone_3_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    k_stride_0, k_stride_1, k_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    cu_stride_0, skip_stride_0,
+    dx_stride_0, dx_stride_1, dx_stride_2,
+    ddt_stride_0, ddt_stride_1,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    readout_7_stride_0, readout_7_stride_1, is_redone_3_stride_0, is_redone_3_stride_1,
+    h_tiles, E, D, tile_t, B, N,
+    INT: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, FULL_E: tl.constexpr, USED_E: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr,
+    BLOCK_T: tl.constexpr, R: tl.constexpr, PRECISION: tl.constexpr, T: tl.constexpr, BLOCK_E_2: tl.constexpr,
+    STAGES: tl.constexpr, HAS_SKIP: tl.constexpr, HAS_DX: tl.constexpr, HAS_DDT: tl.constexpr,
+):
+    """With the state saved as each chunk starts, each program sums one chunk along the rows, on the tensor cores.
+    Writes dx, ddt, readout_7."""
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    e_2 = tl.arange(0, BLOCK_E).to(INT)[None, :]
+    e_mask_2 = ((e_2 < E) | EVEN_E | (e_2 < FULL_E)) & (e_2 < USED_E)
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None]
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+    q = tl.load(q_ptrs, t_mask & d_mask, other=0.0)
+    k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+    k = tl.load(k_ptrs, t_mask & d_mask, other=0.0)
+    total_2 = tl.sum(tl.where(d_mask, q.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+    t2 = -dt * tl.exp(log_rate)
+    logs = kl.log2_decays(tl.where(t_mask, t2, 0.0))
+    decays = kl.decays_between(logs, 1, False)
+    scale = tl.where(t_mask, dt, 0.0)
+    scales = scale.T
+    scores = (tl.dot(q, k.T, input_precision=PRECISION) * decays * scales).to(T)
+    dy_ptrs_2 = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e_2 * dy_stride_2
+    dy_2 = tl.load(dy_ptrs_2, t_mask & e_mask_2, other=0.0)
+    x_ptrs_2 = x_ptr + t * x_stride_0 + h * x_stride_1 + e_2 * x_stride_2
+    x_2 = tl.load(x_ptrs_2, t_mask & e_mask_2, other=0.0)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    t2 = tl.exp(t2)
+    scale_2 = tl.where(t_mask, t2, 0.0)
+    decays_2 = kl.decays_between(logs, 1, True)
+    inside = kl.pairs_around(
+        tl.dot(q, k.T, input_precision=PRECISION) * tl.dot(dy_2, x_2.T, input_precision=PRECISION) * scale_2 * scales,
+        decays, decays_2, T, PRECISION
+    )
+    scales = scale_2.T
+    scores_2 = (tl.dot(k, q.T, input_precision=PRECISION) * decays_2 * scales).to(T)
+    overlap = tl.zeros((1, 1), tl.float32)
+    earlier = tl.zeros((BLOCK_T, 1), tl.float32)
+    later = tl.zeros((BLOCK_T, 1), tl.float32)
+    total_3 = tl.zeros((BLOCK_T, 1), tl.float32)
+    total_4 = tl.zeros((BLOCK_T, 1), tl.float32)
+    probe = tl.zeros((BLOCK_T, 1), tl.float32)
+    d = tl.arange(0, BLOCK_D).to(INT)[:, None]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    s_checkpoints_2_index = cu // tile_t + b + chunk
+    s_checkpoints_2_index_test = s_checkpoints_2_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    ds_checkpoints_index = cu // tile_t + b + chunk
+    ds_checkpoints_index_test = ds_checkpoints_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    from_start = kl.decay_from_start(logs, 1, True)
+    from_start_2 = kl.decay_from_start(logs, 1, False)
+
+    # dx[t, h, e] = t3 * dt[t, h] + (dy[t, h, e] * skip[h] ?? 0.0)
+    skip = tl.load(skip_ptr + h * skip_stride_0) if HAS_SKIP else 0.0
+    for first in tl.range(0, BLOCK_E, BLOCK_E_2, num_stages=STAGES, disable_licm=True):
+        e = first + tl.arange(0, BLOCK_E_2).to(INT)[None, :]
+        s_checkpoints_2_ptrs = (
+            s_checkpoints_2_ptr + s_checkpoints_2_index * s_checkpoints_2_stride_0 + h * s_checkpoints_2_stride_1
+            + d * s_checkpoints_2_stride_2 + e * s_checkpoints_2_stride_3
+        )
+        e_mask = e < E
+        s_checkpoints_2_mask = d_mask & e_mask & s_checkpoints_2_index_test & (tile_t != 0)
+        s_checkpoints_2 = tl.load(s_checkpoints_2_ptrs, s_checkpoints_2_mask, other=0.0)
+        ds_checkpoints_ptrs = (
+            ds_checkpoints_ptr + ds_checkpoints_index * ds_checkpoints_stride_0 + h * ds_checkpoints_stride_1
+            + d * ds_checkpoints_stride_2 + e * ds_checkpoints_stride_3
+        )
+        ds_checkpoints_mask = d_mask & e_mask & ds_checkpoints_index_test & (tile_t != 0)
+        ds_checkpoints = tl.load(ds_checkpoints_ptrs, ds_checkpoints_mask, other=0.0)
+        s_checkpoints_2_times_ds_checkpoints = s_checkpoints_2.to(tl.float32) * ds_checkpoints.to(tl.float32)
+        s_checkpoints_2_sum = tl.sum(s_checkpoints_2_times_ds_checkpoints, 1, keep_dims=True)
+        overlap += tl.sum(s_checkpoints_2_sum, 0, keep_dims=True)
+        x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
+        x = tl.load(x_ptrs, t_mask & e_mask, other=0.0)
+        earlier += tl.sum(tl.dot(k, ds_checkpoints.to(T), input_precision=PRECISION) * x * scale, 1, keep_dims=True)
+        dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e * dy_stride_2
+        dy = tl.load(dy_ptrs, t_mask & e_mask, other=0.0)
+        later += tl.sum(tl.dot(q, s_checkpoints_2.to(T), input_precision=PRECISION) * dy * scale_2, 1, keep_dims=True)
+        read = tl.dot(
+            scores_2, dy, tl.dot(k, ds_checkpoints.to(T), input_precision=PRECISION) * from_start,
+            input_precision=PRECISION
+        )
+        read_2 = tl.dot(
+            scores, x, tl.dot(q, s_checkpoints_2.to(T), input_precision=PRECISION) * from_start_2,
+            input_precision=PRECISION
+        )
+
+        # let t3 = sum(d: dold * k[t, h // R, d])
+        t3 = read + total_2 * dy.to(tl.float32)
+        if HAS_DX:
+            # dx[t, h, e] = t3 * dt[t, h] + (dy[t, h, e] * skip[h] ?? 0.0)
+            dx_out = (t3 * dt + dy.to(tl.float32) * skip if HAS_SKIP else t3 * dt).to(T)
+            tl.store(dx_ptr + t * dx_stride_0 + h * dx_stride_1 + e * dx_stride_2, dx_out, t_mask & e_mask)
+        if HAS_DX:
+            probe += tl.sum(tl.where(t_mask & e_mask, t3, 0.0), 1, keep_dims=True)
+
+        # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
+        total = tl.sum(tl.where(e_mask, t3 * x.to(tl.float32), 0.0), 1, keep_dims=True)
+        total_3 += total
+        total = tl.sum(tl.where(e_mask, read_2 * dy.to(tl.float32), 0.0), 1, keep_dims=True)
+        total_4 += total
+    product = inside + from_start * kl.decayed_before(earlier, 0.0, logs, False)
+    product += from_start_2 * kl.decayed_before(later, overlap, logs, True)
+
+    # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+    t4 = (product + total_4) * t2
+    if HAS_DDT:
+        # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
+        tl.store(ddt_ptr + t * ddt_stride_0 + h * ddt_stride_1, total_3 - t4 * tl.exp(log_rate), t_mask)
+    if HAS_DDT:
+        probe += tl.sum(tl.where(t_mask, total_3, 0.0), 1, keep_dims=True)
+        total_sum = tl.sum(tl.where(t_mask, total_4, 0.0), 1, keep_dims=True)
+        probe += total_sum
+        t_mask_sum = tl.sum(tl.where(t_mask, product + total_4, 0.0), 1, keep_dims=True)
+        probe += t_mask_sum
+    readout_7_ptrs = readout_7_ptr + t * readout_7_stride_0 + h * readout_7_stride_1
+    tl.store(readout_7_ptrs, product + total_4, t_mask)
+    total_sum = tl.sum(tl.where(t_mask, total_4, 0.0), 1, keep_dims=True)
+    probe += total_sum
+    t_mask_sum = tl.sum(tl.where(t_mask, product + total_4, 0.0), 1, keep_dims=True)
+    probe += t_mask_sum
+    is_redone_3_index = cu // tile_t + b + chunk
+
+    # A dot spreads NaN and infinity to steps that never see them, so a later launch redoes such a chunk.
+    is_redone_3_ptrs = is_redone_3_ptr + is_redone_3_index * is_redone_3_stride_0 + h * is_redone_3_stride_1
+    is_redone_3_mask = is_redone_3_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    is_redone_3_mask &= tile_t != 0
+    tl.store(is_redone_3_ptrs, kl.has_nonfinite(probe).to(tl.int32), is_redone_3_mask)
+
+
+@gluon.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_chunks_2(
+    dy_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, dx_ptr, ddt_ptr, readout_7_ptr,
+    is_redone_3_ptr, s_checkpoints_2_ptr, ds_checkpoints_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    k_stride_0, k_stride_1, k_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    cu_stride_0, skip_stride_0,
+    dx_stride_0, dx_stride_1, dx_stride_2,
+    ddt_stride_0, ddt_stride_1, readout_7_stride_0, readout_7_stride_1, is_redone_3_stride_0, is_redone_3_stride_1,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    h_tiles, D, tile_t, G, E, B, N,
+    WIDTH: tl.constexpr, WARPS: tl.constexpr, INT: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    FULL_D: tl.constexpr, USED_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_T: tl.constexpr, T: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH_2: tl.constexpr, SLOTS: tl.constexpr, WIDTH_3: tl.constexpr, T_OR_F32: tl.constexpr,
+    HEIGHT_2: tl.constexpr, R: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr, BLOCK_E: tl.constexpr,
+    HAS_SKIP: tl.constexpr, HAS_DX: tl.constexpr, HAS_DDT: tl.constexpr,
+    k_desc, q_desc, x_desc, dy_desc, s_checkpoints_2_desc, ds_checkpoints_desc,
+):
+    """With the state saved as each chunk starts, each program sums one chunk along the rows, on the tensor cores.
+    Writes dx, ddt, readout_7."""
+    LAYOUT: tl.constexpr = hopper.chunk_layout(WIDTH, WARPS)
+    pid = tl.program_id(0).to(INT)
+    slot = pid // h_tiles
+    h = pid % h_tiles
+    d = hopper.lanes(BLOCK_D, 1, LAYOUT, INT)
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+    b, chunk = kl.find_segment(cu_ptr, cu_stride_0, B + 1 - 1, N, slot, 1, BLOCK_T, False)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    if chunk * BLOCK_T >= cu_next - cu:
+        return
+    steps = chunk * BLOCK_T + hopper.lanes(BLOCK_T, 0, LAYOUT, INT)
+    t = cu + steps
+    t_mask = steps < cu_next - cu
+    values = hopper.make_ring((hopper.allocate(T, 1, HEIGHT, WIDTH_2), hopper.allocate(T, 1, HEIGHT, WIDTH_2)), True, 1)
+    keys = hopper.make_ring(
+        (hopper.allocate(T, SLOTS, HEIGHT, WIDTH_3), hopper.allocate(T, SLOTS, HEIGHT, WIDTH_3)), True, 1
+    )
+    checkpoints = hopper.make_ring(
+        (hopper.allocate(T_OR_F32, SLOTS, HEIGHT_2, WIDTH_3), hopper.allocate(T_OR_F32, SLOTS, HEIGHT_2, WIDTH_3)),
+        True, 1
+    )
+    hopper.synchronise()
+    first = cu + chunk * BLOCK_T
+    end = tl.minimum(first + BLOCK_T, cu_next)
+    k_at = kl.clipped_rows(k_desc, h // R * k_stride_1, k_stride_0, first, tl.minimum(end, N), 0 * BLOCK)
+    q_at = kl.clipped_rows(q_desc, h // R * q_stride_1, q_stride_0, first, tl.minimum(end, N), 0 * BLOCK)
+    hopper.tma_load(values, 0, (k_desc, q_desc), (k_at, q_at))
+    for slot in tl.static_range(SLOTS):
+        x_at_2 = kl.clipped_rows(x_desc, h * x_stride_1, x_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        dy_at_2 = kl.clipped_rows(dy_desc, h * dy_stride_1, dy_stride_0, first, tl.minimum(end, N), slot * BLOCK)
+        hopper.tma_load(keys, slot, (x_desc, dy_desc), (x_at_2, dy_at_2))
+        tile = (cu // tile_t + b + chunk) * (G * R) + h
+        hopper.tma_load(
+            checkpoints, slot, (s_checkpoints_2_desc, ds_checkpoints_desc),
+            ((tile, 0, slot * BLOCK), (tile, 0, slot * BLOCK))
+        )
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
+    hopper.wait_full(values, 0, True)
+    values_slot = hopper.tiles(values, 0)
+    hopper.wait_full(keys, 0, True)
+    keys_slot_2 = hopper.tiles(keys, 0)
+    q = values_slot[1].load(LAYOUT)
+    k = values_slot[0].load(LAYOUT)
+    total_2 = tl.sum(tl.where(d_mask, q.to(tl.float32) * k.to(tl.float32), 0.0), 1, keep_dims=True)
+    products = kl.wgmma_now(values_slot[1], values_slot[0].permute((1, 0)), None, LAYOUT)
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+
+    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+    t2 = -dt * tl.exp(log_rate)
+    logs = kl.log2_decays(tl.where(t_mask, t2, 0.0))
+    decays = kl.decays_between(logs, 1, False)
+    scale = tl.where(t_mask, dt, 0.0)
+    scales = kl.transposed(scale)
+    scores = (products * decays * scales).to(T)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    keys_slot_wgmma_now = kl.wgmma_now(keys_slot_2[1], keys_slot_2[0].permute((1, 0)), None, LAYOUT)
+    t2 = tl.exp(t2)
+    scale_2 = tl.where(t_mask, t2, 0.0)
+    scale_times_scales = products * keys_slot_wgmma_now * scale_2 * scales
+    decays_2 = kl.decays_between(logs, 1, True)
+    inside = kl.pairs_around(scale_times_scales, decays, decays_2, T, PRECISION)
+    products = kl.wgmma_now(values_slot[0], values_slot[1].permute((1, 0)), None, LAYOUT)
+    scales = kl.transposed(scale_2)
+    scores_2 = (products * decays_2 * scales).to(T)
+    overlap = gl.zeros((1, 1), tl.float32, LAYOUT)
+    earlier = gl.zeros((BLOCK_T, 1), tl.float32, LAYOUT)
+    later = gl.zeros((BLOCK_T, 1), tl.float32, LAYOUT)
+    total_3 = gl.zeros((BLOCK_T, 1), tl.float32, LAYOUT)
+    total_4 = gl.zeros((BLOCK_T, 1), tl.float32, LAYOUT)
+    probe = gl.zeros((BLOCK_T, 1), tl.float32, LAYOUT)
+    from_start = kl.decay_from_start(logs, 1, True)
+    from_start_2 = kl.decay_from_start(logs, 1, False)
+
+    # dx[t, h, e] = t3 * dt[t, h] + (dy[t, h, e] * skip[h] ?? 0.0)
+    skip = tl.load(skip_ptr + h * skip_stride_0) if HAS_SKIP else 0.0
+    tile = (cu // tile_t + b + chunk) * (G * R) + h
+    for first_2 in tl.range(0, BLOCK_E, BLOCK_E, disable_licm=True):
+        block = first_2 // BLOCK_E
+        hopper.wait_full(keys, block, True)
+        keys_slot = hopper.tiles(keys, block)
+        hopper.wait_full(checkpoints, block, True)
+        checkpoints_slot = hopper.tiles(checkpoints, block)
+        s_checkpoints_2 = checkpoints_slot[0].load(LAYOUT)
+        ds_checkpoints = checkpoints_slot[1].load(LAYOUT)
+        s_checkpoints_2_times_ds_checkpoints = s_checkpoints_2.to(tl.float32) * ds_checkpoints.to(tl.float32)
+        s_checkpoints_2_sum = tl.sum(s_checkpoints_2_times_ds_checkpoints, 1, keep_dims=True)
+        overlap += tl.sum(s_checkpoints_2_sum, 0, keep_dims=True)
+        entering = kl.wgmma_now(values_slot[0], checkpoints_slot[1], None, LAYOUT)
+        x = keys_slot[0].load(LAYOUT)
+        earlier += tl.sum(entering * x * scale, 1, keep_dims=True)
+        entering_2 = kl.wgmma_now(values_slot[1], checkpoints_slot[0], None, LAYOUT)
+        dy = keys_slot[1].load(LAYOUT)
+        later += tl.sum(entering_2 * dy * scale_2, 1, keep_dims=True)
+        read = kl.wgmma_now(scores_2, keys_slot[1], entering * from_start, LAYOUT)
+        read_2 = kl.wgmma_now(scores, keys_slot[0], entering_2 * from_start_2, LAYOUT)
+        e = first_2 + hopper.lanes(BLOCK_E, 1, LAYOUT, INT)
+
+        # let t3 = sum(d: dold * k[t, h // R, d])
+        t3 = read + total_2 * dy.to(tl.float32)
+        e_mask = e < E
+        if HAS_DX:
+            # dx[t, h, e] = t3 * dt[t, h] + (dy[t, h, e] * skip[h] ?? 0.0)
+            dx_out = (t3 * dt + dy.to(tl.float32) * skip if HAS_SKIP else t3 * dt).to(T)
+            tl.store(dx_ptr + t * dx_stride_0 + h * dx_stride_1 + e * dx_stride_2, dx_out, t_mask & e_mask)
+        if HAS_DX:
+            probe += tl.sum(tl.where(t_mask & e_mask, t3, 0.0), 1, keep_dims=True)
+
+        # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
+        total = tl.sum(tl.where(e_mask, t3 * x.to(tl.float32), 0.0), 1, keep_dims=True)
+        total_3 += total
+        total = tl.sum(tl.where(e_mask, read_2 * dy.to(tl.float32), 0.0), 1, keep_dims=True)
+        total_4 += total
+        if SLOTS < BLOCK_E // BLOCK_E and block + SLOTS < BLOCK_E // BLOCK_E:
+            hopper.synchronise()
+            hopper.release(keys, block)
+            hopper.release(checkpoints, block)
+            x_at = kl.clipped_rows(
+                x_desc, h * x_stride_1, x_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            dy_at = kl.clipped_rows(
+                dy_desc, h * dy_stride_1, dy_stride_0, first, tl.minimum(end, N), (block + SLOTS) * BLOCK
+            )
+            hopper.tma_load(keys, block + SLOTS, (x_desc, dy_desc), (x_at, dy_at))
+            hopper.tma_load(
+                checkpoints, block + SLOTS, (s_checkpoints_2_desc, ds_checkpoints_desc),
+                ((tile, 0, (block + SLOTS) * BLOCK), (tile, 0, (block + SLOTS) * BLOCK))
+            )
+    product = inside + from_start * kl.decayed_before(earlier, 0.0, logs, False)
+    product += from_start_2 * kl.decayed_before(later, overlap, logs, True)
+
+    # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+    t4 = (product + total_4) * t2
+    if HAS_DDT:
+        # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
+        tl.store(ddt_ptr + t * ddt_stride_0 + h * ddt_stride_1, total_3 - t4 * tl.exp(log_rate), t_mask)
+    if HAS_DDT:
+        probe += tl.sum(tl.where(t_mask, total_3, 0.0), 1, keep_dims=True)
+        total_sum = tl.sum(tl.where(t_mask, total_4, 0.0), 1, keep_dims=True)
+        probe += total_sum
+        t_mask_sum = tl.sum(tl.where(t_mask, product + total_4, 0.0), 1, keep_dims=True)
+        probe += t_mask_sum
+    readout_7_ptrs = readout_7_ptr + t * readout_7_stride_0 + h * readout_7_stride_1
+    tl.store(readout_7_ptrs, product + total_4, t_mask)
+    total_sum = tl.sum(tl.where(t_mask, total_4, 0.0), 1, keep_dims=True)
+    probe += total_sum
+    t_mask_sum = tl.sum(tl.where(t_mask, product + total_4, 0.0), 1, keep_dims=True)
+    probe += t_mask_sum
+    is_redone_3_index = cu // tile_t + b + chunk
+
+    # A dot spreads NaN and infinity to steps that never see them, so a later launch redoes such a chunk.
+    is_redone_3_ptrs = is_redone_3_ptr + is_redone_3_index * is_redone_3_stride_0 + h * is_redone_3_stride_1
+    is_redone_3_mask = is_redone_3_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+    is_redone_3_mask &= tile_t != 0
+    tl.store(is_redone_3_ptrs, kl.has_nonfinite(probe).to(tl.int32), is_redone_3_mask)
+    hopper.close_ring(values)
+    hopper.close_ring(keys)
+    hopper.close_ring(checkpoints)
+
+
+@triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
+def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_redo(
+    dy_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, dx_ptr, ddt_ptr, is_redone_3_ptr,
+    s_checkpoints_2_ptr, ds_checkpoints_ptr, readout_7_ptr,
+    dy_stride_0, dy_stride_1, dy_stride_2,
+    x_stride_0, x_stride_1, x_stride_2,
+    dt_stride_0, dt_stride_1, log_rate_stride_0,
+    k_stride_0, k_stride_1, k_stride_2,
+    q_stride_0, q_stride_1, q_stride_2,
+    cu_stride_0, skip_stride_0,
+    dx_stride_0, dx_stride_1, dx_stride_2,
+    ddt_stride_0, ddt_stride_1, is_redone_3_stride_0, is_redone_3_stride_1,
+    s_checkpoints_2_stride_0, s_checkpoints_2_stride_1, s_checkpoints_2_stride_2, s_checkpoints_2_stride_3,
+    ds_checkpoints_stride_0, ds_checkpoints_stride_1, ds_checkpoints_stride_2, ds_checkpoints_stride_3,
+    readout_7_stride_0, readout_7_stride_1,
+    h_tiles, E, D, tile_t, checkers, points, N, B,
+    INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    FULL_E: tl.constexpr, USED_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, FULL_D: tl.constexpr,
+    USED_D: tl.constexpr, HAS_DX: tl.constexpr, T: tl.constexpr, HAS_DDT: tl.constexpr, BLOCK_T: tl.constexpr,
+    R: tl.constexpr, HAS_SKIP: tl.constexpr,
+):
+    """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dx, ddt, readout_7."""
+    checker = tl.program_id(0).to(INT)
+
+    # The first programs only check subscripts.
+    if checker < checkers:
+        kl.pdl_wait(OVERLAP)
+        if checker < checkers:
+            point = checker * BLOCK_CHECK + tl.arange(0, BLOCK_CHECK).to(INT)
+            point_mask = point < points
+            cu = tl.load(cu_ptr + point * cu_stride_0, point_mask, other=0).to(INT)
+            cu_previous_index = point - 1
+            cu_previous_ptrs = cu_ptr + cu_previous_index * cu_stride_0
+            cu_previous = tl.load(cu_previous_ptrs, point_mask & (cu_previous_index >= 0), other=0).to(INT)
+            in_range = ~(point_mask & ((cu < cu_previous) | (cu > tl.where(point == 0, 0, N))))
+            tl.device_assert(
+                in_range,
+                "state_space_dual_backward_dx_ddt_dlog_rate: 'cu' must start at 0, never decrease and end at or below N"
+            )
+        return
+    pid = tl.program_id(0).to(INT) - checkers
+    b = pid // h_tiles
+    h = pid % h_tiles
+    e = tl.arange(0, BLOCK_E).to(INT)[:, None]
+    e_mask = ((e < E) | EVEN_E | (e < FULL_E)) & (e < USED_E)
+    d = tl.arange(0, BLOCK_D).to(INT)[None, :]
+    d_mask = ((d < D) | EVEN_D | (d < FULL_D)) & (d < USED_D)
+    kl.pdl_wait(OVERLAP)
+
+    # No segment has these rows.
+    if b == B:
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+        for row in range(cu, N):
+            if HAS_DX:
+                # dx[t, h, e] = t3 * dt[t, h] + (dy[t, h, e] * skip[h] ?? 0.0)
+                dx_ptrs = dx_ptr + row * dx_stride_0 + h * dx_stride_1 + e * dx_stride_2
+                tl.store(dx_ptrs, tl.cast(0.0, tl.float32).to(T), e_mask)
+            if HAS_DDT:
+                # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
+                ddt_ptrs = ddt_ptr + row * ddt_stride_0 + h * ddt_stride_1
+                tl.store(tl.broadcast_to(ddt_ptrs, (1, 1)), tl.cast(0.0, tl.float32))
+        return
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
+    tiles = tl.cdiv(tl.cast(cu_next - cu, INT), BLOCK_T)
+    is_redone_3_index_2 = cu // tile_t + b + tl.cast(0, tl.int32)
+    is_redone_3_ptrs_2 = is_redone_3_ptr + is_redone_3_index_2 * is_redone_3_stride_0 + h * is_redone_3_stride_1
+    if kl.are_all_zero(is_redone_3_ptrs_2, is_redone_3_stride_0, tiles):
+        return
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0)
+
+    # dx[t, h, e] = t3 * dt[t, h] + (dy[t, h, e] * skip[h] ?? 0.0)
+    skip = tl.load(skip_ptr + h * skip_stride_0) if HAS_SKIP else 0.0
+    for chunk in range(0, tiles):
+        is_redone_3_index = cu // tile_t + b + chunk
+        is_redone_3_ptrs = is_redone_3_ptr + is_redone_3_index * is_redone_3_stride_0 + h * is_redone_3_stride_1
+        is_redone_3_index_test = is_redone_3_index < kl.floor_div(tl.cast(N, INT), tile_t) + (B + 1 - 1)
+        is_redone_3 = tl.load(is_redone_3_ptrs, is_redone_3_index_test & (tile_t != 0), other=0).to(INT)
+        if is_redone_3 > 0:
+            first = cu + chunk * BLOCK_T
+            end = tl.minimum(first + BLOCK_T, cu_next)
+            s_checkpoints_2_ptrs = (
+                s_checkpoints_2_ptr + is_redone_3_index * s_checkpoints_2_stride_0 + h * s_checkpoints_2_stride_1
+                + d * s_checkpoints_2_stride_2 + e * s_checkpoints_2_stride_3
+            )
+            s_checkpoints_2_mask = e_mask & d_mask & is_redone_3_index_test & (tile_t != 0)
+            s_checkpoints_2 = tl.load(s_checkpoints_2_ptrs, s_checkpoints_2_mask).to(tl.float32)
+            ds_checkpoints_ptrs = (
+                ds_checkpoints_ptr + is_redone_3_index * ds_checkpoints_stride_0 + h * ds_checkpoints_stride_1
+                + d * ds_checkpoints_stride_2 + e * ds_checkpoints_stride_3
+            )
+            ds_checkpoints_mask = e_mask & d_mask & is_redone_3_index_test & (tile_t != 0)
+            ds_checkpoints = tl.load(ds_checkpoints_ptrs, ds_checkpoints_mask).to(tl.float32)
+            for t_4 in range(first, end):
+                t_2 = t_4.to(INT)
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+                s = s_checkpoints_2
+
+                # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+                ds = ds_checkpoints
+                for t_3 in range(first, t_2):
+                    t = t_3.to(INT)
+
+                    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                    dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
+
+                    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ??
+                    # 0.0
+                    x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
+                    x = tl.load(x_ptrs, e_mask).to(tl.float32)
+                    k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                    k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                    t2 = tl.exp(-dt * tl.exp(log_rate))
+
+                    # let old = t2 * s[b, t - 1, h, e, d]
+                    old = t2 * s
+
+                    # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ??
+                    # 0.0
+                    s_next = old + dt * x * k
+                    s = s_next
+                for step in range(t_2 + 1, end):
+                    t = (end - 1 - (step - (t_2 + 1))).to(INT)
+
+                    # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+                    dy_ptrs = dy_ptr + t * dy_stride_0 + h * dy_stride_1 + e * dy_stride_2
+                    dy = tl.load(dy_ptrs, e_mask).to(tl.float32)
+
+                    # let dold2 = ds[b, t + 1, h2, e, d] + dy[t, h2, e] * q[t, g, d]
+                    q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+                    q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                    dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
+
+                    # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+                    dold = ds + dy * q
+
+                    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                    t2 = tl.exp(-dt * tl.exp(log_rate))
+
+                    # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+                    ds_next = dold * t2
+                    ds = ds_next
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                dt = tl.load(dt_ptr + t_2 * dt_stride_0 + h * dt_stride_1)
+
+                # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
+                x_ptrs = x_ptr + t_2 * x_stride_0 + h * x_stride_1 + e * x_stride_2
+                x = tl.load(x_ptrs, e_mask).to(tl.float32)
+                k_ptrs = k_ptr + t_2 * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
+                k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+                # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+                dy_ptrs = dy_ptr + t_2 * dy_stride_0 + h * dy_stride_1 + e * dy_stride_2
+                dy = tl.load(dy_ptrs, e_mask).to(tl.float32)
+
+                # let dold2 = ds[b, t + 1, h2, e, d] + dy[t, h2, e] * q[t, g, d]
+                q_ptrs = q_ptr + t_2 * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
+                q = tl.load(q_ptrs, d_mask).to(tl.float32)
+
+                # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+                dold = ds + dy * q
+
+                # let t3 = sum(d: dold * k[t, h // R, d])
+                t3 = tl.sum(tl.where(d_mask, dold * k, 0.0), 1, keep_dims=True)
+
+                # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
+                total = tl.sum(tl.where(e_mask, t3 * x, 0.0), 0, keep_dims=True)
+
+                # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+                mask_sum = tl.sum(tl.where(e_mask & d_mask, dold * s, 0.0), 1, keep_dims=True)
+                total_2 = tl.sum(mask_sum, 0, keep_dims=True)
+
+                # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+                t2 = tl.exp(-dt * tl.exp(log_rate))
+
+                # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+                t4 = total_2 * t2
+                if HAS_DX:
+                    # dx[t, h, e] = t3 * dt[t, h] + (dy[t, h, e] * skip[h] ?? 0.0)
+                    dx_ptrs = dx_ptr + t_2 * dx_stride_0 + h * dx_stride_1 + e * dx_stride_2
+                    tl.store(dx_ptrs, (t3 * dt + dy * skip if HAS_SKIP else t3 * dt).to(T), e_mask)
+                if HAS_DDT:
+                    # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
+                    ddt_ptrs = ddt_ptr + t_2 * ddt_stride_0 + h * ddt_stride_1
+                    tl.store(tl.broadcast_to(ddt_ptrs, (1, 1)), total - t4 * tl.exp(log_rate))
+                readout_7_ptrs = readout_7_ptr + t_2 * readout_7_stride_0 + h * readout_7_stride_1
+                tl.store(tl.broadcast_to(readout_7_ptrs, (1, 1)), total_2)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row(
+    cu_ptr, dk_ptr, dq_ptr, readout_6_ptr, readout_5_ptr,
+    cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    d_tiles, g_tiles, G, D, R, N, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr, OVERLAP: tl.constexpr, HAS_DK: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and hold each in registers. Writes dk, dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // d_tiles // g_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+    t_mask = t < N
+    pid_g = pid // d_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    r = tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+    r_mask = (r < R) | EVEN_R
+    if OVERLAP == "prefetch":
+        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_g == 0) & (pid_d == 0))
+    kl.pdl_wait(OVERLAP)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+
+    # let h2 = g * R + r
+    h2 = g * R + r
+    readout_6_ptrs = (
+        readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + h2 * readout_6_stride_1, ALIGN) + d * readout_6_stride_2
+    )
+    readout_6 = tl.load(readout_6_ptrs, t_mask & g_mask & r_mask & d_mask & (t < cu)).to(tl.float32)
+    readout_5_ptrs = (
+        readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h2 * readout_5_stride_1, ALIGN) + d * readout_5_stride_2
+    )
+    readout_5 = tl.load(readout_5_ptrs, t_mask & g_mask & r_mask & d_mask & (t < cu)).to(tl.float32)
+
+    # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+    total, total_2 = kl.sum_both(tl.where(r_mask, readout_6, 0.0), tl.where(r_mask, readout_5, 0.0), 2)
+    if HAS_DK:
+        # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+        dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN) + d * dk_stride_2
+        tl.store(dk_ptrs, tl.where(t < cu, total, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES)
+    if HAS_DQ:
+        # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+        dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN) + d * dq_stride_2
+        tl.store(dq_ptrs, tl.where(t < cu, total_2, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_2(
+    dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_7_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_7_stride_0,
+    readout_7_stride_1,
+    G, R, B, N,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B: tl.constexpr,
+    EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, OVERLAP: tl.constexpr, H_SECTORS: tl.constexpr,
+    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr,
+    EVICT_STORES: tl.constexpr,
+):
+    """Programs share out the rows of all segments, and hold each in registers. Writes dlog_rate."""
+    pid_h = tl.program_id(0).to(INT)
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    b = tl.arange(0, BLOCK_B).to(INT)[None, None, :]
+    b_mask = ((b < kl.multiple_of(B, ALIGN)) | EVEN_B | (b < FULL_B)) & (b < USED_B)
+    if OVERLAP == "prefetch":
+        h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
+        log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+        kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+    kl.pdl_wait(OVERLAP)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+
+    # for b < B, t in cu[b]..cu[b + 1]:
+    cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+    cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+    t_first = kl.loop_start(cu, b_mask, INT)
+    t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
+    total_acc = tl.zeros((BLOCK_T, 1, BLOCK_B), INT)
+    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
+    for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
+        t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+        t_mask = (t < cu_next) & (t >= cu)
+        readout_7_ptrs = readout_7_ptr + kl.multiple_of(t * readout_7_stride_0, ALIGN) + h * readout_7_stride_1
+        readout_7_ptrs = tl.broadcast_to(readout_7_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
+        readout_7 = tl.load(readout_7_ptrs, t_mask & h_mask & b_mask)
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+        dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
+        dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc = tl.where(t_mask & b_mask, total_acc + tl.cast(1, INT), total_acc)
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        t2 = tl.exp(-dt * tl.exp(log_rate))
+
+        # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+        t4 = readout_7 * t2
+
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        total_acc_2 = tl.where(t_mask & b_mask, total_acc_2 + t4 * dt, total_acc_2)
+    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+    if HAS_DLOG_RATE:
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
+        tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["N", "B"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens(
+    cu_ptr, dk_ptr, dq_ptr, readout_6_ptr, readout_5_ptr,
+    cu_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    dq_stride_0, dq_stride_1, dq_stride_2,
+    readout_6_stride_0, readout_6_stride_1, readout_6_stride_2,
+    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    d_tiles, g_tiles, G, D, R, N, B,
+    INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
+    EVEN_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, HAS_DK: tl.constexpr,
+    T: tl.constexpr, EVICT_STORES: tl.constexpr, HAS_DQ: tl.constexpr,
+):
+    """Programs share out the rows of all segments. Writes dk, dq."""
+    pid = tl.program_id(0).to(INT)
+    pid_t = pid // d_tiles // g_tiles
+    t = pid_t * BLOCK_T + tl.arange(0, BLOCK_T).to(INT)[:, None, None, None]
+    t_mask = t < N
+    pid_g = pid // d_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, :, None, None]
+    g_mask = g < G
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < kl.multiple_of(D, ALIGN)) | EVEN_D
+    if OVERLAP == "prefetch":
+        kl.prefetch(cu_ptr + B * cu_stride_0, (pid_t == 0) & (pid_g == 0) & (pid_d == 0))
+    kl.pdl_wait(OVERLAP)
+    cu = kl.clamp_offset(tl.load(cu_ptr + B * cu_stride_0).to(INT), N)
+    total_acc = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_G, BLOCK_R, BLOCK_D), tl.float32)
+    for r_start in tl.range(0, R, BLOCK_R, num_stages=STAGES):
+        r = r_start + tl.arange(0, BLOCK_R).to(INT)[None, None, :, None]
+        r_mask = r < R
+
+        # let h2 = g * R + r
+        h2 = g * R + r
+        readout_6_ptrs = (
+            readout_6_ptr + kl.multiple_of(t * readout_6_stride_0 + h2 * readout_6_stride_1, ALIGN)
+            + d * readout_6_stride_2
+        )
+        readout_6 = tl.load(readout_6_ptrs, t_mask & g_mask & r_mask & d_mask & (t < cu)).to(tl.float32)
+        readout_5_ptrs = (
+            readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h2 * readout_5_stride_1, ALIGN)
+            + d * readout_5_stride_2
+        )
+        readout_5 = tl.load(readout_5_ptrs, t_mask & g_mask & r_mask & d_mask & (t < cu)).to(tl.float32)
+
+        # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+        total_acc = tl.where(r_mask, total_acc + readout_6, total_acc)
+
+        # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+        total_acc_2 = tl.where(r_mask, total_acc_2 + readout_5, total_acc_2)
+    total = tl.sum(total_acc, 2, keep_dims=True)
+    total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
+    if HAS_DK:
+        # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
+        dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN) + d * dk_stride_2
+        tl.store(dk_ptrs, tl.where(t < cu, total, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES)
+    if HAS_DQ:
+        # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
+        dq_ptrs = dq_ptr + kl.multiple_of(t * dq_stride_0 + g * dq_stride_1, ALIGN) + d * dq_stride_2
+        tl.store(dq_ptrs, tl.where(t < cu, total_2, 0.0).to(T), t_mask & g_mask & d_mask, eviction_policy=EVICT_STORES)
+
+
+@triton.jit(do_not_specialize=["B", "N"])
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2(
+    dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_7_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_7_stride_0,
+    readout_7_stride_1,
+    G, R, B, N,
+    INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
+    H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, STAGES: tl.constexpr,
+    EVICT: tl.constexpr, HAS_DLOG_RATE: tl.constexpr, EVICT_STORES: tl.constexpr,
+):
+    """Programs share out the rows of all segments. Writes dlog_rate."""
+    pid_h = tl.program_id(0).to(INT)
+    h = pid_h * BLOCK_H + tl.arange(0, BLOCK_H).to(INT)[None, :, None]
+    h_mask = (h < kl.multiple_of(G * R, ALIGN)) | EVEN_H
+    if OVERLAP == "prefetch":
+        h_sector = pid_h * BLOCK_H + tl.arange(0, H_SECTORS).to(INT)[None, :, None] * 16
+        log_rate_ptrs = log_rate_ptr + h_sector * log_rate_stride_0
+        kl.prefetch(log_rate_ptrs, h_sector < kl.multiple_of(G * R, ALIGN))
+    kl.pdl_wait(OVERLAP)
+
+    # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+    log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
+    total_acc = tl.zeros((BLOCK_T, 1, BLOCK_B), INT)
+    total_acc_2 = tl.zeros((BLOCK_T, BLOCK_H, BLOCK_B), tl.float32)
+    for b_start in range(0, kl.multiple_of(B, ALIGN), BLOCK_B):
+        b = b_start + tl.arange(0, BLOCK_B).to(INT)[None, None, :]
+        b_mask = (b < kl.multiple_of(B, ALIGN)) | EVEN_B
+
+        # for b < B, t in cu[b]..cu[b + 1]:
+        cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0, b_mask, other=0).to(INT), N)
+        cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0, b_mask, other=0).to(INT), N)
+        t_first = kl.loop_start(cu, b_mask, INT)
+        t_end = kl.loop_end(t_first, cu_next, b_mask, INT)
+        for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
+            t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
+            t_mask = (t < cu_next) & (t >= cu)
+            readout_7_ptrs = readout_7_ptr + kl.multiple_of(t * readout_7_stride_0, ALIGN) + h * readout_7_stride_1
+            readout_7_ptrs = tl.broadcast_to(readout_7_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
+            readout_7 = tl.load(readout_7_ptrs, t_mask & h_mask & b_mask)
+
+            # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+            dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
+            dt_ptrs = tl.broadcast_to(dt_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
+            dt = tl.load(dt_ptrs, t_mask & h_mask & b_mask, eviction_policy=EVICT)
+
+            # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+            # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+            total_acc = tl.where(t_mask & b_mask, total_acc + tl.cast(1, INT), total_acc)
+
+            # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+            t2 = tl.exp(-dt * tl.exp(log_rate))
+
+            # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
+            t4 = readout_7 * t2
+
+            # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+            # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+            total_acc_2 = tl.where(t_mask & b_mask, total_acc_2 + t4 * dt, total_acc_2)
+    total = tl.sum(tl.sum(total_acc, 2, keep_dims=True), 0, keep_dims=True)
+    total_2 = tl.sum(tl.sum(total_acc_2, 2, keep_dims=True), 0, keep_dims=True)
+    if HAS_DLOG_RATE:
+        # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
+        # cu[b]..cu[b + 1]: 1) > 0 else 0.0
+        dlog_rate = tl.where(total > 0, -(total_2 * tl.exp(log_rate)), 0.0)
+        tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
+
+
 @triton.jit(do_not_specialize=["N", "split_t"])
 def state_space_dual_backward_dx_ddt_dlog_rate_s_scan_totals(
-    x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, s_parts_ptr, s_decays_ptr,
+    x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, s_parts_ptr, s_decays_ptr, s_exponents_ptr,
     x_stride_0, x_stride_1, x_stride_2,
     dt_stride_0, dt_stride_1, log_rate_stride_0,
     k_stride_0, k_stride_1, k_stride_2,
     cu_stride_0,
     s_parts_stride_0, s_parts_stride_1, s_parts_stride_2, s_parts_stride_3, s_parts_stride_4,
     s_decays_stride_0, s_decays_stride_1, s_decays_stride_2, s_decays_stride_3, s_decays_stride_4,
+    s_exponents_stride_0, s_exponents_stride_1, s_exponents_stride_2, s_exponents_stride_3, s_exponents_stride_4,
     t_part_tiles, d_tiles, e_tiles, h_tiles, E, D, N, split_t,
     INT: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, OVERLAP: tl.constexpr,
     BLOCK_T: tl.constexpr, STAGES: tl.constexpr, R: tl.constexpr,
 ):
-    """Combines each part's steps into one. Writes s_parts, s_decays."""
+    """Combines each part's steps into one. Writes s_parts, s_decays, s_exponents."""
     pid = tl.program_id(0).to(INT)
     pid_e = pid // t_part_tiles // d_tiles
     b = pid_e // e_tiles // h_tiles
@@ -106,6 +2574,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_scan_totals(
     kl.pdl_wait(OVERLAP)
     total = tl.full((1, BLOCK_E, BLOCK_D), 0.0, tl.float32)
     decays = tl.full((1, BLOCK_E, BLOCK_D), 1, tl.float32)
+    exponents = tl.zeros((1, BLOCK_E, BLOCK_D), tl.float32)
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
@@ -124,7 +2593,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_scan_totals(
         dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, t_mask)
         t2 = tl.exp(-dt * tl.exp(log_rate))
         decay = tl.broadcast_to(tl.where(t_mask, t2, 1.0), (BLOCK_T, BLOCK_E, BLOCK_D))
-        decays *= kl.prod(decay, 0, keep_dims=True)
+        decays, exponents = kl.wide_product(decays, exponents, decay, 0)
 
         # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
         x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
@@ -144,11 +2613,17 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_scan_totals(
         + t_part * s_decays_stride_4
     )
     tl.store(tl.broadcast_to(s_decays_ptrs, (1, BLOCK_E, BLOCK_D)), decays, e_mask & d_mask)
+    s_exponents_ptrs = (
+        s_exponents_ptr + b * s_exponents_stride_0 + h * s_exponents_stride_1 + e * s_exponents_stride_2
+        + d * s_exponents_stride_3 + t_part * s_exponents_stride_4
+    )
+    tl.store(tl.broadcast_to(s_exponents_ptrs, (1, BLOCK_E, BLOCK_D)), exponents, e_mask & d_mask)
 
 
 @triton.jit(do_not_specialize=["N", "split_t", "B"])
 def state_space_dual_backward_dx_ddt_dlog_rate_s_scan(
-    x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_decays_ptr, s_parts_ptr, s_checkpoints_ptr,
+    x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_decays_ptr, s_parts_ptr, s_exponents_ptr,
+    s_checkpoints_ptr,
     x_stride_0, x_stride_1, x_stride_2,
     dt_stride_0, dt_stride_1, log_rate_stride_0,
     k_stride_0, k_stride_1, k_stride_2,
@@ -156,11 +2631,12 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_scan(
     first_stride_0, first_stride_1, first_stride_2, first_stride_3,
     s_decays_stride_0, s_decays_stride_1, s_decays_stride_2, s_decays_stride_3, s_decays_stride_4,
     s_parts_stride_0, s_parts_stride_1, s_parts_stride_2, s_parts_stride_3, s_parts_stride_4,
+    s_exponents_stride_0, s_exponents_stride_1, s_exponents_stride_2, s_exponents_stride_3, s_exponents_stride_4,
     s_checkpoints_stride_0, s_checkpoints_stride_1, s_checkpoints_stride_2, s_checkpoints_stride_3,
     t_part_tiles, d_tiles, e_tiles, h_tiles, E, D, N, split_t, B,
     INT: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, OVERLAP: tl.constexpr,
     HAS_FIRST: tl.constexpr, HAS_S_PARTS: tl.constexpr, BLOCK_T_EARLIER: tl.constexpr, HAS_S_DECAYS: tl.constexpr,
-    BLOCK_T: tl.constexpr, STAGES: tl.constexpr, R: tl.constexpr,
+    HAS_S_EXPONENTS: tl.constexpr, BLOCK_T: tl.constexpr, STAGES: tl.constexpr, R: tl.constexpr,
 ):
     """Each program scans a tile of steps at a time. Writes s_checkpoints."""
     pid = tl.program_id(0).to(INT)
@@ -215,7 +2691,18 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_scan(
             s_parts_t_earlier = 0.0
         s_parts_t_earlier_term = tl.where(t_earlier_mask, s_parts_t_earlier, 0.0)
         term_2 = tl.broadcast_to(s_parts_t_earlier_term, (BLOCK_T_EARLIER, BLOCK_E, BLOCK_D))
-        parts = kl.scan_affine(s, decay_2, term_2, 0, False, PARTS=True)
+        s_exponents_offset = t_earlier * s_exponents_stride_4
+        s_exponents_t_earlier_mask = t_earlier_mask & e_mask & d_mask
+        if HAS_S_EXPONENTS:
+            s_exponents_t_earlier = tl.load(
+                s_exponents_ptr + b * s_exponents_stride_0 + h * s_exponents_stride_1 + e * s_exponents_stride_2
+                + d * s_exponents_stride_3 + s_exponents_offset,
+                s_exponents_t_earlier_mask
+            )
+        else:
+            s_exponents_t_earlier = 0.0
+        exponents = tl.where(t_earlier_mask & e_mask & d_mask, s_exponents_t_earlier, 0.0)
+        parts = kl.scan_affine(s, decay_2, term_2, 0, False, exponents=exponents)
         s = kl.last_step(parts, 0, False)
 
     # for b < B, t in cu[b]..cu[b + 1]:
@@ -367,16 +2854,20 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_loop(
 
         # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
         dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1)
-        t2 = tl.exp(-dt * tl.exp(log_rate))
-
-        # let old = t2 * s[b, t - 1, h, e, d]
-        old = t2 * s
 
         # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
         x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
         x = tl.load(x_ptrs, e_mask).to(tl.float32)
         k_ptrs = k_ptr + t * k_stride_0 + h // R * k_stride_1 + d * k_stride_2
         k = tl.load(k_ptrs, d_mask).to(tl.float32)
+
+        # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+        t2 = tl.exp(-dt * tl.exp(log_rate))
+
+        # let old = t2 * s[b, t - 1, h, e, d]
+        old = t2 * s
+
+        # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
         s_next = old + dt * x * k
         s_checkpoints_index = (
             t - cu
@@ -533,10 +3024,10 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
         )
         + b
     )
+    k_offset = h // R * k_stride_1
     log_rate = tl.load(log_rate_ptr + h * log_rate_stride_0, h_mask)
 
     # dx[t, h, e] = t3 * dt[t, h] + (dy[t, h, e] * skip[h] ?? 0.0)
-    k_offset = h // R * k_stride_1
     s_chunk_offset = h * s_chunk_stride_2
     s_chunk_offset_2 = e * s_chunk_stride_3
     s_chunk_offset_3 = d * s_chunk_stride_4
@@ -584,16 +3075,20 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
 
             # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
             dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, h_mask)
-            t2 = tl.exp(-dt * tl.exp(log_rate))
-
-            # let old = t2 * s[b, t - 1, h, e, d]
-            old = t2 * s
 
             # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
             x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
             x = tl.load(x_ptrs, h_mask & e_mask).to(tl.float32)
             k_ptrs = k_ptr + t * k_stride_0 + k_offset + d * k_stride_2
             k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
+
+            # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+            t2 = tl.exp(-dt * tl.exp(log_rate))
+
+            # let old = t2 * s[b, t - 1, h, e, d]
+            old = t2 * s
+
+            # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
             s_next = old + dt * x * k
             s_chunk_index = (
                 t - cu
@@ -643,29 +3138,14 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
             q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
             q = tl.load(q_ptrs, h_mask & d_mask).to(tl.float32)
 
-            # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
-            dold = ds + dy * q
-
             # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
             dt = tl.load(dt_ptr + t * dt_stride_0 + h * dt_stride_1, h_mask)
-            t2 = tl.exp(-dt * tl.exp(log_rate))
-
-            # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
-            ds_next = dold * t2
 
             # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
             k_ptrs = k_ptr + t * k_stride_0 + k_offset + d * k_stride_2
             k = tl.load(k_ptrs, h_mask & d_mask).to(tl.float32)
-
-            # let t3 = sum(d: dold * k[t, h // R, d])
-            t3 = tl.sum(tl.where(d_mask, dold * k, 0.0), 2, keep_dims=True)
-
-            # state s[b, t, h, e, d] = old + dt[t, h] * x[t, h, e] * k[t, h // R, d] from first[b, h, e, d] ?? 0.0
             x_ptrs = x_ptr + t * x_stride_0 + h * x_stride_1 + e * x_stride_2
             x = tl.load(x_ptrs, h_mask & e_mask).to(tl.float32)
-
-            # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
-            total = tl.sum(tl.where(e_mask, t3 * x, 0.0), 1, keep_dims=True)
             s_chunk_index = (
                 t - cu
                 & (
@@ -698,9 +3178,26 @@ def state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_loop(
                 )
             )
             s_chunk = tl.load(s_chunk_ptrs, h_mask & e_mask & d_mask & s_chunk_index_test)
+
+            # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
+            dold = ds + dy * q
+
+            # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
+            t2 = tl.exp(-dt * tl.exp(log_rate))
+
+            # state ds[b, t, h, e, d] = dold * t2 from dlast[b, h, e, d] ?? 0.0
+            ds_next = dold * t2
+
+            # let t3 = sum(d: dold * k[t, h // R, d])
+            t3 = tl.sum(tl.where(d_mask, dold * k, 0.0), 2, keep_dims=True)
+
+            # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
+            total = tl.sum(tl.where(e_mask, t3 * x, 0.0), 1, keep_dims=True)
             total_2 = tl.sum(tl.where(d_mask, dold * s_chunk, 0.0), 2, keep_dims=True)
             total_2 = tl.sum(tl.where(e_mask, total_2, 0.0), 1, keep_dims=True)
             total_3 = tl.sum(tl.where(e_mask, dold * (dt * x), 0.0), 1, keep_dims=True)
+
+            # let old = t2 * s[b, t - 1, h, e, d]
             old = t2 * s_chunk
             total_4 = tl.sum(tl.where(e_mask, dy * (old + dt * x * k), 0.0), 1, keep_dims=True)
             if HAS_DX:
@@ -1236,7 +3733,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_ddt_row_2(
 
 @triton.jit(do_not_specialize=["N"])
 def state_space_dual_backward_dx_ddt_dlog_rate_s_copies_stepwise(
-    dy_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_copies_ptr, s_steps_ptr, readout_5_ptr,
+    dy_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, cu_ptr, first_ptr, s_copies_ptr, s_steps_ptr, readout_8_ptr,
     dy_stride_0, dy_stride_1, dy_stride_2,
     x_stride_0, x_stride_1, x_stride_2,
     dt_stride_0, dt_stride_1, log_rate_stride_0,
@@ -1245,12 +3742,12 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_copies_stepwise(
     first_stride_0, first_stride_1, first_stride_2, first_stride_3,
     s_copies_stride_0, s_copies_stride_1, s_copies_stride_2, s_copies_stride_3, s_copies_stride_4,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
     h_tiles, E, D, N,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_E: tl.constexpr, BLOCK_D: tl.constexpr, HAS_FIRST: tl.constexpr,
     R: tl.constexpr,
 ):
-    """Each program steps through its sequences, with the state in scratch. Writes s_copies, s_steps, readout_5."""
+    """Each program steps through its sequences, with the state in scratch. Writes s_copies, s_steps, readout_8."""
     pid = tl.program_id(0).to(INT)
     b = pid // h_tiles
     h = pid % h_tiles
@@ -1281,26 +3778,6 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_copies_stepwise(
 
     # for b < B, t in cu[b]..cu[b + 1]:
     cu = kl.clamp_offset(tl.load(cu_ptr + b * cu_stride_0).to(INT), N)
-    for e_start_3 in range(0, E, BLOCK_E):
-        e = e_start_3 + tl.arange(0, BLOCK_E).to(INT)[:, None]
-        e_mask = e < E
-        for d_start in range(0, D, BLOCK_D):
-            d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
-            d_mask = d < D
-            s_steps_next_ptrs = (
-                s_steps_ptr + (b + (cu - 1) + 1) * s_steps_stride_0 + h * s_steps_stride_1 + e * s_steps_stride_2
-                + d * s_steps_stride_3
-            )
-            s_copies_ptrs = (
-                s_copies_ptr + b * s_copies_stride_1 + h * s_copies_stride_2 + e * s_copies_stride_3
-                + d * s_copies_stride_4
-            )
-            tl.store(s_steps_next_ptrs, tl.load(s_copies_ptrs, e_mask & d_mask, other=0.0), e_mask & d_mask)
-
-    # The program's other threads read this, or overwrite what it read.
-    tl.debug_barrier()
-
-    # for b < B, t in cu[b]..cu[b + 1]:
     cu_next = kl.clamp_offset(tl.load(cu_ptr + (b + 1) * cu_stride_0).to(INT), N)
 
     # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
@@ -1354,15 +3831,15 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_copies_stepwise(
             for d_start in range(0, D, BLOCK_D):
                 d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
                 d_mask = d < D
-                s_steps_next_ptrs = (
-                    s_steps_ptr + (b + t + 1) * s_steps_stride_0 + h * s_steps_stride_1 + e * s_steps_stride_2
+                s_steps_ptrs = (
+                    s_steps_ptr + t * s_steps_stride_0 + h * s_steps_stride_1 + e * s_steps_stride_2
                     + d * s_steps_stride_3
                 )
                 s_copies_ptrs = (
-                    s_copies_ptr + (t - cu + 1 & 1) * s_copies_stride_0 + b * s_copies_stride_1 + h * s_copies_stride_2
-                    + e * s_copies_stride_3 + d * s_copies_stride_4
+                    s_copies_ptr + (t - cu + 1 + 1 & 1) * s_copies_stride_0 + b * s_copies_stride_1
+                    + h * s_copies_stride_2 + e * s_copies_stride_3 + d * s_copies_stride_4
                 )
-                tl.store(s_steps_next_ptrs, tl.load(s_copies_ptrs, e_mask & d_mask, other=0.0), e_mask & d_mask)
+                tl.store(s_steps_ptrs, tl.load(s_copies_ptrs, e_mask & d_mask, other=0.0), e_mask & d_mask)
         tl.debug_barrier()
         for d_start in range(0, D, BLOCK_D):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -1382,15 +3859,15 @@ def state_space_dual_backward_dx_ddt_dlog_rate_s_copies_stepwise(
                 s_copies = tl.load(s_copies_ptrs, e_mask & d_mask)
                 total_acc = tl.where(e_mask, total_acc + dy * s_copies, total_acc)
             total = tl.sum(total_acc, 0, keep_dims=True)
-            readout_5_ptrs = readout_5_ptr + t * readout_5_stride_0 + h * readout_5_stride_1 + d * readout_5_stride_2
-            tl.store(readout_5_ptrs, total, d_mask)
+            readout_8_ptrs = readout_8_ptr + t * readout_8_stride_0 + h * readout_8_stride_1 + d * readout_8_stride_2
+            tl.store(readout_8_ptrs, total, d_mask)
         tl.debug_barrier()
 
 
 @triton.jit(do_not_specialize=["checkers", "points", "N", "B"])
 def state_space_dual_backward_dx_ddt_dlog_rate_stepwise(
     dy_ptr, dlast_ptr, x_ptr, dt_ptr, log_rate_ptr, k_ptr, q_ptr, cu_ptr, skip_ptr, dx_ptr, ddt_ptr, dfirst_ptr,
-    ds_copies_ptr, s_steps_ptr, readout_6_ptr, readout_7_ptr,
+    ds_copies_ptr, s_steps_ptr, readout_9_ptr, readout_10_ptr,
     dy_stride_0, dy_stride_1, dy_stride_2,
     dlast_stride_0, dlast_stride_1, dlast_stride_2, dlast_stride_3,
     x_stride_0, x_stride_1, x_stride_2,
@@ -1403,15 +3880,15 @@ def state_space_dual_backward_dx_ddt_dlog_rate_stepwise(
     dfirst_stride_0, dfirst_stride_1, dfirst_stride_2, dfirst_stride_3,
     ds_copies_stride_0, ds_copies_stride_1, ds_copies_stride_2, ds_copies_stride_3, ds_copies_stride_4,
     s_steps_stride_0, s_steps_stride_1, s_steps_stride_2, s_steps_stride_3,
-    readout_6_stride_0, readout_6_stride_1,
-    readout_7_stride_0, readout_7_stride_1, readout_7_stride_2,
+    readout_9_stride_0, readout_9_stride_1,
+    readout_10_stride_0, readout_10_stride_1, readout_10_stride_2,
     h_tiles, E, D, checkers, points, N, B,
     INT: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_E: tl.constexpr, HAS_DX: tl.constexpr,
     T: tl.constexpr, HAS_DDT: tl.constexpr, BLOCK_E_2: tl.constexpr, BLOCK_D: tl.constexpr, HAS_DLAST: tl.constexpr,
     R: tl.constexpr, HAS_SKIP: tl.constexpr, HAS_DFIRST: tl.constexpr,
 ):
-    """Each program steps through its sequences, with the state in scratch. Writes ds_copies, dx, ddt, readout_6,
-    readout_7, dfirst."""
+    """Each program steps through its sequences, with the state in scratch. Writes ds_copies, dx, ddt, readout_9,
+    readout_10, dfirst."""
     checker = tl.program_id(0).to(INT)
 
     # The first programs only check subscripts.
@@ -1624,17 +4101,17 @@ def state_space_dual_backward_dx_ddt_dlog_rate_stepwise(
                 # let dold2 = ds[b, t + 1, h2, e, d] + dy[t, h2, e] * q[t, g, d]
                 q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
                 q = tl.load(q_ptrs, d_mask).to(tl.float32)
-                s_steps_next_ptrs = (
-                    s_steps_ptr + (b + (t - 1) + 1) * s_steps_stride_0 + h * s_steps_stride_1 + e * s_steps_stride_2
+                s_steps_ptrs = (
+                    s_steps_ptr + t * s_steps_stride_0 + h * s_steps_stride_1 + e * s_steps_stride_2
                     + d * s_steps_stride_3
                 )
-                s_steps_next = tl.load(s_steps_next_ptrs, e_mask & d_mask)
+                s_steps = tl.load(s_steps_ptrs, e_mask & d_mask)
 
                 # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
                 dold = ds_copies + dy * q
 
                 # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
-                total_acc_3 = tl.where(e_mask & d_mask, total_acc_3 + dold * s_steps_next, total_acc_3)
+                total_acc_3 = tl.where(e_mask & d_mask, total_acc_3 + dold * s_steps, total_acc_3)
 
             # ddt[t, h] = sum(e: t3 * x[t, h, e]) - t4 * exp(log_rate[h])
             total_acc_2 = tl.where(e_mask, total_acc_2 + t3 * x, total_acc_2)
@@ -1672,20 +4149,20 @@ def state_space_dual_backward_dx_ddt_dlog_rate_stepwise(
                 # let dold2 = ds[b, t + 1, h2, e, d] + dy[t, h2, e] * q[t, g, d]
                 q_ptrs = q_ptr + t * q_stride_0 + h // R * q_stride_1 + d * q_stride_2
                 q = tl.load(q_ptrs, d_mask).to(tl.float32)
-                s_steps_next_ptrs = (
-                    s_steps_ptr + (b + (t - 1) + 1) * s_steps_stride_0 + h * s_steps_stride_1 + e * s_steps_stride_2
+                s_steps_ptrs = (
+                    s_steps_ptr + t * s_steps_stride_0 + h * s_steps_stride_1 + e * s_steps_stride_2
                     + d * s_steps_stride_3
                 )
-                s_steps_next = tl.load(s_steps_next_ptrs, e_mask & d_mask)
+                s_steps = tl.load(s_steps_ptrs, e_mask & d_mask)
 
                 # let dold = ds[b, t + 1, h, e, d] + dy[t, h, e] * q[t, h // R, d]
                 dold = ds_copies + dy * q
 
                 # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
-                total_acc_2 = tl.where(e_mask & d_mask, total_acc_2 + dold * s_steps_next, total_acc_2)
+                total_acc_2 = tl.where(e_mask & d_mask, total_acc_2 + dold * s_steps, total_acc_2)
         total_2 = tl.sum(tl.sum(total_acc_2, 1, keep_dims=True), 0, keep_dims=True)
-        readout_6_ptrs = readout_6_ptr + t * readout_6_stride_0 + h * readout_6_stride_1
-        tl.store(tl.broadcast_to(readout_6_ptrs, (1, 1)), total_2)
+        readout_9_ptrs = readout_9_ptr + t * readout_9_stride_0 + h * readout_9_stride_1
+        tl.store(tl.broadcast_to(readout_9_ptrs, (1, 1)), total_2)
         tl.debug_barrier()
         for d_start in range(0, D, BLOCK_D):
             d = d_start + tl.arange(0, BLOCK_D).to(INT)[None, :]
@@ -1716,8 +4193,10 @@ def state_space_dual_backward_dx_ddt_dlog_rate_stepwise(
                 dold = ds_copies + dy * q
                 total_acc = tl.where(e_mask, total_acc + dold * (dt * x), total_acc)
             total = tl.sum(total_acc, 0, keep_dims=True)
-            readout_7_ptrs = readout_7_ptr + t * readout_7_stride_0 + h * readout_7_stride_1 + d * readout_7_stride_2
-            tl.store(readout_7_ptrs, total, d_mask)
+            readout_10_ptrs = (
+                readout_10_ptr + t * readout_10_stride_0 + h * readout_10_stride_1 + d * readout_10_stride_2
+            )
+            tl.store(readout_10_ptrs, total, d_mask)
         tl.debug_barrier()
     for e_start in range(0, E, BLOCK_E_2):
         e = e_start + tl.arange(0, BLOCK_E_2).to(INT)[:, None]
@@ -1744,13 +4223,13 @@ def state_space_dual_backward_dx_ddt_dlog_rate_stepwise(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row(
-    cu_ptr, dk_ptr, dq_ptr, readout_7_ptr, readout_5_ptr,
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_3(
+    cu_ptr, dk_ptr, dq_ptr, readout_10_ptr, readout_8_ptr,
     cu_stride_0,
     dk_stride_0, dk_stride_1, dk_stride_2,
     dq_stride_0, dq_stride_1, dq_stride_2,
-    readout_7_stride_0, readout_7_stride_1, readout_7_stride_2,
-    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_10_stride_0, readout_10_stride_1, readout_10_stride_2,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
     d_tiles, g_tiles, G, D, R, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_D: tl.constexpr, BLOCK_R: tl.constexpr, EVEN_R: tl.constexpr, OVERLAP: tl.constexpr, HAS_DK: tl.constexpr,
@@ -1776,17 +4255,18 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row(
 
     # let h2 = g * R + r
     h2 = g * R + r
-    readout_7_ptrs = (
-        readout_7_ptr + kl.multiple_of(t * readout_7_stride_0 + h2 * readout_7_stride_1, ALIGN) + d * readout_7_stride_2
+    readout_10_ptrs = (
+        readout_10_ptr + kl.multiple_of(t * readout_10_stride_0 + h2 * readout_10_stride_1, ALIGN)
+        + d * readout_10_stride_2
     )
-    readout_7 = tl.load(readout_7_ptrs, t_mask & g_mask & r_mask & d_mask & (t < cu))
-    readout_5_ptrs = (
-        readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h2 * readout_5_stride_1, ALIGN) + d * readout_5_stride_2
+    readout_10 = tl.load(readout_10_ptrs, t_mask & g_mask & r_mask & d_mask & (t < cu))
+    readout_8_ptrs = (
+        readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + h2 * readout_8_stride_1, ALIGN) + d * readout_8_stride_2
     )
-    readout_5 = tl.load(readout_5_ptrs, t_mask & g_mask & r_mask & d_mask & (t < cu))
+    readout_8 = tl.load(readout_8_ptrs, t_mask & g_mask & r_mask & d_mask & (t < cu))
 
     # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
-    total, total_2 = kl.sum_both(tl.where(r_mask, readout_7, 0.0), tl.where(r_mask, readout_5, 0.0), 2)
+    total, total_2 = kl.sum_both(tl.where(r_mask, readout_10, 0.0), tl.where(r_mask, readout_8, 0.0), 2)
     if HAS_DK:
         # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
         dk_ptrs = dk_ptr + kl.multiple_of(t * dk_stride_0 + g * dk_stride_1, ALIGN) + d * dk_stride_2
@@ -1798,10 +4278,10 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row(
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_2(
-    dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_6_ptr,
-    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_6_stride_0,
-    readout_6_stride_1,
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_4(
+    dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_9_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_9_stride_0,
+    readout_9_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, BLOCK_B: tl.constexpr,
     EVEN_B: tl.constexpr, FULL_B: tl.constexpr, USED_B: tl.constexpr, OVERLAP: tl.constexpr, H_SECTORS: tl.constexpr,
@@ -1833,9 +4313,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_2(
     for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
         t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
         t_mask = (t < cu_next) & (t >= cu)
-        readout_6_ptrs = readout_6_ptr + kl.multiple_of(t * readout_6_stride_0, ALIGN) + h * readout_6_stride_1
-        readout_6_ptrs = tl.broadcast_to(readout_6_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
-        readout_6 = tl.load(readout_6_ptrs, t_mask & h_mask & b_mask)
+        readout_9_ptrs = readout_9_ptr + kl.multiple_of(t * readout_9_stride_0, ALIGN) + h * readout_9_stride_1
+        readout_9_ptrs = tl.broadcast_to(readout_9_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
+        readout_9 = tl.load(readout_9_ptrs, t_mask & h_mask & b_mask)
 
         # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
         dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
@@ -1850,7 +4330,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_2(
         t2 = tl.exp(-dt * tl.exp(log_rate))
 
         # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
-        t4 = readout_6 * t2
+        t4 = readout_9 * t2
 
         # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
         # cu[b]..cu[b + 1]: 1) > 0 else 0.0
@@ -1865,13 +4345,13 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_2(
 
 
 @triton.jit(do_not_specialize=["N", "B"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens(
-    cu_ptr, dk_ptr, dq_ptr, readout_7_ptr, readout_5_ptr,
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_3(
+    cu_ptr, dk_ptr, dq_ptr, readout_10_ptr, readout_8_ptr,
     cu_stride_0,
     dk_stride_0, dk_stride_1, dk_stride_2,
     dq_stride_0, dq_stride_1, dq_stride_2,
-    readout_7_stride_0, readout_7_stride_1, readout_7_stride_2,
-    readout_5_stride_0, readout_5_stride_1, readout_5_stride_2,
+    readout_10_stride_0, readout_10_stride_1, readout_10_stride_2,
+    readout_8_stride_0, readout_8_stride_1, readout_8_stride_2,
     d_tiles, g_tiles, G, D, R, N, B,
     INT: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, ALIGN: tl.constexpr,
     EVEN_D: tl.constexpr, OVERLAP: tl.constexpr, BLOCK_R: tl.constexpr, STAGES: tl.constexpr, HAS_DK: tl.constexpr,
@@ -1900,22 +4380,22 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens(
 
         # let h2 = g * R + r
         h2 = g * R + r
-        readout_7_ptrs = (
-            readout_7_ptr + kl.multiple_of(t * readout_7_stride_0 + h2 * readout_7_stride_1, ALIGN)
-            + d * readout_7_stride_2
+        readout_10_ptrs = (
+            readout_10_ptr + kl.multiple_of(t * readout_10_stride_0 + h2 * readout_10_stride_1, ALIGN)
+            + d * readout_10_stride_2
         )
-        readout_7 = tl.load(readout_7_ptrs, t_mask & g_mask & r_mask & d_mask & (t < cu))
-        readout_5_ptrs = (
-            readout_5_ptr + kl.multiple_of(t * readout_5_stride_0 + h2 * readout_5_stride_1, ALIGN)
-            + d * readout_5_stride_2
+        readout_10 = tl.load(readout_10_ptrs, t_mask & g_mask & r_mask & d_mask & (t < cu))
+        readout_8_ptrs = (
+            readout_8_ptr + kl.multiple_of(t * readout_8_stride_0 + h2 * readout_8_stride_1, ALIGN)
+            + d * readout_8_stride_2
         )
-        readout_5 = tl.load(readout_5_ptrs, t_mask & g_mask & r_mask & d_mask & (t < cu))
+        readout_8 = tl.load(readout_8_ptrs, t_mask & g_mask & r_mask & d_mask & (t < cu))
 
         # dk[t, g, d] = sum(e, r < R: dold2 * (dt[t, h2] * x[t, h2, e]))
-        total_acc = tl.where(r_mask, total_acc + readout_7, total_acc)
+        total_acc = tl.where(r_mask, total_acc + readout_10, total_acc)
 
         # dq[t, g, d] = sum(e, r < R: dy[t, h2, e] * s[b, t, h2, e, d])
-        total_acc_2 = tl.where(r_mask, total_acc_2 + readout_5, total_acc_2)
+        total_acc_2 = tl.where(r_mask, total_acc_2 + readout_8, total_acc_2)
     total = tl.sum(total_acc, 2, keep_dims=True)
     total_2 = tl.sum(total_acc_2, 2, keep_dims=True)
     if HAS_DK:
@@ -1929,10 +4409,10 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens(
 
 
 @triton.jit(do_not_specialize=["B", "N"])
-def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2(
-    dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_6_ptr,
-    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_6_stride_0,
-    readout_6_stride_1,
+def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_4(
+    dt_ptr, log_rate_ptr, cu_ptr, dlog_rate_ptr, readout_9_ptr,
+    dt_stride_0, dt_stride_1, log_rate_stride_0, cu_stride_0, dlog_rate_stride_0, readout_9_stride_0,
+    readout_9_stride_1,
     G, R, B, N,
     INT: tl.constexpr, BLOCK_H: tl.constexpr, ALIGN: tl.constexpr, EVEN_H: tl.constexpr, OVERLAP: tl.constexpr,
     H_SECTORS: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_B: tl.constexpr, EVEN_B: tl.constexpr, STAGES: tl.constexpr,
@@ -1964,9 +4444,9 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2(
         for t_start in tl.range(t_first, t_end, BLOCK_T, num_stages=STAGES):
             t = t_start + tl.arange(0, BLOCK_T).to(INT)[:, None, None]
             t_mask = (t < cu_next) & (t >= cu)
-            readout_6_ptrs = readout_6_ptr + kl.multiple_of(t * readout_6_stride_0, ALIGN) + h * readout_6_stride_1
-            readout_6_ptrs = tl.broadcast_to(readout_6_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
-            readout_6 = tl.load(readout_6_ptrs, t_mask & h_mask & b_mask)
+            readout_9_ptrs = readout_9_ptr + kl.multiple_of(t * readout_9_stride_0, ALIGN) + h * readout_9_stride_1
+            readout_9_ptrs = tl.broadcast_to(readout_9_ptrs, (BLOCK_T, BLOCK_H, BLOCK_B))
+            readout_9 = tl.load(readout_9_ptrs, t_mask & h_mask & b_mask)
 
             # let t2 = exp(-dt[t, h] * exp(log_rate[h]))
             dt_ptrs = dt_ptr + kl.multiple_of(t * dt_stride_0, ALIGN) + h * dt_stride_1
@@ -1981,7 +4461,7 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2(
             t2 = tl.exp(-dt * tl.exp(log_rate))
 
             # let t4 = sum(e, d: dold * s[b, t - 1, h, e, d]) * t2
-            t4 = readout_6 * t2
+            t4 = readout_9 * t2
 
             # dlog_rate[h] = -(sum(b < B, t in cu[b]..cu[b + 1]: t4 * dt[t, h]) * exp(log_rate[h])) if sum(b < B, t in
             # cu[b]..cu[b + 1]: 1) > 0 else 0.0
@@ -1995,4 +4475,4 @@ def state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2(
         tl.store(dlog_rate_ptr + h * dlog_rate_stride_0, dlog_rate, h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(state_space_dual_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="88ad9ccc8ff7")
+KERNEL = runtime.Kernel(state_space_dual_backward_dx_ddt_dlog_rate, DESCRIPTION, digest="ab1f6c3dccd5")

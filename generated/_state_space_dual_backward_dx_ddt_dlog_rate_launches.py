@@ -6,7 +6,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="state_space_dual_backward_dx_ddt_dlog_rate",
-    digest="88ad9ccc8ff7",
+    digest="ab1f6c3dccd5",
     signature=runtime.Signature(
         types=(
             ("T", ("f32", "f16", "bf16")),
@@ -54,15 +54,4346 @@ DESCRIPTION = runtime.Description(
                 " else 3 if N >> 5 >= B + 1 - 1 else 2)) - 1)"
             ),
             "N + N",
-            "B + N + 1 + 1",
             "B * (N + N)",
             "abs(B + 1)",
         ),
     ),
     variants=(
         runtime.Variant(
+            name="checkpointed_chunks",
+            digest="1cbbac1191e2",
+            applies=(
+                "max(next_power_of_2(E), 16) <= 256"
+                " and max(next_power_of_2(E), 16) * max(next_power_of_2(D), 16) <= 65536"
+                " and max(next_power_of_2(E), 16) <= 512 and max(next_power_of_2(D), 16) <= 512"
+            ),
+            preferred="True",
+            knobs=(
+                runtime.Knob(
+                    "tile.t",
+                    (16, 32, 64, 128),
+                    (
+                        "max(fit(fit(max(cdiv(N, max(B, 1)), 0), 64), gpu.shared_bytes //"
+                        " (2 * (2 * max(next_power_of_2(E), 16) + 2 * max(next_power_of_2(D), 16)) * bytes_of(T))), 16)"
+                    ),
+                ),
+                runtime.Knob(
+                    "variant_1",
+                    ("chunked", "chunked_staged", "chunked_hopper"),
+                    (
+                        "'chunked' if max(next_power_of_2(E), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                        " else 'chunked_staged' if max(next_power_of_2(E), 16) <= 256"
+                        " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                        " if max(next_power_of_2(E), 16) <= 256 else 'chunked_staged'"
+                        " if max(next_power_of_2(E), 16) <= 256 else 'chunked'"
+                    ),
+                    alternatives=(
+                        (
+                            "'chunked' if max(next_power_of_2(E), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(E), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked_staged'"
+                            " if max(next_power_of_2(E), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(E), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(E), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_staged' if max(next_power_of_2(E), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(E), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(E), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(E), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(E), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_hopper' if max(next_power_of_2(E), 16) <= 256 and gpu.capability == 90"
+                            " and bytes_of(T) == 2 and E > 0 and D > 0 and max(cdiv(N, max(B, 1)), 0) > 0"
+                            " and E % 8 == 0 and aligned.x and stride1.x == 1"
+                            " and describable(256, stride3.x, bytes.x) and stride2.x * bytes.x % 16 == 0"
+                            " and (span.x + 256 * stride3.x) * bytes.x < 17179869184"
+                            " and (span.x * bytes.x >= 262144 or gpu.capability <= 90) and aligned.dy"
+                            " and stride1.dy == 1 and describable(256, stride3.dy, bytes.dy)"
+                            " and stride2.dy * bytes.dy % 16 == 0"
+                            " and (span.dy + 256 * stride3.dy) * bytes.dy < 17179869184"
+                            " and (span.dy * bytes.dy >= 262144 or gpu.capability <= 90) and aligned.k"
+                            " and stride1.k == 1 and describable(256, stride3.k, bytes.k)"
+                            " and stride2.k * bytes.k % 16 == 0"
+                            " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                            " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.readout_5"
+                            " and stride1.readout_5 == 1 and describable(256, stride3.readout_5, bytes.readout_5)"
+                            " and stride2.readout_5 * bytes.readout_5 % 16 == 0"
+                            " and (span.readout_5 + 256 * stride3.readout_5) * bytes.readout_5 < 17179869184"
+                            " and (span.readout_5 * bytes.readout_5 >= 262144 or gpu.capability <= 90)"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(E), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(E), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(E), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(E), 16) <= 256 else 'chunked'"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "tile.d_1",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(D, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(E), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_1 == 'chunked'"
+                        " else max(fit(D, min(64, gpu.shared_bytes //"
+                        " (4 * max(next_power_of_2(E), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_1 == 'chunked_staged' else 64"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(D, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(E), 16) * bytes_of(T)))),"
+                            " 16) if config.variant_1 == 'chunked'"
+                            " else max(fit(D, min(64, gpu.shared_bytes //"
+                            " (4 * max(next_power_of_2(E), 16) * bytes_of(T)))), 16)"
+                            " if config.variant_1 == 'chunked_staged' else 128 if D > 64 else 64"
+                        ),
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob("overlap_1", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_1"),
+                runtime.Knob("loads_1", ("pointers", "tma"), "'pointers'", group="_1"),
+                runtime.Knob(
+                    "warps_1",
+                    (2, 4, 8, 16),
+                    (
+                        "(8 if max(next_power_of_2(E), 16) * tile.d_1 > 8192 else 4)"
+                        " if config.variant_1 == 'chunked'"
+                        " else (8 if max(next_power_of_2(E), 16) * tile.d_1 > 8192 else 4)"
+                        " if config.variant_1 == 'chunked_staged' else 4"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "stages_1",
+                    (1, 2, 3, 4),
+                    (
+                        "(2 if 3 * tile.t * (max(next_power_of_2(E), 16) * 2 + tile.d_1) * bytes_of(T) <="
+                        " gpu.shared_bytes - max(next_power_of_2(E), 16) * tile.d_1 * bytes_of(T) else 1)"
+                        " if config.variant_1 == 'chunked'"
+                        " else (2 if 3 * tile.t * (max(next_power_of_2(E), 16) * 2 + tile.d_1 + 64) * bytes_of(T) <="
+                        " gpu.shared_bytes - max(next_power_of_2(E), 16) * tile.d_1 * bytes_of(T) else 1)"
+                        " if config.variant_1 == 'chunked_staged'"
+                        " else max(min((gpu.shared_bytes - 2048 - tile.d_1 // 64 *"
+                        " (tile.t * 64 * bytes_of(T_OR_F32) + 64 * max(next_power_of_2(E), 16) * bytes_of(T_OR_F32)))"
+                        " // (tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t *"
+                        " max(next_power_of_2(E), 16) * bytes_of(T) + tile.t * tile.d_1 * bytes_of(T) + 4 *"
+                        " (max(next_power_of_2(tile.t + 3 * tile.t), 64) // 4) * 4 + tile.t * tile.t * bytes_of(T)),"
+                        " 3), 1)"
+                    ),
+                    group="_1",
+                ),
+                runtime.Knob(
+                    "variant_2",
+                    ("chunked", "chunked_staged", "chunked_hopper"),
+                    (
+                        "'chunked' if max(next_power_of_2(E), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                        " else 'chunked_staged' if max(next_power_of_2(E), 16) <= 256"
+                        " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                        " if max(next_power_of_2(E), 16) <= 256 else 'chunked_staged'"
+                        " if max(next_power_of_2(E), 16) <= 256 else 'chunked'"
+                    ),
+                    alternatives=(
+                        (
+                            "'chunked' if max(next_power_of_2(E), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(E), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked_staged'"
+                            " if max(next_power_of_2(E), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked' if max(next_power_of_2(E), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(E), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_staged' if max(next_power_of_2(E), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(E), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(E), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(E), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(E), 16) <= 256 else 'chunked'"
+                        ),
+                        (
+                            "'chunked_hopper' if max(next_power_of_2(E), 16) <= 256 and gpu.capability == 90"
+                            " and bytes_of(T) == 2 and E > 0 and D > 0 and max(cdiv(N, max(B, 1)), 0) > 0"
+                            " and E % 8 == 0 and aligned.dy and stride1.dy == 1"
+                            " and describable(256, stride3.dy, bytes.dy) and stride2.dy * bytes.dy % 16 == 0"
+                            " and (span.dy + 256 * stride3.dy) * bytes.dy < 17179869184"
+                            " and (span.dy * bytes.dy >= 262144 or gpu.capability <= 90) and aligned.x"
+                            " and stride1.x == 1 and describable(256, stride3.x, bytes.x)"
+                            " and stride2.x * bytes.x % 16 == 0"
+                            " and (span.x + 256 * stride3.x) * bytes.x < 17179869184"
+                            " and (span.x * bytes.x >= 262144 or gpu.capability <= 90) and aligned.q"
+                            " and stride1.q == 1 and describable(256, stride3.q, bytes.q)"
+                            " and stride2.q * bytes.q % 16 == 0"
+                            " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                            " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.readout_6"
+                            " and stride1.readout_6 == 1 and describable(256, stride3.readout_6, bytes.readout_6)"
+                            " and stride2.readout_6 * bytes.readout_6 % 16 == 0"
+                            " and (span.readout_6 + 256 * stride3.readout_6) * bytes.readout_6 < 17179869184"
+                            " and (span.readout_6 * bytes.readout_6 >= 262144 or gpu.capability <= 90)"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(E), 16) <= 256 and max(cdiv(N, max(B, 1)), 0) >= 8"
+                            " else 'chunked_staged' if max(next_power_of_2(E), 16) <= 256"
+                            " and max(cdiv(N, max(B, 1)), 0) >= 8 else 'chunked'"
+                            " if max(next_power_of_2(E), 16) <= 256 else 'chunked_staged'"
+                            " if max(next_power_of_2(E), 16) <= 256 else 'chunked'"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.d_2",
+                    (16, 32, 64, 128, 256),
+                    (
+                        "max(fit(D, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(E), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_2 == 'chunked'"
+                        " else max(fit(D, min(64, gpu.shared_bytes //"
+                        " (4 * max(next_power_of_2(E), 16) * bytes_of(T)))), 16)"
+                        " if config.variant_2 == 'chunked_staged' else 64"
+                    ),
+                    alternatives=(
+                        (
+                            "max(fit(D, min(64, gpu.shared_bytes // (4 * max(next_power_of_2(E), 16) * bytes_of(T)))),"
+                            " 16) if config.variant_2 == 'chunked'"
+                            " else max(fit(D, min(64, gpu.shared_bytes //"
+                            " (4 * max(next_power_of_2(E), 16) * bytes_of(T)))), 16)"
+                            " if config.variant_2 == 'chunked_staged' else 128 if D > 64 else 64"
+                        ),
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob("overlap_2", ("none", "late", "early"), "'late' if gpu.pdl else 'none'", group="_2"),
+                runtime.Knob("loads_2", ("pointers", "tma"), "'pointers'", group="_2"),
+                runtime.Knob(
+                    "warps_2",
+                    (2, 4, 8, 16),
+                    (
+                        "(8 if max(next_power_of_2(E), 16) * tile.d_2 > 8192 else 4)"
+                        " if config.variant_2 == 'chunked'"
+                        " else (8 if max(next_power_of_2(E), 16) * tile.d_2 > 8192 else 4)"
+                        " if config.variant_2 == 'chunked_staged' else 4"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "stages_2",
+                    (1, 2, 3, 4),
+                    (
+                        "(2 if 3 * tile.t * (max(next_power_of_2(E), 16) * 2 + tile.d_2) * bytes_of(T) <="
+                        " gpu.shared_bytes - max(next_power_of_2(E), 16) * tile.d_2 * bytes_of(T) else 1)"
+                        " if config.variant_2 == 'chunked'"
+                        " else (2 if 3 * tile.t * (max(next_power_of_2(E), 16) * 2 + tile.d_2 + 64) * bytes_of(T) <="
+                        " gpu.shared_bytes - max(next_power_of_2(E), 16) * tile.d_2 * bytes_of(T) else 1)"
+                        " if config.variant_2 == 'chunked_staged'"
+                        " else max(min((gpu.shared_bytes - 2048 - tile.d_2 // 64 *"
+                        " (tile.t * 64 * bytes_of(T_OR_F32) + 64 * max(next_power_of_2(E), 16) * bytes_of(T_OR_F32)))"
+                        " // (tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t *"
+                        " max(next_power_of_2(E), 16) * bytes_of(T) + tile.t * tile.d_2 * bytes_of(T) + 4 *"
+                        " (max(next_power_of_2(tile.t + 5 * tile.t), 64) // 4) * 4 + tile.t * tile.t * bytes_of(T)),"
+                        " 3), 1)"
+                    ),
+                    group="_2",
+                ),
+                runtime.Knob(
+                    "tile.e",
+                    (16, 32, 64, 128),
+                    "fit(max(next_power_of_2(E), 16), 16 if max(next_power_of_2(D), 16) * bytes_of(T) > 512 else 32)",
+                ),
+                runtime.Knob("warps", (4, 8), "4"),
+                runtime.Knob("stages", (1, 2, 3), "1"),
+                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob("loads", ("pointers", "tma"), "'pointers'"),
+                runtime.Knob(
+                    "variant_3",
+                    ("tokens_row", "tokens"),
+                    "'tokens_row' if max(next_power_of_2(R), next_power_of_2(B)) <= 16384 else 'tokens'",
+                    alternatives=(
+                        (
+                            "'tokens_row' if max(next_power_of_2(R), next_power_of_2(B)) <= 16384 else 'tokens_row'"
+                            " if max(next_power_of_2(R), next_power_of_2(B)) <= 16384 else 'tokens'"
+                        ),
+                        "'tokens'",
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.d_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(D, max(min(gpu.tile, max(512, N * G * D * R // (2 * gpu.sms))) // next_power_of_2(R),"
+                        " 32)) if config.variant_3 == 'tokens_row'"
+                        " else fit(D, min(2 * gpu.tile, 256) if R > 16 else min(2 * gpu.tile, gpu.tile // 2))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(D, max(min(gpu.tile, max(512, N * G * D * R // (2 * gpu.sms))) // next_power_of_2(R),"
+                            " 64)) if config.variant_3 == 'tokens_row' else fit(D, min(2 * gpu.tile, 64))"
+                        ),
+                        (
+                            "fit(D, gpu.tile // 2 if R <= 9"
+                            " else min(gpu.tile, max(512, N * G * D * R // (2 * gpu.sms))) // next_power_of_2(R))"
+                            " if config.variant_3 == 'tokens_row' else fit(D, min(2 * gpu.tile, gpu.tile))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob("cache_3", ("default", "stream", "bypass"), "'default'", group="_3"),
+                runtime.Knob(
+                    "tile.r_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_3 == 'tokens_row' else fit(R, 2 * gpu.tile // tile.d_3)",
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'tokens_row'"
+                            " else fit(R, min(2 * gpu.tile // tile.d_3, gpu.tile // 2 // tile.d_3))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.g_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(G, min(gpu.tile, max(512, N * G * D * R // (2 * gpu.sms))) //"
+                        " (next_power_of_2(R) * tile.d_3)) if config.variant_3 == 'tokens_row'"
+                        " else fit(G, min(2 * gpu.tile // (tile.r_3 * tile.d_3), G * N * cdiv(D, tile.d_3) //"
+                        " (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(G, min(min(gpu.tile, max(512, N * G * D * R // (2 * gpu.sms))) //"
+                            " (next_power_of_2(R) * tile.d_3), gpu.tile // 2 // (next_power_of_2(R) * tile.d_3)))"
+                            " if config.variant_3 == 'tokens_row'"
+                            " else fit(G, min(2 * gpu.tile // (tile.r_3 * tile.d_3), gpu.tile // 2 //"
+                            " (tile.r_3 * tile.d_3), G * N * cdiv(D, tile.d_3) // (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.t_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(N, min(gpu.tile, max(512, N * G * D * R // (2 * gpu.sms))) //"
+                        " (tile.g_3 * next_power_of_2(R) * tile.d_3)) if config.variant_3 == 'tokens_row'"
+                        " else fit(N, min(2 * gpu.tile // (tile.g_3 * tile.r_3 * tile.d_3), N * cdiv(G, tile.g_3) *"
+                        " cdiv(D, tile.d_3) // (2 * gpu.sms)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(N, min(min(gpu.tile, max(512, N * G * D * R // (2 * gpu.sms))) //"
+                            " (tile.g_3 * next_power_of_2(R) * tile.d_3), gpu.tile // 2 //"
+                            " (tile.g_3 * next_power_of_2(R) * tile.d_3))) if config.variant_3 == 'tokens_row'"
+                            " else fit(N, min(2 * gpu.tile // (tile.g_3 * tile.r_3 * tile.d_3), gpu.tile // 2 //"
+                            " (tile.g_3 * tile.r_3 * tile.d_3), N * cdiv(G, tile.g_3) * cdiv(D, tile.d_3) //"
+                            " (2 * gpu.sms)))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.b_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    "1 if config.variant_3 == 'tokens_row' else fit(B, min(2 * gpu.tile // tile.t_3, 64))",
+                    alternatives=(
+                        (
+                            "1 if config.variant_3 == 'tokens_row'"
+                            " else fit(B, min(2 * gpu.tile // tile.t_3, 64 if 8 * B >= 448 * cdiv(B, 64) else 32"
+                            " if 8 * B >= 224 * cdiv(B, 32) else 16)"
+                            " if 5 * B < 4 * fit(B, min(2 * gpu.tile // tile.t_3, 64)) *"
+                            " cdiv(B, fit(B, min(2 * gpu.tile // tile.t_3, 64)))"
+                            " else min(2 * gpu.tile // tile.t_3, 64))"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "overlap_3",
+                    ("none", "late", "early", "prefetch"),
+                    (
+                        "(('late' if cdiv(N, tile.t_3) * cdiv(G, tile.g_3) * cdiv(D, tile.d_3) * tile.t_3 * tile.g_3 *"
+                        " next_power_of_2(R) * tile.d_3 > 16384 * gpu.sms"
+                        " and cdiv(N, tile.t_3) * cdiv(G, tile.g_3) * cdiv(D, tile.d_3) * tile.t_3 * tile.g_3 *"
+                        " next_power_of_2(R) * tile.d_3 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none')"
+                        " if config.variant_3 == 'tokens_row'"
+                        " else ('late' if (cdiv(N, tile.t_3) * cdiv(G, tile.g_3) * cdiv(D, tile.d_3) * tile.t_3 *"
+                        " tile.g_3 * tile.r_3 * tile.d_3 > 16384 * gpu.sms or cdiv(R, tile.r_3) > 2)"
+                        " and cdiv(N, tile.t_3) * cdiv(G, tile.g_3) * cdiv(D, tile.d_3) * tile.t_3 * tile.g_3 *"
+                        " tile.r_3 * tile.d_3 <= 32768 * gpu.sms else 'prefetch') if gpu.pdl else 'none'"
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "tile.h_3",
+                    (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768),
+                    (
+                        "fit(G * R, 2 * gpu.tile // (tile.t_3 * next_power_of_2(B)))"
+                        " if config.variant_3 == 'tokens_row' else fit(G * R, 2 * gpu.tile // (tile.t_3 * tile.b_3))"
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "warps_3",
+                    (1, 2, 4, 8, 16, 32),
+                    (
+                        "fit(16, max(launch.elements_tokens_row_3 // 512,"
+                        " min(launch.elements_tokens_row_3 // 128, 4))) if config.variant_3 == 'tokens_row'"
+                        " else fit(32, launch.elements_tokens_3 // 1024) if gpu.tile < launch.elements_tokens_3"
+                        " else fit(16, max(launch.elements_tokens_3 // 512, min(launch.elements_tokens_3 // 128, 4)))"
+                    ),
+                    alternatives=(
+                        (
+                            "fit(32, launch.elements_tokens_row_3 // 1024) if config.variant_3 == 'tokens_row'"
+                            " else fit(32, launch.elements_tokens_3 // 1024)"
+                        ),
+                        (
+                            "(fit(32, launch.elements_tokens_row_3 // 2048)"
+                            " if launch.elements_tokens_row_3 >= 8192"
+                            " else fit(16, max(launch.elements_tokens_row_3 // 512,"
+                            " min(launch.elements_tokens_row_3 // 128, 4)))) if config.variant_3 == 'tokens_row'"
+                            " else fit(32, launch.elements_tokens_3 // 1024)"
+                        ),
+                    ),
+                    group="_3",
+                ),
+                runtime.Knob(
+                    "stages_3",
+                    (1, 2, 3, 4),
+                    (
+                        "(3 if launch.elements_tokens_row_3 <= 4096 else 1) if config.variant_3 == 'tokens_row'"
+                        " else 3 if launch.elements_tokens_3 <= 4096 else 1"
+                    ),
+                    alternatives=(
+                        "1",
+                    ),
+                    group="_3",
+                ),
+            ),
+            estimate=(
+                "(0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_1 + estimate.part3_chunked_1 +"
+                " estimate.part0_chunked_1 + estimate.part5_chunked_1 + 4 * G * R + estimate.part6_chunked_1 +"
+                " estimate.part7_chunked_1 + estimate.part6_chunked_1 + estimate.part8_chunked_1 +"
+                " estimate.part9_chunked_1) / rate.memory,"
+                " (0.0 + estimate.part10_chunked_1 + float(estimate.part3_chunked_1) *"
+                " max(32.0 / float(4 * tile.d_1), 1.0) + estimate.part10_chunked_1 +"
+                " float(estimate.part5_chunked_1 * tiles(D, tile.d_1)) * 8.0 +"
+                " float(4 * G * R * tiles(B, 1) * tiles(D, tile.d_1)) * 8.0 + estimate.part11_chunked_1 +"
+                " float(estimate.part7_chunked_1) * max(32.0 / float(bytes_of(T) * tile.d_1), 1.0) +"
+                " estimate.part11_chunked_1 + float(estimate.part8_chunked_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.d_1), 1.0) + float(estimate.part9_chunked_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(E), 16)), 1.0)) / rate.l2,"
+                " float(estimate.part12_chunked_1 * cdiv(estimate.part4_chunked_1, tile.t)) *"
+                " (estimate.part14_chunked_1 + estimate.part16_chunked_1) / rate.clock,"
+                " max(float(estimate.part12_chunked_1) /"
+                " max(min(min(rate.registers / (min(estimate.part13_chunked_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part4_chunked_1, tile.t)) *"
+                " ((600.0 / float(config.stages_1) + 450.0) * fitted.scan_chunks_latency + 350.0 *"
+                " fitted.scan_inline_latency + estimate.part16_chunked_1 + estimate.part14_chunked_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) if config.variant_1 == 'chunked'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_1 +"
+                " estimate.part0_chunked_staged_1 + estimate.part2_chunked_staged_1 + 4 * G * R +"
+                " estimate.part4_chunked_staged_1 + estimate.part4_chunked_staged_1 + estimate.part6_chunked_staged_1)"
+                " / rate.memory, (0.0 + estimate.part7_chunked_staged_1 + estimate.part7_chunked_staged_1 +"
+                " (estimate.part8_chunked_staged_1 if abs(estimate.part8_chunked_staged_1) >= 4.611686018427388e+18"
+                " else float(estimate.part2_chunked_staged_1)) * 8.0 + float(4 * G * R) * 8.0 +"
+                " float(estimate.part4_chunked_staged_1) * estimate.part9_chunked_staged_1 +"
+                " float(estimate.part4_chunked_staged_1) * estimate.part9_chunked_staged_1 +"
+                " float(estimate.part6_chunked_staged_1)) / rate.l2, estimate.part10_chunked_staged_1 *"
+                " (estimate.part12_chunked_staged_1 + estimate.part14_chunked_staged_1) / rate.clock,"
+                " max(estimate.part10_chunked_staged_1 /"
+                " max(min(min(rate.registers / (min(estimate.part11_chunked_staged_1, 255.0) *"
+                " float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part14_chunked_staged_1 +"
+                " estimate.part12_chunked_staged_1 * 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_1 +"
+                " estimate.part16_chunked_staged_1 + estimate.part0_chunked_staged_1 + estimate.part2_chunked_staged_1"
+                " + 4 * G * R + estimate.part4_chunked_staged_1 + estimate.part17_chunked_staged_1 +"
+                " estimate.part4_chunked_staged_1 + estimate.part18_chunked_staged_1 +"
+                " estimate.part19_chunked_staged_1 + estimate.part6_chunked_staged_1) / rate.memory,"
+                " (0.0 + estimate.part20_chunked_staged_1 + float(estimate.part16_chunked_staged_1) *"
+                " max(32.0 / float(4 * tile.d_1), 1.0) + estimate.part20_chunked_staged_1 +"
+                " float(estimate.part2_chunked_staged_1 * tiles(D, tile.d_1)) * 8.0 +"
+                " float(4 * G * R * tiles(B, 1) * tiles(D, tile.d_1)) * 8.0 + estimate.part21_chunked_staged_1 +"
+                " float(estimate.part17_chunked_staged_1) * max(32.0 / float(bytes_of(T) * tile.d_1), 1.0) +"
+                " estimate.part21_chunked_staged_1 + float(estimate.part18_chunked_staged_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.d_1), 1.0) + float(estimate.part19_chunked_staged_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(E), 16)), 1.0) +"
+                " float(estimate.part6_chunked_staged_1 * tiles(D, tile.d_1))) / rate.l2,"
+                " float(estimate.part22_chunked_staged_1 * cdiv(estimate.part1_chunked_staged_1, tile.t)) *"
+                " (estimate.part24_chunked_staged_1 + estimate.part25_chunked_staged_1) / rate.clock,"
+                " max(float(estimate.part22_chunked_staged_1) /"
+                " max(min(min(rate.registers / (min(estimate.part23_chunked_staged_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part1_chunked_staged_1, tile.t)) *"
+                " ((600.0 / float(config.stages_1) + 450.0) * fitted.scan_chunks_latency +"
+                " estimate.part25_chunked_staged_1 + estimate.part24_chunked_staged_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))"
+                " if config.variant_1 == 'chunked_staged'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part7_chunked_hopper_1, estimate.part11_chunked_hopper_1,"
+                " estimate.part12_chunked_hopper_1 *"
+                " (estimate.part16_chunked_hopper_1 + estimate.part18_chunked_hopper_1) / rate.clock,"
+                " max(estimate.part12_chunked_hopper_1 /"
+                " max(min(min(rate.registers / (min(estimate.part15_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part19_chunked_hopper_1), 32.0), 1.0), 1.0) *"
+                " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part18_chunked_hopper_1 +"
+                " estimate.part16_chunked_hopper_1 * 1.0) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_1 != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part7_chunked_hopper_1, estimate.part11_chunked_hopper_1,"
+                " estimate.part12_chunked_hopper_1 *"
+                " (estimate.part21_chunked_hopper_1 + estimate.part18_chunked_hopper_1) / rate.clock,"
+                " max(estimate.part12_chunked_hopper_1 /"
+                " max(min(min(rate.registers / (min(estimate.part20_chunked_hopper_1, 255.0) *"
+                " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0) * (1.0 * (950.0 * fitted.scan_fetched_factors_latency +"
+                " estimate.part18_chunked_hopper_1 + estimate.part21_chunked_hopper_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_1 == 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_1 +"
+                " estimate.part23_chunked_hopper_1 + estimate.part0_chunked_hopper_1 + estimate.part2_chunked_hopper_1"
+                " + 4 * G * R + estimate.part4_chunked_hopper_1 + estimate.part24_chunked_hopper_1 +"
+                " estimate.part4_chunked_hopper_1 + estimate.part25_chunked_hopper_1 +"
+                " estimate.part26_chunked_hopper_1 + estimate.part6_chunked_hopper_1) / rate.memory,"
+                " (0.0 + estimate.part27_chunked_hopper_1 + float(estimate.part23_chunked_hopper_1) *"
+                " max(32.0 / float(4 * tile.d_1), 1.0) + estimate.part27_chunked_hopper_1 +"
+                " float(estimate.part2_chunked_hopper_1 * tiles(D, tile.d_1)) * 8.0 +"
+                " float(4 * G * R * tiles(B, 1) * tiles(D, tile.d_1)) * 8.0 + estimate.part28_chunked_hopper_1 +"
+                " float(estimate.part24_chunked_hopper_1) * max(32.0 / float(bytes_of(T) * tile.d_1), 1.0) +"
+                " estimate.part28_chunked_hopper_1 + float(estimate.part25_chunked_hopper_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * tile.d_1), 1.0) + float(estimate.part26_chunked_hopper_1) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(E), 16)), 1.0) +"
+                " float(estimate.part6_chunked_hopper_1 * tiles(D, tile.d_1))) / rate.l2,"
+                " float(estimate.part29_chunked_hopper_1 * cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
+                " (estimate.part31_chunked_hopper_1 + estimate.part32_chunked_hopper_1) / rate.clock,"
+                " max(float(estimate.part29_chunked_hopper_1) /"
+                " max(min(min(rate.registers / (min(estimate.part30_chunked_hopper_1, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part19_chunked_hopper_1), 1.0), 1.0), 1.0 +"
+                " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part1_chunked_hopper_1, tile.t)) *"
+                " (450.0 * fitted.scan_hopper_latency + estimate.part32_chunked_hopper_1 +"
+                " estimate.part31_chunked_hopper_1 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_2 +"
+                " (estimate.part3_chunked_2 if given.dlast else 0) + estimate.part0_chunked_2 +"
+                " estimate.part5_chunked_2 + estimate.part6_chunked_2 + estimate.part7_chunked_2 + 4 * G * R +"
+                " estimate.part5_chunked_2 + estimate.part8_chunked_2 + estimate.part9_chunked_2 +"
+                " estimate.part10_chunked_2) / rate.memory,"
+                " (0.0 + estimate.part11_chunked_2 + float(estimate.part3_chunked_2 if given.dlast else 0) *"
+                " estimate.part12_chunked_2 + estimate.part11_chunked_2 + estimate.part13_chunked_2 +"
+                " float(estimate.part6_chunked_2) * max(32.0 / float(bytes_of(T) * tile.d_2), 1.0) +"
+                " float(estimate.part7_chunked_2 * tiles(D, tile.d_2)) * 8.0 +"
+                " float(4 * G * R * tiles(B, 1) * tiles(D, tile.d_2)) * 8.0 + estimate.part13_chunked_2 +"
+                " float(estimate.part8_chunked_2) * max(32.0 / float(bytes_of(T_OR_F32) * tile.d_2), 1.0) +"
+                " float(estimate.part9_chunked_2) * estimate.part12_chunked_2 + float(estimate.part10_chunked_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(E), 16)), 1.0)) / rate.l2,"
+                " float(estimate.part14_chunked_2 * cdiv(estimate.part4_chunked_2, tile.t)) *"
+                " (estimate.part16_chunked_2 + estimate.part18_chunked_2) / rate.clock,"
+                " max(float(estimate.part14_chunked_2) /"
+                " max(min(min(rate.registers / (min(estimate.part15_chunked_2, 255.0) *"
+                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part4_chunked_2, tile.t)) *"
+                " ((600.0 / float(config.stages_2) + 450.0) * fitted.scan_chunks_latency + 350.0 *"
+                " fitted.scan_inline_latency + estimate.part18_chunked_2 + estimate.part16_chunked_2 *"
+                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock)) if config.variant_2 == 'chunked'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_2 +"
+                " estimate.part0_chunked_staged_2 + estimate.part3_chunked_staged_2 + estimate.part4_chunked_staged_2"
+                " + 4 * G * R + estimate.part3_chunked_staged_2 + estimate.part6_chunked_staged_2) / rate.memory,"
+                " (0.0 + estimate.part7_chunked_staged_2 + estimate.part7_chunked_staged_2 +"
+                " float(estimate.part3_chunked_staged_2) * estimate.part8_chunked_staged_2 +"
+                " (estimate.part9_chunked_staged_2 if abs(estimate.part9_chunked_staged_2) >= 4.611686018427388e+18"
+                " else float(estimate.part4_chunked_staged_2)) * 8.0 + float(4 * G * R) * 8.0 +"
+                " float(estimate.part3_chunked_staged_2) * estimate.part8_chunked_staged_2 +"
+                " float(estimate.part6_chunked_staged_2)) / rate.l2, estimate.part10_chunked_staged_2 *"
+                " (estimate.part12_chunked_staged_2 + estimate.part14_chunked_staged_2) / rate.clock,"
+                " max(estimate.part10_chunked_staged_2 /"
+                " max(min(min(rate.registers / (min(estimate.part11_chunked_staged_2, 255.0) *"
+                " float(4 * gpu.warp_size)), rate.threads / float(4 * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part14_chunked_staged_2 +"
+                " estimate.part12_chunked_staged_2 * 1.0) + 600.0) / rate.clock) if B + 1 > 1 else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_staged_2 +"
+                " (estimate.part16_chunked_staged_2 if given.dlast else 0) + estimate.part0_chunked_staged_2 +"
+                " estimate.part3_chunked_staged_2 + estimate.part17_chunked_staged_2 + estimate.part4_chunked_staged_2"
+                " + 4 * G * R + estimate.part3_chunked_staged_2 + estimate.part18_chunked_staged_2 +"
+                " estimate.part19_chunked_staged_2 + estimate.part20_chunked_staged_2 +"
+                " estimate.part6_chunked_staged_2) / rate.memory,"
+                " (0.0 + estimate.part21_chunked_staged_2 +"
+                " float(estimate.part16_chunked_staged_2 if given.dlast else 0) * estimate.part22_chunked_staged_2 +"
+                " estimate.part21_chunked_staged_2 + estimate.part23_chunked_staged_2 +"
+                " float(estimate.part17_chunked_staged_2) * max(32.0 / float(bytes_of(T) * tile.d_2), 1.0) +"
+                " float(estimate.part4_chunked_staged_2 * tiles(D, tile.d_2)) * 8.0 +"
+                " float(4 * G * R * tiles(B, 1) * tiles(D, tile.d_2)) * 8.0 + estimate.part23_chunked_staged_2 +"
+                " float(estimate.part18_chunked_staged_2) * max(32.0 / float(bytes_of(T_OR_F32) * tile.d_2), 1.0) +"
+                " float(estimate.part19_chunked_staged_2) * estimate.part22_chunked_staged_2 +"
+                " float(estimate.part20_chunked_staged_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(E), 16)), 1.0) +"
+                " float(estimate.part6_chunked_staged_2 * tiles(D, tile.d_2))) / rate.l2,"
+                " float(estimate.part24_chunked_staged_2 * cdiv(estimate.part2_chunked_staged_2, tile.t)) *"
+                " (estimate.part26_chunked_staged_2 + estimate.part27_chunked_staged_2) / rate.clock,"
+                " max(float(estimate.part24_chunked_staged_2) /"
+                " max(min(min(rate.registers / (min(estimate.part25_chunked_staged_2, 255.0) *"
+                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
+                " (float(cdiv(estimate.part2_chunked_staged_2, tile.t)) *"
+                " ((600.0 / float(config.stages_2) + 450.0) * fitted.scan_chunks_latency +"
+                " estimate.part27_chunked_staged_2 + estimate.part26_chunked_staged_2 *"
+                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock))"
+                " if config.variant_2 == 'chunked_staged'"
+                " else 0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part7_chunked_hopper_2, estimate.part11_chunked_hopper_2,"
+                " estimate.part12_chunked_hopper_2 *"
+                " (estimate.part16_chunked_hopper_2 + estimate.part18_chunked_hopper_2) / rate.clock,"
+                " max(estimate.part12_chunked_hopper_2 /"
+                " max(min(min(rate.registers / (min(estimate.part15_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part19_chunked_hopper_2), 32.0), 1.0), 1.0) *"
+                " (1.0 * (950.0 * fitted.scan_factors_latency + estimate.part18_chunked_hopper_2 +"
+                " estimate.part16_chunked_hopper_2 * 1.0) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_2 != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part7_chunked_hopper_2, estimate.part11_chunked_hopper_2,"
+                " estimate.part12_chunked_hopper_2 *"
+                " (estimate.part21_chunked_hopper_2 + estimate.part18_chunked_hopper_2) / rate.clock,"
+                " max(estimate.part12_chunked_hopper_2 /"
+                " max(min(min(rate.registers / (min(estimate.part20_chunked_hopper_2, 255.0) *"
+                " float(config.warps_2 * gpu.warp_size)), rate.threads / float(config.warps_2 * gpu.warp_size)),"
+                " 32.0), 1.0), 1.0) * (1.0 * (950.0 * fitted.scan_fetched_factors_latency +"
+                " estimate.part18_chunked_hopper_2 + estimate.part21_chunked_hopper_2 *"
+                " max(4.0 / float(config.warps_2), 1.0)) + 600.0) / rate.clock) if B + 1 > 1"
+                " and config.loads_2 == 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0_chunked_hopper_2 +"
+                " (estimate.part23_chunked_hopper_2 if given.dlast else 0) + estimate.part0_chunked_hopper_2 +"
+                " estimate.part3_chunked_hopper_2 + estimate.part24_chunked_hopper_2 + estimate.part4_chunked_hopper_2"
+                " + 4 * G * R + estimate.part3_chunked_hopper_2 + estimate.part25_chunked_hopper_2 +"
+                " estimate.part26_chunked_hopper_2 + estimate.part27_chunked_hopper_2 +"
+                " estimate.part6_chunked_hopper_2) / rate.memory,"
+                " (0.0 + estimate.part28_chunked_hopper_2 +"
+                " float(estimate.part23_chunked_hopper_2 if given.dlast else 0) * estimate.part29_chunked_hopper_2 +"
+                " estimate.part28_chunked_hopper_2 + estimate.part30_chunked_hopper_2 +"
+                " float(estimate.part24_chunked_hopper_2) * max(32.0 / float(bytes_of(T) * tile.d_2), 1.0) +"
+                " float(estimate.part4_chunked_hopper_2 * tiles(D, tile.d_2)) * 8.0 +"
+                " float(4 * G * R * tiles(B, 1) * tiles(D, tile.d_2)) * 8.0 + estimate.part30_chunked_hopper_2 +"
+                " float(estimate.part25_chunked_hopper_2) * max(32.0 / float(bytes_of(T_OR_F32) * tile.d_2), 1.0) +"
+                " float(estimate.part26_chunked_hopper_2) * estimate.part29_chunked_hopper_2 +"
+                " float(estimate.part27_chunked_hopper_2) *"
+                " max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(E), 16)), 1.0) +"
+                " float(estimate.part6_chunked_hopper_2 * tiles(D, tile.d_2))) / rate.l2,"
+                " float(estimate.part31_chunked_hopper_2 * cdiv(estimate.part2_chunked_hopper_2, tile.t)) *"
+                " (estimate.part33_chunked_hopper_2 + estimate.part34_chunked_hopper_2) / rate.clock,"
+                " max(float(estimate.part31_chunked_hopper_2) /"
+                " max(min(min(rate.registers / (min(estimate.part32_chunked_hopper_2, 255.0) *"
+                " float(4 * gpu.warp_size)), estimate.part19_chunked_hopper_2), 1.0), 1.0), 1.0 +"
+                " log(float(max(B, 1))) / 2.0) * (float(cdiv(estimate.part2_chunked_hopper_2, tile.t)) *"
+                " (450.0 * fitted.scan_hopper_latency + estimate.part34_chunked_hopper_2 +"
+                " estimate.part33_chunked_hopper_2 * 1.0) + 600.0) / rate.clock)) + (fitted.nest_launch + 600.0) /"
+                " rate.clock) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part9, estimate.part16, estimate.part17 * (estimate.part20 + estimate.part21) /"
+                " rate.clock, max(estimate.part17 /"
+                " max(min(min(rate.registers / (min(estimate.part19, 255.0) * float(config.warps * gpu.warp_size)),"
+                " rate.threads / float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0) *"
+                " (1.0 * ((600.0 + float(max(next_power_of_2(E), 16)) / float(tile.e) * 1200.0) *"
+                " fitted.scan_rows_latency + estimate.part21 + estimate.part20 * max(4.0 / float(config.warps), 1.0))"
+                " + 600.0) / rate.clock) if B + 1 > 1 and config.loads != 'tma' else 0.0) +"
+                " (fitted.nest_launch / rate.clock +"
+                " overlapped(estimate.part9, estimate.part16, estimate.part17 * (estimate.part23 + estimate.part21) /"
+                " rate.clock, max(estimate.part17 /"
+                " max(min(min(rate.registers / (min(estimate.part22, 255.0) * float(8 * gpu.warp_size)), rate.threads"
+                " / float(8 * gpu.warp_size)), 1.0), 1.0), 1.0) *"
+                " (1.0 * ((600.0 + float(max(next_power_of_2(E), 16)) / float(max(next_power_of_2(E), 16)) * 1200.0) *"
+                " fitted.scan_fetched_rows_latency + estimate.part21 + estimate.part23 * 1.0) + 600.0) / rate.clock)"
+                " if B + 1 > 1 and config.loads == 'tma' else 0.0) + (fitted.nest_launch + 600.0) / rate.clock) +"
+                " (0.0 + (estimate.part0_tokens_row_3 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_3 + estimate.part4_tokens_row_3 +"
+                " estimate.part4_tokens_row_3 + (0.0 + (estimate.part5_tokens_row_3 if want_dk else 0.0) +"
+                " (estimate.part5_tokens_row_3 if want_dq else 0.0))) / rate.memory, estimate.part26_tokens_row_3,"
+                " estimate.part40_tokens_row_3, (estimate.part41_tokens_row_3 *"
+                " ((0.0 + estimate.part42_tokens_row_3) * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part18_tokens_row_3)) * 1.0 +"
+                " log2(float(estimate.part18_tokens_row_3)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part39_tokens_row_3 * estimate.part43_tokens_row_3 + estimate.part25_tokens_row_3) +"
+                " max(estimate.part41_tokens_row_3 * (0.0 + estimate.part42_tokens_row_3) - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part44_tokens_row_3) + fitted.nest_not_overlapped *"
+                " (estimate.part26_tokens_row_3 + estimate.part40_tokens_row_3 + estimate.part44_tokens_row_3)"
+                " if want_dk or want_dq else 0.0) +"
+                " (estimate.part0_tokens_row_3 + overlapped(fitted.nest_dram *"
+                " (0.0 + estimate.part45_tokens_row_3 *"
+                " max(1.0 - estimate.part3_tokens_row_3 / max(estimate.part45_tokens_row_3, 1.0), 0.0) +"
+                " estimate.part45_tokens_row_3 + estimate.part46_tokens_row_3 +"
+                " (0.0 + (estimate.part46_tokens_row_3 if want_dlog_rate else 0.0))) / rate.memory,"
+                " estimate.part70_tokens_row_3, estimate.part77_tokens_row_3,"
+                " (estimate.part78_tokens_row_3 * (estimate.part79_tokens_row_3 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part80_tokens_row_3 + estimate.part80_tokens_row_3)) *"
+                " fitted.nest_shuffle_latency + estimate.part76_tokens_row_3 * estimate.part43_tokens_row_3 +"
+                " estimate.part69_tokens_row_3) + max(estimate.part78_tokens_row_3 * estimate.part79_tokens_row_3 -"
+                " 1.0, 0.0) * fitted.nest_queueing) / rate.clock, estimate.part81_tokens_row_3) +"
+                " fitted.nest_not_overlapped * (estimate.part70_tokens_row_3 + estimate.part77_tokens_row_3 +"
+                " estimate.part81_tokens_row_3) if want_dlog_rate else 0.0) if config.variant_3 == 'tokens_row'"
+                " else 0.0 + (estimate.part0_tokens_3 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part3_tokens_3 + estimate.part3_tokens_3 +"
+                " estimate.part4_tokens_3 + (0.0 + (estimate.part5_tokens_3 if want_dk else 0.0) +"
+                " (estimate.part5_tokens_3 if want_dq else 0.0))) / rate.memory, estimate.part27_tokens_3,"
+                " estimate.part42_tokens_3, (estimate.part43_tokens_3 *"
+                " (estimate.part45_tokens_3 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part21_tokens_3)) * 1.0 +"
+                " log2(float(estimate.part21_tokens_3)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part41_tokens_3 * estimate.part46_tokens_3 + estimate.part26_tokens_3) +"
+                " max(estimate.part43_tokens_3 * estimate.part45_tokens_3 - 1.0, 0.0) * fitted.nest_queueing) /"
+                " rate.clock, estimate.part47_tokens_3) + fitted.nest_not_overlapped *"
+                " (estimate.part27_tokens_3 + estimate.part42_tokens_3 + estimate.part47_tokens_3) if want_dk"
+                " or want_dq else 0.0) + (estimate.part0_tokens_3 +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part48_tokens_3 *"
+                " max(1.0 - estimate.part2_tokens_3 / max(estimate.part48_tokens_3, 1.0), 0.0) +"
+                " estimate.part48_tokens_3 + estimate.part49_tokens_3 +"
+                " (0.0 + (estimate.part49_tokens_3 if want_dlog_rate else 0.0))) / rate.memory,"
+                " estimate.part72_tokens_3, estimate.part79_tokens_3,"
+                " (estimate.part80_tokens_3 * (estimate.part81_tokens_3 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part82_tokens_3 + estimate.part82_tokens_3)) *"
+                " fitted.nest_shuffle_latency + estimate.part78_tokens_3 * estimate.part46_tokens_3 +"
+                " estimate.part71_tokens_3) + max(estimate.part80_tokens_3 * estimate.part81_tokens_3 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part83_tokens_3) + fitted.nest_not_overlapped *"
+                " (estimate.part72_tokens_3 + estimate.part79_tokens_3 + estimate.part83_tokens_3)"
+                " if want_dlog_rate else 0.0))"
+            ),
+            terms=(
+                ("T_OR_F32", "'bf16' if T == 'bf16' else 'f32'"),
+                ("aligned.readout_5", "True"),
+                ("bytes.readout_5", "bytes_of(T_OR_F32)"),
+                ("stride3.readout_5", "G * R * D if N > 1 else 0"),
+                ("stride2.readout_5", "D if G * R > 1 else 0"),
+                ("stride1.readout_5", "1 if D > 1 else 0"),
+                ("span.readout_5", "N * G * R * D"),
+                ("aligned.s_checkpoints_2", "True"),
+                ("bytes.s_checkpoints_2", "bytes_of(T_OR_F32)"),
+                ("stride4.s_checkpoints_2", "G * R * D * E if N // tile.t + (B + 1 - 1) > 1 else 0"),
+                ("stride3.s_checkpoints_2", "D * E if G * R > 1 else 0"),
+                ("stride2.s_checkpoints_2", "E if D > 1 else 0"),
+                ("stride1.s_checkpoints_2", "1 if E > 1 else 0"),
+                ("span.s_checkpoints_2", "(N // tile.t + (B + 1 - 1)) * G * R * D * E"),
+                ("aligned.readout_6", "True"),
+                ("bytes.readout_6", "bytes_of(T_OR_F32)"),
+                ("stride3.readout_6", "G * R * D if N > 1 else 0"),
+                ("stride2.readout_6", "D if G * R > 1 else 0"),
+                ("stride1.readout_6", "1 if D > 1 else 0"),
+                ("span.readout_6", "N * G * R * D"),
+                ("aligned.ds_checkpoints", "True"),
+                ("bytes.ds_checkpoints", "bytes_of(T_OR_F32)"),
+                ("stride4.ds_checkpoints", "G * R * D * E if N // tile.t + (B + 1 - 1) > 1 else 0"),
+                ("stride3.ds_checkpoints", "D * E if G * R > 1 else 0"),
+                ("stride2.ds_checkpoints", "E if D > 1 else 0"),
+                ("stride1.ds_checkpoints", "1 if E > 1 else 0"),
+                ("span.ds_checkpoints", "(N // tile.t + (B + 1 - 1)) * G * R * D * E"),
+                ("aligned.readout_7", "True"),
+                ("bytes.readout_7", "4"),
+                ("stride2.readout_7", "G * R if N > 1 else 0"),
+                ("stride1.readout_7", "1 if G * R > 1 else 0"),
+                ("span.readout_7", "N * G * R"),
+                ("estimate.part0_chunked_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_1", "B * G * R * D"),
+                ("estimate.part2_chunked_1", "B * G * R * E"),
+                (
+                    "estimate.part3_chunked_1",
+                    "4 * min(estimate.part1_chunked_1 * E, estimate.part2_chunked_1 * D) if given.first else 0",
+                ),
+                ("estimate.part4_chunked_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part5_chunked_1", "4 * min(B * G * R * estimate.part4_chunked_1, N * G * R)"),
+                (
+                    "estimate.part6_chunked_1",
+                    "bytes_of(T) * min(estimate.part2_chunked_1 * estimate.part4_chunked_1, N * G * R * E)",
+                ),
+                (
+                    "estimate.part7_chunked_1",
+                    "bytes_of(T) * min(estimate.part1_chunked_1 * estimate.part4_chunked_1, N * G * D)",
+                ),
+                (
+                    "estimate.part8_chunked_1",
+                    "bytes_of(T_OR_F32) * min(estimate.part1_chunked_1 * estimate.part4_chunked_1, N * G * R * D)",
+                ),
+                (
+                    "estimate.part9_chunked_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part1_chunked_1 * E *"
+                        " cdiv(estimate.part4_chunked_1, tile.t), (N // tile.t + (B + 1 - 1)) * G * R * D * E)"
+                    ),
+                ),
+                (
+                    "estimate.part10_chunked_1",
+                    "float(estimate.part0_chunked_1 * tiles(G * R, 1) * tiles(D, tile.d_1)) * 8.0",
+                ),
+                (
+                    "estimate.part11_chunked_1",
+                    (
+                        "float(estimate.part6_chunked_1 * tiles(D, tile.d_1)) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(E), 16)), 1.0)"
+                    ),
+                ),
+                ("estimate.part12_chunked_1", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(D, tile.d_1), gpu.sms)"),
+                (
+                    "estimate.part13_chunked_1",
+                    (
+                        "32.0 + float(max(next_power_of_2(E), 16) * tile.d_1 + 2 * tile.t * tile.d_1 + 3 * tile.t *"
+                        " tile.t + 3 * tile.t * max(next_power_of_2(E), 16) * 0) /"
+                        " float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part14_chunked_1",
+                    (
+                        "(float(tile.t * tile.d_1 * 24 + 3 * max(next_power_of_2(E), 16) * tile.d_1 + 2 * tile.t *"
+                        " max(next_power_of_2(E), 16) * 2) * fitted.scan_chunks_issue + float(tile.t * tile.t * 16) *"
+                        " fitted.scan_inline_issue + 4.0 * max(estimate.part13_chunked_1 - 255.0, 0.0) *"
+                        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part15_chunked_1", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part16_chunked_1",
+                    (
+                        "float(estimate.part15_chunked_1 * tile.d_1 * (2 * max(next_power_of_2(E), 16) + tile.t) +"
+                        " estimate.part15_chunked_1 * tile.t * max(next_power_of_2(E), 16)) / rate.mma"
+                    ),
+                ),
+                ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_chunks_latency", "2.0"),
+                ("fitted.scan_inline_latency", "3.0"),
+                ("fitted.scan_chunks_issue", "1.2"),
+                ("fitted.scan_inline_issue", "2.0"),
+                ("estimate.part0_chunked_staged_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_staged_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_staged_1", "4 * min(B * G * R * estimate.part1_chunked_staged_1, N * G * R)"),
+                ("estimate.part3_chunked_staged_1", "B * G * R * E"),
+                (
+                    "estimate.part4_chunked_staged_1",
+                    (
+                        "bytes_of(T) * min(estimate.part3_chunked_staged_1 * estimate.part1_chunked_staged_1, N * G *"
+                        " R * E)"
+                    ),
+                ),
+                ("estimate.part5_chunked_staged_1", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part6_chunked_staged_1",
+                    (
+                        "4 * estimate.part5_chunked_staged_1 * G * R * max(next_power_of_2(tile.t + 3 * tile.t), 64) +"
+                        " bytes_of(T) * estimate.part5_chunked_staged_1 * G * R * tile.t * tile.t"
+                    ),
+                ),
+                ("estimate.part7_chunked_staged_1", "float(estimate.part0_chunked_staged_1 * tiles(G * R, 1)) * 8.0"),
+                (
+                    "estimate.part8_chunked_staged_1",
+                    (
+                        "4.0 * min(float(B) * float(G * R) * float(estimate.part1_chunked_staged_1), float(N) *"
+                        " float(G * R))"
+                    ),
+                ),
+                (
+                    "estimate.part9_chunked_staged_1",
+                    "max(32.0 / float(bytes_of(T) * max(next_power_of_2(E), 16)), 1.0)",
+                ),
+                (
+                    "estimate.part10_chunked_staged_1",
+                    "float(cdiv(tiles(estimate.part5_chunked_staged_1, 1) * tiles(G * R, 1), gpu.sms))",
+                ),
+                (
+                    "estimate.part11_chunked_staged_1",
+                    (
+                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(E), 16) * 0) /"
+                        " float(4 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part12_chunked_staged_1",
+                    (
+                        "(float(tile.t * tile.t * 16) * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part11_chunked_staged_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part13_chunked_staged_1", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part14_chunked_staged_1",
+                    "float(estimate.part13_chunked_staged_1 * tile.t * max(next_power_of_2(E), 16)) / rate.mma",
+                ),
+                ("estimate.part15_chunked_staged_1", "B * G * R * D"),
+                (
+                    "estimate.part16_chunked_staged_1",
+                    (
+                        "4 * min(estimate.part15_chunked_staged_1 * E, estimate.part3_chunked_staged_1 * D)"
+                        " if given.first else 0"
+                    ),
+                ),
+                (
+                    "estimate.part17_chunked_staged_1",
+                    "bytes_of(T) * min(estimate.part15_chunked_staged_1 * estimate.part1_chunked_staged_1, N * G * D)",
+                ),
+                (
+                    "estimate.part18_chunked_staged_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part15_chunked_staged_1 * estimate.part1_chunked_staged_1,"
+                        " N * G * R * D)"
+                    ),
+                ),
+                (
+                    "estimate.part19_chunked_staged_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part15_chunked_staged_1 * E *"
+                        " cdiv(estimate.part1_chunked_staged_1, tile.t), estimate.part5_chunked_staged_1 * G * R * D *"
+                        " E)"
+                    ),
+                ),
+                (
+                    "estimate.part20_chunked_staged_1",
+                    "float(estimate.part0_chunked_staged_1 * tiles(G * R, 1) * tiles(D, tile.d_1)) * 8.0",
+                ),
+                (
+                    "estimate.part21_chunked_staged_1",
+                    "float(estimate.part4_chunked_staged_1 * tiles(D, tile.d_1)) * estimate.part9_chunked_staged_1",
+                ),
+                (
+                    "estimate.part22_chunked_staged_1",
+                    "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(D, tile.d_1), gpu.sms)",
+                ),
+                (
+                    "estimate.part23_chunked_staged_1",
+                    (
+                        "32.0 + float(max(next_power_of_2(E), 16) * tile.d_1 + 2 * tile.t * tile.d_1) /"
+                        " float(config.warps_1 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part24_chunked_staged_1",
+                    (
+                        "(float(tile.t * tile.d_1 * 24 + 3 * max(next_power_of_2(E), 16) * tile.d_1 + 2 * tile.t *"
+                        " max(next_power_of_2(E), 16) * 2) * fitted.scan_chunks_issue + 4.0 *"
+                        " max(estimate.part23_chunked_staged_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part25_chunked_staged_1",
+                    (
+                        "float(estimate.part13_chunked_staged_1 * tile.d_1 *"
+                        " (2 * max(next_power_of_2(E), 16) + tile.t)) / rate.mma"
+                    ),
+                ),
+                ("fitted.scan_factors_latency", "2.0"),
+                ("fitted.scan_factors_issue", "2.0"),
+                ("estimate.part0_chunked_hopper_1", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_hopper_1", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part2_chunked_hopper_1", "4 * min(B * G * R * estimate.part1_chunked_hopper_1, N * G * R)"),
+                ("estimate.part3_chunked_hopper_1", "B * G * R * E"),
+                (
+                    "estimate.part4_chunked_hopper_1",
+                    (
+                        "bytes_of(T) * min(estimate.part3_chunked_hopper_1 * estimate.part1_chunked_hopper_1, N * G *"
+                        " R * E)"
+                    ),
+                ),
+                ("estimate.part5_chunked_hopper_1", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part6_chunked_hopper_1",
+                    (
+                        "4 * estimate.part5_chunked_hopper_1 * G * R * max(next_power_of_2(tile.t + 3 * tile.t), 64) +"
+                        " bytes_of(T) * estimate.part5_chunked_hopper_1 * G * R * tile.t * tile.t"
+                    ),
+                ),
+                (
+                    "estimate.part7_chunked_hopper_1",
+                    (
+                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_1 + estimate.part0_chunked_hopper_1 +"
+                        " estimate.part2_chunked_hopper_1 + 4 * G * R + estimate.part4_chunked_hopper_1 +"
+                        " estimate.part4_chunked_hopper_1 + estimate.part6_chunked_hopper_1) / rate.memory"
+                    ),
+                ),
+                ("estimate.part8_chunked_hopper_1", "float(estimate.part0_chunked_hopper_1 * tiles(G * R, 1)) * 8.0"),
+                (
+                    "estimate.part9_chunked_hopper_1",
+                    (
+                        "4.0 * min(float(B) * float(G * R) * float(estimate.part1_chunked_hopper_1), float(N) *"
+                        " float(G * R))"
+                    ),
+                ),
+                (
+                    "estimate.part10_chunked_hopper_1",
+                    "max(32.0 / float(bytes_of(T) * max(next_power_of_2(E), 16)), 1.0)",
+                ),
+                (
+                    "estimate.part11_chunked_hopper_1",
+                    (
+                        "(0.0 + estimate.part8_chunked_hopper_1 + estimate.part8_chunked_hopper_1 +"
+                        " (estimate.part9_chunked_hopper_1"
+                        " if abs(estimate.part9_chunked_hopper_1) >= 4.611686018427388e+18"
+                        " else float(estimate.part2_chunked_hopper_1)) * 8.0 + float(4 * G * R) * 8.0 +"
+                        " float(estimate.part4_chunked_hopper_1) * estimate.part10_chunked_hopper_1 +"
+                        " float(estimate.part4_chunked_hopper_1) * estimate.part10_chunked_hopper_1 +"
+                        " float(estimate.part6_chunked_hopper_1)) / rate.l2"
+                    ),
+                ),
+                (
+                    "estimate.part12_chunked_hopper_1",
+                    "float(cdiv(tiles(estimate.part5_chunked_hopper_1, 1) * tiles(G * R, 1), gpu.sms))",
+                ),
+                ("estimate.part13_chunked_hopper_1", "float(tile.t * tile.t * 16)"),
+                (
+                    "estimate.part14_chunked_hopper_1",
+                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(E), 16) * 0)",
+                ),
+                (
+                    "estimate.part15_chunked_hopper_1",
+                    "32.0 + estimate.part14_chunked_hopper_1 / float(4 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part16_chunked_hopper_1",
+                    (
+                        "(estimate.part13_chunked_hopper_1 * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part15_chunked_hopper_1 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part17_chunked_hopper_1", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part18_chunked_hopper_1",
+                    "float(estimate.part17_chunked_hopper_1 * tile.t * max(next_power_of_2(E), 16)) / rate.mma",
+                ),
+                ("estimate.part19_chunked_hopper_1", "rate.threads / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part20_chunked_hopper_1",
+                    "32.0 + estimate.part14_chunked_hopper_1 / float(config.warps_1 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part21_chunked_hopper_1",
+                    (
+                        "(estimate.part13_chunked_hopper_1 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part20_chunked_hopper_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                ("estimate.part22_chunked_hopper_1", "B * G * R * D"),
+                (
+                    "estimate.part23_chunked_hopper_1",
+                    (
+                        "4 * min(estimate.part22_chunked_hopper_1 * E, estimate.part3_chunked_hopper_1 * D)"
+                        " if given.first else 0"
+                    ),
+                ),
+                (
+                    "estimate.part24_chunked_hopper_1",
+                    "bytes_of(T) * min(estimate.part22_chunked_hopper_1 * estimate.part1_chunked_hopper_1, N * G * D)",
+                ),
+                (
+                    "estimate.part25_chunked_hopper_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part22_chunked_hopper_1 * estimate.part1_chunked_hopper_1,"
+                        " N * G * R * D)"
+                    ),
+                ),
+                (
+                    "estimate.part26_chunked_hopper_1",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part22_chunked_hopper_1 * E *"
+                        " cdiv(estimate.part1_chunked_hopper_1, tile.t), estimate.part5_chunked_hopper_1 * G * R * D *"
+                        " E)"
+                    ),
+                ),
+                (
+                    "estimate.part27_chunked_hopper_1",
+                    "float(estimate.part0_chunked_hopper_1 * tiles(G * R, 1) * tiles(D, tile.d_1)) * 8.0",
+                ),
+                (
+                    "estimate.part28_chunked_hopper_1",
+                    "float(estimate.part4_chunked_hopper_1 * tiles(D, tile.d_1)) * estimate.part10_chunked_hopper_1",
+                ),
+                (
+                    "estimate.part29_chunked_hopper_1",
+                    "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(D, tile.d_1), gpu.sms)",
+                ),
+                ("estimate.part30_chunked_hopper_1", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part31_chunked_hopper_1",
+                    (
+                        "(float(tile.t * tile.d_1 * 5 + 3 * max(next_power_of_2(E), 16) * tile.d_1) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part30_chunked_hopper_1 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part32_chunked_hopper_1",
+                    (
+                        "float(estimate.part17_chunked_hopper_1 * tile.d_1 *"
+                        " (2 * max(next_power_of_2(E), 16) + tile.t)) / rate.mma"
+                    ),
+                ),
+                ("fitted.scan_fetched_factors_latency", "1.5"),
+                ("fitted.scan_hopper_latency", "1.1"),
+                ("fitted.scan_fetched_factors_issue", "1.5"),
+                ("fitted.scan_hopper_issue", "0.8"),
+                ("estimate.part0_chunked_2", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_2", "B * G * R * D"),
+                ("estimate.part2_chunked_2", "B * G * R * E"),
+                ("estimate.part3_chunked_2", "4 * min(estimate.part1_chunked_2 * E, estimate.part2_chunked_2 * D)"),
+                ("estimate.part4_chunked_2", "max(cdiv(N, max(B, 1)), 0)"),
+                (
+                    "estimate.part5_chunked_2",
+                    "bytes_of(T) * min(estimate.part2_chunked_2 * estimate.part4_chunked_2, N * G * R * E)",
+                ),
+                (
+                    "estimate.part6_chunked_2",
+                    "bytes_of(T) * min(estimate.part1_chunked_2 * estimate.part4_chunked_2, N * G * D)",
+                ),
+                ("estimate.part7_chunked_2", "4 * min(B * G * R * estimate.part4_chunked_2, N * G * R)"),
+                (
+                    "estimate.part8_chunked_2",
+                    "bytes_of(T_OR_F32) * min(estimate.part1_chunked_2 * estimate.part4_chunked_2, N * G * R * D)",
+                ),
+                ("estimate.part9_chunked_2", "estimate.part3_chunked_2 if given.first and want_dfirst else 0"),
+                (
+                    "estimate.part10_chunked_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part1_chunked_2 * E *"
+                        " cdiv(estimate.part4_chunked_2, tile.t), (N // tile.t + (B + 1 - 1)) * G * R * D * E)"
+                    ),
+                ),
+                (
+                    "estimate.part11_chunked_2",
+                    "float(estimate.part0_chunked_2 * tiles(G * R, 1) * tiles(D, tile.d_2)) * 8.0",
+                ),
+                ("estimate.part12_chunked_2", "max(32.0 / float(4 * tile.d_2), 1.0)"),
+                (
+                    "estimate.part13_chunked_2",
+                    (
+                        "float(estimate.part5_chunked_2 * tiles(D, tile.d_2)) *"
+                        " max(32.0 / float(bytes_of(T) * max(next_power_of_2(E), 16)), 1.0)"
+                    ),
+                ),
+                ("estimate.part14_chunked_2", "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(D, tile.d_2), gpu.sms)"),
+                (
+                    "estimate.part15_chunked_2",
+                    (
+                        "32.0 + float(max(next_power_of_2(E), 16) * tile.d_2 + 2 * tile.t * tile.d_2 + 3 * tile.t *"
+                        " tile.t + 3 * tile.t * max(next_power_of_2(E), 16) * 0) /"
+                        " float(config.warps_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part16_chunked_2",
+                    (
+                        "(float(tile.t * tile.d_2 * 24 + 3 * max(next_power_of_2(E), 16) * tile.d_2 + 2 * tile.t *"
+                        " max(next_power_of_2(E), 16) * 2) * fitted.scan_chunks_issue +"
+                        " float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(E), 16) * 3) *"
+                        " fitted.scan_inline_issue + 4.0 * max(estimate.part15_chunked_2 - 255.0, 0.0) *"
+                        " float(config.warps_2 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part17_chunked_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part18_chunked_2",
+                    (
+                        "float(estimate.part17_chunked_2 * tile.d_2 * (2 * max(next_power_of_2(E), 16) + tile.t) +"
+                        " estimate.part17_chunked_2 * tile.t * max(next_power_of_2(E), 16)) / rate.mma"
+                    ),
+                ),
+                ("estimate.part0_chunked_staged_2", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_staged_2", "B * G * R * E"),
+                ("estimate.part2_chunked_staged_2", "max(cdiv(N, max(B, 1)), 0)"),
+                (
+                    "estimate.part3_chunked_staged_2",
+                    (
+                        "bytes_of(T) * min(estimate.part1_chunked_staged_2 * estimate.part2_chunked_staged_2, N * G *"
+                        " R * E)"
+                    ),
+                ),
+                ("estimate.part4_chunked_staged_2", "4 * min(B * G * R * estimate.part2_chunked_staged_2, N * G * R)"),
+                ("estimate.part5_chunked_staged_2", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part6_chunked_staged_2",
+                    (
+                        "4 * estimate.part5_chunked_staged_2 * G * R * max(next_power_of_2(tile.t + 5 * tile.t), 64) +"
+                        " bytes_of(T) * estimate.part5_chunked_staged_2 * G * R * tile.t * tile.t"
+                    ),
+                ),
+                ("estimate.part7_chunked_staged_2", "float(estimate.part0_chunked_staged_2 * tiles(G * R, 1)) * 8.0"),
+                (
+                    "estimate.part8_chunked_staged_2",
+                    "max(32.0 / float(bytes_of(T) * max(next_power_of_2(E), 16)), 1.0)",
+                ),
+                (
+                    "estimate.part9_chunked_staged_2",
+                    (
+                        "4.0 * min(float(B) * float(G * R) * float(estimate.part2_chunked_staged_2), float(N) *"
+                        " float(G * R))"
+                    ),
+                ),
+                (
+                    "estimate.part10_chunked_staged_2",
+                    "float(cdiv(tiles(estimate.part5_chunked_staged_2, 1) * tiles(G * R, 1), gpu.sms))",
+                ),
+                (
+                    "estimate.part11_chunked_staged_2",
+                    (
+                        "32.0 + float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(E), 16) * 0) /"
+                        " float(4 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part12_chunked_staged_2",
+                    (
+                        "(float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(E), 16) * 3) *"
+                        " fitted.scan_factors_issue + 4.0 * max(estimate.part11_chunked_staged_2 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part13_chunked_staged_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part14_chunked_staged_2",
+                    "float(estimate.part13_chunked_staged_2 * tile.t * max(next_power_of_2(E), 16)) / rate.mma",
+                ),
+                ("estimate.part15_chunked_staged_2", "B * G * R * D"),
+                (
+                    "estimate.part16_chunked_staged_2",
+                    "4 * min(estimate.part15_chunked_staged_2 * E, estimate.part1_chunked_staged_2 * D)",
+                ),
+                (
+                    "estimate.part17_chunked_staged_2",
+                    "bytes_of(T) * min(estimate.part15_chunked_staged_2 * estimate.part2_chunked_staged_2, N * G * D)",
+                ),
+                (
+                    "estimate.part18_chunked_staged_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part15_chunked_staged_2 * estimate.part2_chunked_staged_2,"
+                        " N * G * R * D)"
+                    ),
+                ),
+                (
+                    "estimate.part19_chunked_staged_2",
+                    "estimate.part16_chunked_staged_2 if given.first and want_dfirst else 0",
+                ),
+                (
+                    "estimate.part20_chunked_staged_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part15_chunked_staged_2 * E *"
+                        " cdiv(estimate.part2_chunked_staged_2, tile.t), estimate.part5_chunked_staged_2 * G * R * D *"
+                        " E)"
+                    ),
+                ),
+                (
+                    "estimate.part21_chunked_staged_2",
+                    "float(estimate.part0_chunked_staged_2 * tiles(G * R, 1) * tiles(D, tile.d_2)) * 8.0",
+                ),
+                ("estimate.part22_chunked_staged_2", "max(32.0 / float(4 * tile.d_2), 1.0)"),
+                (
+                    "estimate.part23_chunked_staged_2",
+                    "float(estimate.part3_chunked_staged_2 * tiles(D, tile.d_2)) * estimate.part8_chunked_staged_2",
+                ),
+                (
+                    "estimate.part24_chunked_staged_2",
+                    "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(D, tile.d_2), gpu.sms)",
+                ),
+                (
+                    "estimate.part25_chunked_staged_2",
+                    (
+                        "32.0 + float(max(next_power_of_2(E), 16) * tile.d_2 + 2 * tile.t * tile.d_2) /"
+                        " float(config.warps_2 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part26_chunked_staged_2",
+                    (
+                        "(float(tile.t * tile.d_2 * 24 + 3 * max(next_power_of_2(E), 16) * tile.d_2 + 2 * tile.t *"
+                        " max(next_power_of_2(E), 16) * 2) * fitted.scan_chunks_issue + 4.0 *"
+                        " max(estimate.part25_chunked_staged_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part27_chunked_staged_2",
+                    (
+                        "float(estimate.part13_chunked_staged_2 * tile.d_2 *"
+                        " (2 * max(next_power_of_2(E), 16) + tile.t)) / rate.mma"
+                    ),
+                ),
+                ("estimate.part0_chunked_hopper_2", "4 * min(B, B + 1)"),
+                ("estimate.part1_chunked_hopper_2", "B * G * R * E"),
+                ("estimate.part2_chunked_hopper_2", "max(cdiv(N, max(B, 1)), 0)"),
+                (
+                    "estimate.part3_chunked_hopper_2",
+                    (
+                        "bytes_of(T) * min(estimate.part1_chunked_hopper_2 * estimate.part2_chunked_hopper_2, N * G *"
+                        " R * E)"
+                    ),
+                ),
+                ("estimate.part4_chunked_hopper_2", "4 * min(B * G * R * estimate.part2_chunked_hopper_2, N * G * R)"),
+                ("estimate.part5_chunked_hopper_2", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part6_chunked_hopper_2",
+                    (
+                        "4 * estimate.part5_chunked_hopper_2 * G * R * max(next_power_of_2(tile.t + 5 * tile.t), 64) +"
+                        " bytes_of(T) * estimate.part5_chunked_hopper_2 * G * R * tile.t * tile.t"
+                    ),
+                ),
+                (
+                    "estimate.part7_chunked_hopper_2",
+                    (
+                        "fitted.scan_dram * float(estimate.part0_chunked_hopper_2 + estimate.part0_chunked_hopper_2 +"
+                        " estimate.part3_chunked_hopper_2 + estimate.part4_chunked_hopper_2 + 4 * G * R +"
+                        " estimate.part3_chunked_hopper_2 + estimate.part6_chunked_hopper_2) / rate.memory"
+                    ),
+                ),
+                ("estimate.part8_chunked_hopper_2", "float(estimate.part0_chunked_hopper_2 * tiles(G * R, 1)) * 8.0"),
+                (
+                    "estimate.part9_chunked_hopper_2",
+                    "max(32.0 / float(bytes_of(T) * max(next_power_of_2(E), 16)), 1.0)",
+                ),
+                (
+                    "estimate.part10_chunked_hopper_2",
+                    (
+                        "4.0 * min(float(B) * float(G * R) * float(estimate.part2_chunked_hopper_2), float(N) *"
+                        " float(G * R))"
+                    ),
+                ),
+                (
+                    "estimate.part11_chunked_hopper_2",
+                    (
+                        "(0.0 + estimate.part8_chunked_hopper_2 + estimate.part8_chunked_hopper_2 +"
+                        " float(estimate.part3_chunked_hopper_2) * estimate.part9_chunked_hopper_2 +"
+                        " (estimate.part10_chunked_hopper_2"
+                        " if abs(estimate.part10_chunked_hopper_2) >= 4.611686018427388e+18"
+                        " else float(estimate.part4_chunked_hopper_2)) * 8.0 + float(4 * G * R) * 8.0 +"
+                        " float(estimate.part3_chunked_hopper_2) * estimate.part9_chunked_hopper_2 +"
+                        " float(estimate.part6_chunked_hopper_2)) / rate.l2"
+                    ),
+                ),
+                (
+                    "estimate.part12_chunked_hopper_2",
+                    "float(cdiv(tiles(estimate.part5_chunked_hopper_2, 1) * tiles(G * R, 1), gpu.sms))",
+                ),
+                (
+                    "estimate.part13_chunked_hopper_2",
+                    "float(tile.t * tile.t * 16 + tile.t * max(next_power_of_2(E), 16) * 3)",
+                ),
+                (
+                    "estimate.part14_chunked_hopper_2",
+                    "float(3 * tile.t * tile.t + 3 * tile.t * max(next_power_of_2(E), 16) * 0)",
+                ),
+                (
+                    "estimate.part15_chunked_hopper_2",
+                    "32.0 + estimate.part14_chunked_hopper_2 / float(4 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part16_chunked_hopper_2",
+                    (
+                        "(estimate.part13_chunked_hopper_2 * fitted.scan_factors_issue + 4.0 *"
+                        " max(estimate.part15_chunked_hopper_2 - 255.0, 0.0) * float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("estimate.part17_chunked_hopper_2", "2 * (6 if bytes_of(T) > 2 else 1) * tile.t"),
+                (
+                    "estimate.part18_chunked_hopper_2",
+                    "float(estimate.part17_chunked_hopper_2 * tile.t * max(next_power_of_2(E), 16)) / rate.mma",
+                ),
+                ("estimate.part19_chunked_hopper_2", "rate.threads / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part20_chunked_hopper_2",
+                    "32.0 + estimate.part14_chunked_hopper_2 / float(config.warps_2 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part21_chunked_hopper_2",
+                    (
+                        "(estimate.part13_chunked_hopper_2 * fitted.scan_fetched_factors_issue + 4.0 *"
+                        " max(estimate.part20_chunked_hopper_2 - 255.0, 0.0) * float(config.warps_2 * gpu.warp_size))"
+                        " / rate.lanes"
+                    ),
+                ),
+                ("estimate.part22_chunked_hopper_2", "B * G * R * D"),
+                (
+                    "estimate.part23_chunked_hopper_2",
+                    "4 * min(estimate.part22_chunked_hopper_2 * E, estimate.part1_chunked_hopper_2 * D)",
+                ),
+                (
+                    "estimate.part24_chunked_hopper_2",
+                    "bytes_of(T) * min(estimate.part22_chunked_hopper_2 * estimate.part2_chunked_hopper_2, N * G * D)",
+                ),
+                (
+                    "estimate.part25_chunked_hopper_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part22_chunked_hopper_2 * estimate.part2_chunked_hopper_2,"
+                        " N * G * R * D)"
+                    ),
+                ),
+                (
+                    "estimate.part26_chunked_hopper_2",
+                    "estimate.part23_chunked_hopper_2 if given.first and want_dfirst else 0",
+                ),
+                (
+                    "estimate.part27_chunked_hopper_2",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part22_chunked_hopper_2 * E *"
+                        " cdiv(estimate.part2_chunked_hopper_2, tile.t), estimate.part5_chunked_hopper_2 * G * R * D *"
+                        " E)"
+                    ),
+                ),
+                (
+                    "estimate.part28_chunked_hopper_2",
+                    "float(estimate.part0_chunked_hopper_2 * tiles(G * R, 1) * tiles(D, tile.d_2)) * 8.0",
+                ),
+                ("estimate.part29_chunked_hopper_2", "max(32.0 / float(4 * tile.d_2), 1.0)"),
+                (
+                    "estimate.part30_chunked_hopper_2",
+                    "float(estimate.part3_chunked_hopper_2 * tiles(D, tile.d_2)) * estimate.part9_chunked_hopper_2",
+                ),
+                (
+                    "estimate.part31_chunked_hopper_2",
+                    "cdiv(tiles(B, 1) * tiles(G * R, 1) * tiles(D, tile.d_2), gpu.sms)",
+                ),
+                ("estimate.part32_chunked_hopper_2", "32.0 + 0.0 / float(4 * gpu.warp_size)"),
+                (
+                    "estimate.part33_chunked_hopper_2",
+                    (
+                        "(float(tile.t * tile.d_2 * 7 + 3 * max(next_power_of_2(E), 16) * tile.d_2) *"
+                        " fitted.scan_hopper_issue + 4.0 * max(estimate.part32_chunked_hopper_2 - 255.0, 0.0) *"
+                        " float(4 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part34_chunked_hopper_2",
+                    (
+                        "float(estimate.part17_chunked_hopper_2 * tile.d_2 *"
+                        " (2 * max(next_power_of_2(E), 16) + tile.t)) / rate.mma"
+                    ),
+                ),
+                ("estimate.part0", "4 * min(B, B + 1)"),
+                ("estimate.part1", "B * G * R * E"),
+                ("estimate.part2", "max(cdiv(N, max(B, 1)), 0)"),
+                ("estimate.part3", "N // tile.t + (B + 1 - 1)"),
+                (
+                    "estimate.part4",
+                    (
+                        "bytes_of(T_OR_F32) * min(estimate.part1 * D * cdiv(estimate.part2, tile.t), estimate.part3 *"
+                        " G * R * D * E)"
+                    ),
+                ),
+                ("estimate.part5", "4 * min(B * G * R * estimate.part2, N * G * R)"),
+                ("estimate.part6", "bytes_of(T) * min(estimate.part1 * estimate.part2, N * G * R * E)"),
+                ("estimate.part7", "bytes_of(T) * min(B * G * R * D * estimate.part2, N * G * D)"),
+                ("estimate.part8", "4 * G * R if given.skip else 0"),
+                (
+                    "estimate.part9",
+                    (
+                        "fitted.scan_dram * float(estimate.part0 + estimate.part0 + estimate.part4 + estimate.part4 +"
+                        " estimate.part5 + 4 * G * R + estimate.part6 + estimate.part7 + estimate.part6 +"
+                        " estimate.part7 + estimate.part8 + (estimate.part6 if want_dx else 0) +"
+                        " (estimate.part5 if want_ddt else 0) + estimate.part5) / rate.memory"
+                    ),
+                ),
+                ("estimate.part10", "float(estimate.part0 * tiles(G * R, 1)) * 8.0"),
+                (
+                    "estimate.part11",
+                    "float(estimate.part4) * max(32.0 / float(bytes_of(T_OR_F32) * max(next_power_of_2(E), 16)), 1.0)",
+                ),
+                (
+                    "estimate.part12",
+                    "4.0 * min(float(B) * float(G * R) * float(estimate.part2), float(N) * float(G * R))",
+                ),
+                (
+                    "estimate.part13",
+                    (
+                        "(estimate.part12 if abs(estimate.part12) >= 4.611686018427388e+18 else float(estimate.part5))"
+                        " * 8.0"
+                    ),
+                ),
+                ("estimate.part14", "max(32.0 / float(bytes_of(T) * max(next_power_of_2(E), 16)), 1.0)"),
+                (
+                    "estimate.part15",
+                    "float(estimate.part7) * max(32.0 / float(bytes_of(T) * max(next_power_of_2(D), 16)), 1.0)",
+                ),
+                (
+                    "estimate.part16",
+                    (
+                        "(0.0 + estimate.part10 + estimate.part10 + estimate.part11 + estimate.part11 +"
+                        " estimate.part13 + float(4 * G * R) * 8.0 + float(estimate.part6) * estimate.part14 +"
+                        " estimate.part15 + float(estimate.part6) * estimate.part14 + estimate.part15 +"
+                        " float(estimate.part8) * 8.0 + float(estimate.part6 if want_dx else 0) * estimate.part14 +"
+                        " ((estimate.part12 if want_ddt else 0.0)"
+                        " if abs(estimate.part12 if want_ddt else 0.0) >= 4.611686018427388e+18"
+                        " else float(estimate.part5 if want_ddt else 0)) * 8.0 + estimate.part13) / rate.l2"
+                    ),
+                ),
+                ("estimate.part17", "float(cdiv(tiles(estimate.part3, 1) * tiles(G * R, 1), gpu.sms))"),
+                ("estimate.part18", "float(tile.t * max(next_power_of_2(E), 16) * 24 + 12 * tile.t * tile.t * 2)"),
+                (
+                    "estimate.part19",
+                    (
+                        "32.0 + float(tile.t) * (float(tile.t) * 3.0 + float(tile.e * 2)) /"
+                        " float(config.warps * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part20",
+                    (
+                        "(estimate.part18 * fitted.scan_rows_issue + 4.0 * max(estimate.part19 - 255.0, 0.0) *"
+                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                (
+                    "estimate.part21",
+                    (
+                        "float(2 * (6 if bytes_of(T) > 2 else 1) * tile.t *"
+                        " (2 * max(next_power_of_2(E), 16) * max(next_power_of_2(D), 16) + 2 * tile.t *"
+                        " (max(next_power_of_2(E), 16) + max(next_power_of_2(D), 16)))) / rate.mma"
+                    ),
+                ),
+                (
+                    "estimate.part22",
+                    (
+                        "32.0 + float(tile.t) * (float(tile.t) * 3.0 + float(max(next_power_of_2(E), 16) * 2)) /"
+                        " float(8 * gpu.warp_size)"
+                    ),
+                ),
+                (
+                    "estimate.part23",
+                    (
+                        "(estimate.part18 * fitted.scan_fetched_rows_issue + 4.0 * max(estimate.part22 - 255.0, 0.0) *"
+                        " float(8 * gpu.warp_size)) / rate.lanes"
+                    ),
+                ),
+                ("fitted.scan_rows_latency", "6.0"),
+                ("fitted.scan_fetched_rows_latency", "2.0"),
+                ("fitted.scan_rows_issue", "6.0"),
+                ("fitted.scan_fetched_rows_issue", "1.5"),
+                (
+                    "launch.elements_tokens_row_3",
+                    (
+                        "max(tile.t_3 * tile.g_3 * next_power_of_2(R) * tile.d_3, tile.t_3 * tile.h_3 *"
+                        " next_power_of_2(B))"
+                    ),
+                ),
+                (
+                    "estimate.part0_tokens_row_3",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_row_3", "float(min(1, B + 1) * 4)"),
+                ("estimate.part2_tokens_row_3", "float(min(G * D * N * R, N * G * R * D) * bytes_of(T_OR_F32))"),
+                (
+                    "estimate.part3_tokens_row_3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part4_tokens_row_3",
+                    (
+                        "estimate.part2_tokens_row_3 * max(1.0 - estimate.part3_tokens_row_3 /"
+                        " max(estimate.part2_tokens_row_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part5_tokens_row_3", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part6_tokens_row_3", "tiles(N, tile.t_3) * tiles(G, tile.g_3) * tiles(D, tile.d_3)"),
+                ("estimate.part7_tokens_row_3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_3))"),
+                ("estimate.part8_tokens_row_3", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g_3))"),
+                ("estimate.part9_tokens_row_3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_3))"),
+                (
+                    "estimate.part10_tokens_row_3",
+                    (
+                        "1.0 * estimate.part7_tokens_row_3 * float(max(R, 1)) * estimate.part8_tokens_row_3 *"
+                        " estimate.part9_tokens_row_3 * float(bytes_of(T_OR_F32))"
+                    ),
+                ),
+                (
+                    "estimate.part11_tokens_row_3",
+                    "float(max(R, 1)) * (estimate.part8_tokens_row_3 if float(max(R, 1)) >= float(R) else 1.0)",
+                ),
+                (
+                    "estimate.part12_tokens_row_3",
+                    (
+                        "1.0 * estimate.part7_tokens_row_3 * estimate.part8_tokens_row_3 * estimate.part9_tokens_row_3"
+                        " * float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_row_3",
+                    (
+                        "gcd(16, D, stride3.readout_6, stride2.readout_6, stride3.readout_5, stride2.readout_5,"
+                        " stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride3.dq if want_dq"
+                        " else 0, stride2.dq if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part14_tokens_row_3",
+                    (
+                        "max(0 if stride1.readout_6 == 1 and stride1.readout_5 == 1"
+                        " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and D > 0"
+                        " and D % 2 == 1 else estimate.part13_tokens_row_3 if estimate.part13_tokens_row_3 < 16"
+                        " else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part15_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part14_tokens_row_3"
+                        " if gcd(16, stride2.readout_6, stride1.readout_6, N) < 16"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_6 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part14_tokens_row_3"
+                        " if gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_6 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part14_tokens_row_3"
+                        " if gcd(16, stride3.readout_6, stride2.readout_6, D) < 16"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_6 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part16_tokens_row_3",
+                    (
+                        "max(min(estimate.part15_tokens_row_3, tile.t_3 * tile.g_3 * next_power_of_2(R) * tile.d_3 //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part17_tokens_row_3",
+                    "cdiv(tile.d_3, min(config.warps_3 * gpu.warp_size, cdiv(tile.d_3, estimate.part16_tokens_row_3)))",
+                ),
+                (
+                    "estimate.part18_tokens_row_3",
+                    (
+                        "min(next_power_of_2(R), cdiv(config.warps_3 * gpu.warp_size * estimate.part16_tokens_row_3,"
+                        " tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part19_tokens_row_3",
+                    (
+                        "cdiv(tile.g_3, min(tile.g_3, cdiv(config.warps_3 * gpu.warp_size *"
+                        " estimate.part16_tokens_row_3, next_power_of_2(R) * tile.d_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part20_tokens_row_3",
+                    (
+                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size *"
+                        " estimate.part16_tokens_row_3, tile.g_3 * next_power_of_2(R) * tile.d_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_row_3",
+                    (
+                        "estimate.part17_tokens_row_3 * cdiv(next_power_of_2(R), estimate.part18_tokens_row_3) *"
+                        " estimate.part19_tokens_row_3 * estimate.part20_tokens_row_3"
+                    ),
+                ),
+                (
+                    "estimate.part22_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part14_tokens_row_3"
+                        " if gcd(16, stride2.readout_5, stride1.readout_5, N) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5, N), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_5 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part14_tokens_row_3"
+                        " if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_5 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part14_tokens_row_3"
+                        " if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_5 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part23_tokens_row_3",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part15_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part21_tokens_row_3) +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part22_tokens_row_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part21_tokens_row_3) + 0.0 +"
+                        " fitted.nest_registers * float(max(1, estimate.part21_tokens_row_3,"
+                        " estimate.part17_tokens_row_3 * estimate.part19_tokens_row_3 *"
+                        " estimate.part20_tokens_row_3))) + 1.0"
+                    ),
+                ),
+                ("estimate.part24_tokens_row_3", "rate.registers / float(config.warps_3 * gpu.warp_size)"),
+                (
+                    "estimate.part25_tokens_row_3",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part1_tokens_row_3 <= float(gpu.shared_bytes // 2) else 1.0)"
+                        " / 1.0 + estimate.part10_tokens_row_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_tokens_row_3"
+                        " if stride3.readout_6 == 1 else 1.0), estimate.part11_tokens_row_3 *"
+                        " (estimate.part9_tokens_row_3 if estimate.part11_tokens_row_3 >= float(stride3.readout_6)"
+                        " else 1.0) if stride2.readout_6 == 1 else 1.0), estimate.part7_tokens_row_3 *"
+                        " (float(max(R, 1)) if estimate.part7_tokens_row_3 >= float(stride2.readout_6) else 1.0)"
+                        " if stride1.readout_6 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part10_tokens_row_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part9_tokens_row_3 if stride3.readout_5 == 1 else 1.0),"
+                        " estimate.part11_tokens_row_3 * (estimate.part9_tokens_row_3"
+                        " if estimate.part11_tokens_row_3 >= float(stride3.readout_5) else 1.0)"
+                        " if stride2.readout_5 == 1 else 1.0), estimate.part7_tokens_row_3 *"
+                        " (float(max(R, 1)) if estimate.part7_tokens_row_3 >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " (estimate.part12_tokens_row_3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9_tokens_row_3"
+                        " if stride3.dk == 1 else 1.0), estimate.part8_tokens_row_3 *"
+                        " (estimate.part9_tokens_row_3 if estimate.part8_tokens_row_3 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part7_tokens_row_3 *"
+                        " (estimate.part8_tokens_row_3 if estimate.part7_tokens_row_3 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part12_tokens_row_3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9_tokens_row_3"
+                        " if stride3.dq == 1 else 1.0), estimate.part8_tokens_row_3 *"
+                        " (estimate.part9_tokens_row_3 if estimate.part8_tokens_row_3 >= float(stride3.dq) else 1.0)"
+                        " if stride2.dq == 1 else 1.0), estimate.part7_tokens_row_3 *"
+                        " (estimate.part8_tokens_row_3 if estimate.part7_tokens_row_3 >= float(stride2.dq) else 1.0)"
+                        " if stride1.dq == 1 else 1.0) * float(bytes_of(T)))) if want_dq else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part23_tokens_row_3 -"
+                        " min(min(estimate.part23_tokens_row_3, 255.0), estimate.part24_tokens_row_3)) *"
+                        " float(config.warps_3 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part26_tokens_row_3",
+                    "float(cdiv(estimate.part6_tokens_row_3, gpu.sms)) * estimate.part25_tokens_row_3 / rate.clock",
+                ),
+                (
+                    "estimate.part27_tokens_row_3",
+                    "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)",
+                ),
+                (
+                    "estimate.part28_tokens_row_3",
+                    "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)",
+                ),
+                (
+                    "estimate.part29_tokens_row_3",
+                    "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)",
+                ),
+                (
+                    "estimate.part30_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part14_tokens_row_3 if estimate.part27_tokens_row_3 < 16"
+                        " else estimate.part27_tokens_row_3, 16, 16 // bytes_of(T)) if stride3.dk == 1"
+                        " else 1, tile.t_3), min(min(estimate.part14_tokens_row_3"
+                        " if estimate.part28_tokens_row_3 < 16"
+                        " else estimate.part28_tokens_row_3, 16, 16 // bytes_of(T)) if stride2.dk == 1"
+                        " else 1, tile.g_3), min(min(estimate.part14_tokens_row_3"
+                        " if estimate.part29_tokens_row_3 < 16"
+                        " else estimate.part29_tokens_row_3, 16, 16 // bytes_of(T)) if stride1.dk == 1"
+                        " else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part31_tokens_row_3",
+                    "cdiv(tile.d_3 * tile.g_3 * tile.t_3, config.warps_3 * gpu.warp_size)",
+                ),
+                (
+                    "estimate.part32_tokens_row_3",
+                    "float(estimate.part17_tokens_row_3 * estimate.part19_tokens_row_3 * estimate.part20_tokens_row_3)",
+                ),
+                (
+                    "estimate.part33_tokens_row_3",
+                    "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)",
+                ),
+                (
+                    "estimate.part34_tokens_row_3",
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)",
+                ),
+                (
+                    "estimate.part35_tokens_row_3",
+                    "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)",
+                ),
+                (
+                    "estimate.part36_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part14_tokens_row_3 if estimate.part33_tokens_row_3 < 16"
+                        " else estimate.part33_tokens_row_3, 16, 16 // bytes_of(T)) if stride3.dq == 1"
+                        " else 1, tile.t_3), min(min(estimate.part14_tokens_row_3"
+                        " if estimate.part34_tokens_row_3 < 16"
+                        " else estimate.part34_tokens_row_3, 16, 16 // bytes_of(T)) if stride2.dq == 1"
+                        " else 1, tile.g_3), min(min(estimate.part14_tokens_row_3"
+                        " if estimate.part35_tokens_row_3 < 16"
+                        " else estimate.part35_tokens_row_3, 16, 16 // bytes_of(T)) if stride1.dq == 1"
+                        " else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part37_tokens_row_3",
+                    "min(next_power_of_2(R), cdiv(gpu.warp_size * estimate.part16_tokens_row_3, tile.d_3))",
+                ),
+                (
+                    "estimate.part38_tokens_row_3",
+                    (
+                        "estimate.part32_tokens_row_3 * (fitted.nest_shuffle *"
+                        " log2(float(estimate.part37_tokens_row_3)) +"
+                        " (fitted.nest_across_warps if estimate.part18_tokens_row_3 > estimate.part37_tokens_row_3"
+                        " else 0.0)) * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part39_tokens_row_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part19_tokens_row_3 + estimate.part20_tokens_row_3 + 1 +"
+                        " estimate.part17_tokens_row_3 * estimate.part19_tokens_row_3 * estimate.part20_tokens_row_3 *"
+                        " 2 + estimate.part21_tokens_row_3 * 6 +"
+                        " cdiv(next_power_of_2(R), estimate.part18_tokens_row_3) * estimate.part19_tokens_row_3) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part21_tokens_row_3, estimate.part15_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part21_tokens_row_3,"
+                        " estimate.part22_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part22_tokens_row_3,"
+                        " cdiv(tile.d_3 * next_power_of_2(R) * tile.g_3 * tile.t_3, config.warps_3 * gpu.warp_size))"
+                        " == estimate.part16_tokens_row_3"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part21_tokens_row_3)))"
+                        " / 1.0 + ((fitted.nest_access * float(cdiv(estimate.part17_tokens_row_3 *"
+                        " estimate.part19_tokens_row_3 * estimate.part20_tokens_row_3, estimate.part30_tokens_row_3))"
+                        " + (0.0 if min(estimate.part30_tokens_row_3, estimate.part31_tokens_row_3) =="
+                        " estimate.part16_tokens_row_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part32_tokens_row_3)) / 1.0 if want_dk else 0.0) +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part17_tokens_row_3 *"
+                        " estimate.part19_tokens_row_3 * estimate.part20_tokens_row_3, estimate.part36_tokens_row_3))"
+                        " + (0.0 if min(estimate.part36_tokens_row_3, estimate.part31_tokens_row_3) =="
+                        " estimate.part16_tokens_row_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " estimate.part32_tokens_row_3)) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + estimate.part38_tokens_row_3 + estimate.part38_tokens_row_3) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part40_tokens_row_3",
+                    (
+                        "float(cdiv(estimate.part6_tokens_row_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part39_tokens_row_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part41_tokens_row_3",
+                    (
+                        "max(float(cdiv(estimate.part6_tokens_row_3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part23_tokens_row_3, 255.0), estimate.part24_tokens_row_3), rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part10_tokens_row_3 + estimate.part10_tokens_row_3), 1.0)), 32.0),"
+                        " 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part42_tokens_row_3", "1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part43_tokens_row_3", "max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency)"),
+                (
+                    "estimate.part44_tokens_row_3",
+                    "float(estimate.part6_tokens_row_3) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part45_tokens_row_3", "float(min(G * R * N, N * G * R) * 4)"),
+                ("estimate.part46_tokens_row_3", "float(G * R * 4)"),
+                ("estimate.part47_tokens_row_3", "cdiv(tiles(G * R, tile.h_3), gpu.sms)"),
+                ("estimate.part48_tokens_row_3", "cdiv(cdiv(N, max(B, 1)), tile.t_3)"),
+                ("estimate.part49_tokens_row_3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_3))"),
+                ("estimate.part50_tokens_row_3", "max(cdiv(N, max(B, 1)), 1)"),
+                (
+                    "estimate.part51_tokens_row_3",
+                    "float(estimate.part50_tokens_row_3) / float(cdiv(estimate.part50_tokens_row_3, tile.t_3))",
+                ),
+                (
+                    "estimate.part52_tokens_row_3",
+                    "1.0 * float(max(B, 1)) * estimate.part49_tokens_row_3 * estimate.part51_tokens_row_3 * 4.0",
+                ),
+                ("estimate.part53_tokens_row_3", "gcd(16, B, G * R, stride2.readout_7, stride2.dt)"),
+                (
+                    "estimate.part54_tokens_row_3",
+                    "max(estimate.part53_tokens_row_3 if estimate.part53_tokens_row_3 < 16 else 1, 1)",
+                ),
+                (
+                    "estimate.part55_tokens_row_3",
+                    "min(estimate.part54_tokens_row_3 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
+                ),
+                (
+                    "estimate.part56_tokens_row_3",
+                    "min(estimate.part55_tokens_row_3 if stride1.log_rate == 1 else 1, tile.h_3)",
+                ),
+                ("estimate.part57_tokens_row_3", "gcd(16, stride2.readout_7, G * R)"),
+                (
+                    "estimate.part58_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part54_tokens_row_3 if gcd(16, stride1.readout_7) < 16"
+                        " else gcd(16, stride1.readout_7), 16, 4) if stride2.readout_7 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part54_tokens_row_3 if estimate.part57_tokens_row_3 < 16"
+                        " else estimate.part57_tokens_row_3, 16, 4) if stride1.readout_7 == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                (
+                    "estimate.part59_tokens_row_3",
+                    (
+                        "max(min(estimate.part58_tokens_row_3,"
+                        " min(tile.t_3 * tile.h_3 * next_power_of_2(B), next_power_of_2(B)) //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part60_tokens_row_3",
+                    (
+                        "cdiv(tile.h_3, min(tile.h_3, cdiv(config.warps_3 * gpu.warp_size *"
+                        " estimate.part59_tokens_row_3, next_power_of_2(B))))"
+                    ),
+                ),
+                (
+                    "estimate.part61_tokens_row_3",
+                    (
+                        "cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                        " if next_power_of_2(B) >= 128 else next_power_of_2(B)"
+                    ),
+                ),
+                (
+                    "estimate.part62_tokens_row_3",
+                    "min(config.warps_3 * gpu.warp_size, cdiv(next_power_of_2(B), estimate.part59_tokens_row_3))",
+                ),
+                (
+                    "estimate.part63_tokens_row_3",
+                    (
+                        "cdiv(cdiv(max(B, 1), estimate.part61_tokens_row_3) * estimate.part61_tokens_row_3,"
+                        " estimate.part62_tokens_row_3)"
+                    ),
+                ),
+                (
+                    "estimate.part64_tokens_row_3",
+                    (
+                        "min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part59_tokens_row_3, tile.h_3 *"
+                        " next_power_of_2(B)))"
+                    ),
+                ),
+                (
+                    "estimate.part65_tokens_row_3",
+                    (
+                        "estimate.part63_tokens_row_3 * estimate.part60_tokens_row_3 *"
+                        " cdiv(tile.t_3, estimate.part64_tokens_row_3)"
+                    ),
+                ),
+                ("estimate.part66_tokens_row_3", "gcd(16, stride2.dt, G * R)"),
+                (
+                    "estimate.part67_tokens_row_3",
+                    (
+                        "max(min(min(estimate.part54_tokens_row_3 if gcd(16, stride1.dt) < 16"
+                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part54_tokens_row_3 if estimate.part66_tokens_row_3 < 16"
+                        " else estimate.part66_tokens_row_3, 16, 4) if stride1.dt == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                (
+                    "estimate.part68_tokens_row_3",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part56_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part60_tokens_row_3) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part60_tokens_row_3)) +"
+                        " (0.0 + (1.0 if estimate.part58_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part65_tokens_row_3) +"
+                        " (1.0 if estimate.part67_tokens_row_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part65_tokens_row_3) +"
+                        " float(estimate.part63_tokens_row_3 * cdiv(tile.t_3, estimate.part64_tokens_row_3) +"
+                        " estimate.part65_tokens_row_3) + fitted.nest_registers * float(estimate.part65_tokens_row_3))"
+                    ),
+                ),
+                (
+                    "estimate.part69_tokens_row_3",
+                    (
+                        "(0.0 + float(estimate.part48_tokens_row_3) *"
+                        " (0.0 + estimate.part52_tokens_row_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part51_tokens_row_3"
+                        " if stride2.readout_7 == 1 else 1.0), estimate.part49_tokens_row_3 *"
+                        " (estimate.part51_tokens_row_3 if estimate.part49_tokens_row_3 >= float(stride2.readout_7)"
+                        " else 1.0) if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " estimate.part52_tokens_row_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(1.0, estimate.part51_tokens_row_3 if stride2.dt == 1 else 1.0),"
+                        " estimate.part49_tokens_row_3 * (estimate.part51_tokens_row_3"
+                        " if estimate.part49_tokens_row_3 >= float(stride2.dt) else 1.0) if stride1.dt == 1 else 1.0)"
+                        " * 4.0)) * 1.0 / 1.0) + 1.0 * (0.0 + 1.0 * estimate.part49_tokens_row_3 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part49_tokens_row_3"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part49_tokens_row_3 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part49_tokens_row_3"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part68_tokens_row_3 -"
+                        " min(min(estimate.part68_tokens_row_3, 255.0), estimate.part24_tokens_row_3)) *"
+                        " float(config.warps_3 * gpu.warp_size) * float(max(estimate.part48_tokens_row_3, 1)))) /"
+                        " fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part70_tokens_row_3",
+                    "float(estimate.part47_tokens_row_3) * estimate.part69_tokens_row_3 / rate.clock",
+                ),
+                ("estimate.part71_tokens_row_3", "config.stages_3 if estimate.part59_tokens_row_3 > 1 else 1"),
+                (
+                    "estimate.part72_tokens_row_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60_tokens_row_3)",
+                ),
+                (
+                    "estimate.part73_tokens_row_3",
+                    "min(estimate.part55_tokens_row_3 if stride1.dlog_rate == 1 else 1, tile.h_3)",
+                ),
+                (
+                    "estimate.part74_tokens_row_3",
+                    (
+                        "min(gpu.warp_size, cdiv(next_power_of_2(B), estimate.part59_tokens_row_3)) *"
+                        " min(tile.t_3, cdiv(gpu.warp_size * estimate.part59_tokens_row_3, tile.h_3 *"
+                        " next_power_of_2(B)))"
+                    ),
+                ),
+                (
+                    "estimate.part75_tokens_row_3",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part74_tokens_row_3)) +"
+                        " (fitted.nest_across_warps if estimate.part62_tokens_row_3 * estimate.part64_tokens_row_3 >"
+                        " estimate.part74_tokens_row_3 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part76_tokens_row_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part48_tokens_row_3) *"
+                        " (fitted.nest_issue * float(estimate.part63_tokens_row_3 *"
+                        " cdiv(tile.t_3, estimate.part64_tokens_row_3) * 2 + estimate.part65_tokens_row_3 *"
+                        " ((13 if want_dlog_rate else 0) + 3)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part65_tokens_row_3,"
+                        " estimate.part58_tokens_row_3)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part65_tokens_row_3,"
+                        " estimate.part67_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part67_tokens_row_3,"
+                        " cdiv(next_power_of_2(B) * tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part65_tokens_row_3)))"
+                        " / 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part71_tokens_row_3 > 1 else 0.0))) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part60_tokens_row_3 *"
+                        " (1 + (11 if want_dlog_rate else 0)) + 1) +"
+                        " (0.0 + (fitted.nest_access * float(cdiv(estimate.part60_tokens_row_3,"
+                        " estimate.part56_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part56_tokens_row_3, cdiv(tile.h_3, config.warps_3 * gpu.warp_size)) =="
+                        " 0 else estimate.part72_tokens_row_3)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part60_tokens_row_3,"
+                        " estimate.part73_tokens_row_3)) +"
+                        " (0.0 if min(estimate.part73_tokens_row_3, cdiv(tile.h_3, config.warps_3 * gpu.warp_size)) =="
+                        " 0 else estimate.part72_tokens_row_3)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part75_tokens_row_3 * 1.0 + float(estimate.part60_tokens_row_3) *"
+                        " estimate.part75_tokens_row_3 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part77_tokens_row_3",
+                    (
+                        "float(estimate.part47_tokens_row_3 * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part76_tokens_row_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part78_tokens_row_3",
+                    (
+                        "max(float(estimate.part47_tokens_row_3) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part68_tokens_row_3, 255.0), estimate.part24_tokens_row_3), rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part71_tokens_row_3 - 1) *"
+                        " (0.0 + estimate.part52_tokens_row_3 + estimate.part52_tokens_row_3), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part49_tokens_row_3 * 4.0)), 1.0)), 32.0), 1.0), 1.0 +"
+                        " log(float(max(B, 1))) / 2.0)"
+                    ),
+                ),
+                (
+                    "estimate.part79_tokens_row_3",
+                    (
+                        "0.0 + float(estimate.part48_tokens_row_3) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part71_tokens_row_3 - 1)))) +"
+                        " estimate.part42_tokens_row_3"
+                    ),
+                ),
+                (
+                    "estimate.part80_tokens_row_3",
+                    "log2(float(estimate.part62_tokens_row_3 * estimate.part64_tokens_row_3)) * 1.0",
+                ),
+                ("estimate.part81_tokens_row_3", "float(tiles(G * R, tile.h_3)) * fitted.nest_dispatch / rate.clock"),
+                ("fitted.nest_dram", "1.08"),
+                ("fitted.nest_memory_latency", "169.0"),
+                ("fitted.nest_shuffle_latency", "9.58"),
+                ("fitted.nest_queueing", "126.0"),
+                ("fitted.nest_not_overlapped", "0.0927"),
+                ("fitted.nest_warp_start", "4.06"),
+                ("fitted.nest_l2_share", "0.305"),
+                ("fitted.nest_l2_bypassed", "1.85"),
+                ("fitted.nest_scalar_registers", "1.6"),
+                ("fitted.nest_registers", "1.03"),
+                ("fitted.nest_load_run", "52.6"),
+                ("fitted.nest_l1_hit", "0.235"),
+                ("fitted.nest_store_run", "143.0"),
+                ("fitted.nest_spill_bytes", "5.32"),
+                ("fitted.nest_sm_bytes", "48.1"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
+                ("fitted.nest_prologue", "40.1"),
+                ("fitted.nest_issue", "0.414"),
+                ("fitted.nest_access", "7.56"),
+                ("fitted.nest_conversion", "8.58"),
+                ("fitted.nest_converted", "1.04"),
+                ("fitted.nest_pipelined", "0.837"),
+                ("fitted.nest_instruction_latency", "2.87"),
+                ("fitted.nest_dispatch", "1.96"),
+                ("fitted.nest_step", "24.6"),
+                ("fitted.nest_staged", "21.1"),
+                (
+                    "launch.elements_tokens_3",
+                    "max(tile.t_3 * tile.g_3 * tile.r_3 * tile.d_3, tile.t_3 * tile.h_3 * tile.b_3)",
+                ),
+                (
+                    "estimate.part0_tokens_3",
+                    "(fitted.nest_launch + fitted.nest_warp_start * float(config.warps_3)) / rate.clock",
+                ),
+                ("estimate.part1_tokens_3", "float(min(G * D * N * R, N * G * R * D) * bytes_of(T_OR_F32))"),
+                (
+                    "estimate.part2_tokens_3",
+                    (
+                        "fitted.nest_l2_share * rate.l2_bytes *"
+                        " (fitted.nest_l2_bypassed if config.cache_3 == 'bypass' else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part3_tokens_3",
+                    (
+                        "estimate.part1_tokens_3 * max(1.0 - estimate.part2_tokens_3 /"
+                        " max(estimate.part1_tokens_3, 1.0), 0.0)"
+                    ),
+                ),
+                ("estimate.part4_tokens_3", "float(min(1, B + 1) * 4)"),
+                ("estimate.part5_tokens_3", "float(min(G * D * N, N * G * D) * bytes_of(T))"),
+                ("estimate.part6_tokens_3", "tiles(N, tile.t_3) * tiles(G, tile.g_3) * tiles(D, tile.d_3)"),
+                ("estimate.part7_tokens_3", "float(max(D, 1)) / float(cdiv(max(D, 1), tile.d_3))"),
+                ("estimate.part8_tokens_3", "float(max(R, 1)) / float(cdiv(max(R, 1), tile.r_3))"),
+                ("estimate.part9_tokens_3", "float(max(G, 1)) / float(cdiv(max(G, 1), tile.g_3))"),
+                ("estimate.part10_tokens_3", "float(max(N, 1)) / float(cdiv(max(N, 1), tile.t_3))"),
+                (
+                    "estimate.part11_tokens_3",
+                    (
+                        "1.0 * estimate.part7_tokens_3 * estimate.part8_tokens_3 * estimate.part9_tokens_3 *"
+                        " estimate.part10_tokens_3 * float(bytes_of(T_OR_F32))"
+                    ),
+                ),
+                (
+                    "estimate.part12_tokens_3",
+                    (
+                        "estimate.part8_tokens_3 * (estimate.part9_tokens_3"
+                        " if estimate.part8_tokens_3 >= float(R) else 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part13_tokens_3",
+                    (
+                        "1.0 * estimate.part7_tokens_3 * estimate.part9_tokens_3 * estimate.part10_tokens_3 *"
+                        " float(bytes_of(T))"
+                    ),
+                ),
+                (
+                    "estimate.part14_tokens_3",
+                    (
+                        "gcd(16, D, stride3.readout_6, stride2.readout_6, stride3.readout_5, stride2.readout_5,"
+                        " stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride3.dq if want_dq"
+                        " else 0, stride2.dq if want_dq else 0)"
+                    ),
+                ),
+                (
+                    "estimate.part15_tokens_3",
+                    (
+                        "max(0 if stride1.readout_6 == 1 and stride1.readout_5 == 1"
+                        " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and D > 0"
+                        " and D % 2 == 1 else estimate.part14_tokens_3 if estimate.part14_tokens_3 < 16 else 1, 1)"
+                    ),
+                ),
+                (
+                    "estimate.part16_tokens_3",
+                    (
+                        "max(min(min(estimate.part15_tokens_3"
+                        " if gcd(16, stride2.readout_6, stride1.readout_6, N) < 16"
+                        " else gcd(16, stride2.readout_6, stride1.readout_6, N), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_6 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part15_tokens_3"
+                        " if gcd(16, stride3.readout_6, stride1.readout_6, R) < 16"
+                        " else gcd(16, stride3.readout_6, stride1.readout_6, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_6 == 1 else 1, tile.r_3),"
+                        " min(min(estimate.part15_tokens_3"
+                        " if gcd(16, stride3.readout_6, stride2.readout_6, D) < 16"
+                        " else gcd(16, stride3.readout_6, stride2.readout_6, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_6 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part17_tokens_3",
+                    (
+                        "max(min(estimate.part16_tokens_3, tile.t_3 * tile.g_3 * tile.r_3 * tile.d_3 //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part18_tokens_3",
+                    "cdiv(tile.d_3, min(config.warps_3 * gpu.warp_size, cdiv(tile.d_3, estimate.part17_tokens_3)))",
+                ),
+                (
+                    "estimate.part19_tokens_3",
+                    (
+                        "cdiv(tile.g_3, min(tile.g_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part17_tokens_3,"
+                        " tile.r_3 * tile.d_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part20_tokens_3",
+                    (
+                        "cdiv(tile.t_3, min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part17_tokens_3,"
+                        " tile.g_3 * tile.r_3 * tile.d_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part21_tokens_3",
+                    "min(tile.r_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part17_tokens_3, tile.d_3))",
+                ),
+                (
+                    "estimate.part22_tokens_3",
+                    (
+                        "estimate.part18_tokens_3 * cdiv(tile.r_3, estimate.part21_tokens_3) *"
+                        " estimate.part19_tokens_3 * estimate.part20_tokens_3"
+                    ),
+                ),
+                (
+                    "estimate.part23_tokens_3",
+                    (
+                        "max(min(min(estimate.part15_tokens_3"
+                        " if gcd(16, stride2.readout_5, stride1.readout_5, N) < 16"
+                        " else gcd(16, stride2.readout_5, stride1.readout_5, N), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride3.readout_5 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part15_tokens_3"
+                        " if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
+                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 16 // bytes_of(T_OR_F32))"
+                        " if stride2.readout_5 == 1 else 1, tile.r_3),"
+                        " min(min(estimate.part15_tokens_3"
+                        " if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
+                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 16 // bytes_of(T_OR_F32))"
+                        " if stride1.readout_5 == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                (
+                    "estimate.part24_tokens_3",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part18_tokens_3 * estimate.part19_tokens_3 *"
+                        " estimate.part20_tokens_3))) + (0.0 +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part16_tokens_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part22_tokens_3) +"
+                        " (float(bytes_of(T_OR_F32)) / 4.0 if estimate.part23_tokens_3 > 1"
+                        " else fitted.nest_scalar_registers) * float(estimate.part22_tokens_3) +"
+                        " float(estimate.part22_tokens_3 + estimate.part22_tokens_3) + fitted.nest_registers *"
+                        " float(estimate.part22_tokens_3))"
+                    ),
+                ),
+                ("estimate.part25_tokens_3", "rate.registers / float(config.warps_3 * gpu.warp_size)"),
+                (
+                    "estimate.part26_tokens_3",
+                    (
+                        "(0.0 + float(cdiv(R, tile.r_3)) *"
+                        " (0.0 + estimate.part11_tokens_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_3"
+                        " if stride3.readout_6 == 1 else 1.0), estimate.part12_tokens_3 *"
+                        " (estimate.part10_tokens_3 if estimate.part12_tokens_3 >= float(stride3.readout_6) else 1.0)"
+                        " if stride2.readout_6 == 1 else 1.0), estimate.part7_tokens_3 *"
+                        " (estimate.part8_tokens_3 if estimate.part7_tokens_3 >= float(stride2.readout_6) else 1.0)"
+                        " if stride1.readout_6 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0 +"
+                        " estimate.part11_tokens_3 * (1.0 + fitted.nest_load_run /"
+                        " (max(max(max(1.0, estimate.part10_tokens_3 if stride3.readout_5 == 1 else 1.0),"
+                        " estimate.part12_tokens_3 * (estimate.part10_tokens_3"
+                        " if estimate.part12_tokens_3 >= float(stride3.readout_5) else 1.0)"
+                        " if stride2.readout_5 == 1 else 1.0), estimate.part7_tokens_3 *"
+                        " (estimate.part8_tokens_3 if estimate.part7_tokens_3 >= float(stride2.readout_5) else 1.0)"
+                        " if stride1.readout_5 == 1 else 1.0) * float(bytes_of(T_OR_F32)))) * 1.0 / 1.0) + 1.0 *"
+                        " (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part4_tokens_3 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + (estimate.part13_tokens_3 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part10_tokens_3"
+                        " if stride3.dk == 1 else 1.0), estimate.part9_tokens_3 *"
+                        " (estimate.part10_tokens_3 if estimate.part9_tokens_3 >= float(stride3.dk) else 1.0)"
+                        " if stride2.dk == 1 else 1.0), estimate.part7_tokens_3 *"
+                        " (estimate.part9_tokens_3 if estimate.part7_tokens_3 >= float(stride2.dk) else 1.0)"
+                        " if stride1.dk == 1 else 1.0) * float(bytes_of(T)))) if want_dk else 0.0) +"
+                        " (estimate.part13_tokens_3 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part10_tokens_3 if stride3.dq == 1 else 1.0),"
+                        " estimate.part9_tokens_3 * (estimate.part10_tokens_3"
+                        " if estimate.part9_tokens_3 >= float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0),"
+                        " estimate.part7_tokens_3 * (estimate.part9_tokens_3"
+                        " if estimate.part7_tokens_3 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " float(bytes_of(T)))) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part24_tokens_3 - min(min(estimate.part24_tokens_3, 255.0),"
+                        " estimate.part25_tokens_3)) * float(config.warps_3 * gpu.warp_size) *"
+                        " float(max(cdiv(R, tile.r_3), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                (
+                    "estimate.part27_tokens_3",
+                    "float(cdiv(estimate.part6_tokens_3, gpu.sms)) * estimate.part26_tokens_3 / rate.clock",
+                ),
+                ("estimate.part28_tokens_3", "config.stages_3 if estimate.part17_tokens_3 > 1 else 1"),
+                ("estimate.part29_tokens_3", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, N)"),
+                ("estimate.part30_tokens_3", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part31_tokens_3", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part32_tokens_3",
+                    (
+                        "max(min(min(estimate.part15_tokens_3 if estimate.part29_tokens_3 < 16"
+                        " else estimate.part29_tokens_3, 16, 16 // bytes_of(T)) if stride3.dk == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part15_tokens_3 if estimate.part30_tokens_3 < 16"
+                        " else estimate.part30_tokens_3, 16, 16 // bytes_of(T)) if stride2.dk == 1 else 1, tile.g_3),"
+                        " min(min(estimate.part15_tokens_3 if estimate.part31_tokens_3 < 16"
+                        " else estimate.part31_tokens_3, 16, 16 // bytes_of(T)) if stride1.dk == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                ("estimate.part33_tokens_3", "cdiv(tile.d_3 * tile.g_3 * tile.t_3, config.warps_3 * gpu.warp_size)"),
+                (
+                    "estimate.part34_tokens_3",
+                    "float(estimate.part18_tokens_3 * estimate.part19_tokens_3 * estimate.part20_tokens_3)",
+                ),
+                ("estimate.part35_tokens_3", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
+                ("estimate.part36_tokens_3", "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G)"),
+                ("estimate.part37_tokens_3", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                (
+                    "estimate.part38_tokens_3",
+                    (
+                        "max(min(min(estimate.part15_tokens_3 if estimate.part35_tokens_3 < 16"
+                        " else estimate.part35_tokens_3, 16, 16 // bytes_of(T)) if stride3.dq == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part15_tokens_3 if estimate.part36_tokens_3 < 16"
+                        " else estimate.part36_tokens_3, 16, 16 // bytes_of(T)) if stride2.dq == 1 else 1, tile.g_3),"
+                        " min(min(estimate.part15_tokens_3 if estimate.part37_tokens_3 < 16"
+                        " else estimate.part37_tokens_3, 16, 16 // bytes_of(T)) if stride1.dq == 1 else 1, tile.d_3))"
+                    ),
+                ),
+                ("estimate.part39_tokens_3", "min(tile.r_3, cdiv(gpu.warp_size * estimate.part17_tokens_3, tile.d_3))"),
+                (
+                    "estimate.part40_tokens_3",
+                    (
+                        "estimate.part34_tokens_3 * (fitted.nest_shuffle * log2(float(estimate.part39_tokens_3)) +"
+                        " (fitted.nest_across_warps if estimate.part21_tokens_3 > estimate.part39_tokens_3 else 0.0))"
+                        " * 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part41_tokens_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(cdiv(R, tile.r_3)) *"
+                        " (fitted.nest_issue * float(estimate.part22_tokens_3 * 6 +"
+                        " cdiv(tile.r_3, estimate.part21_tokens_3) * estimate.part19_tokens_3) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part22_tokens_3, estimate.part16_tokens_3))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part22_tokens_3,"
+                        " estimate.part23_tokens_3)) + (0.0"
+                        " if min(estimate.part23_tokens_3,"
+                        " cdiv(tile.d_3 * tile.r_3 * tile.g_3 * tile.t_3, config.warps_3 * gpu.warp_size)) =="
+                        " estimate.part17_tokens_3 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part22_tokens_3))) / 1.0) + 0.0 +"
+                        " (fitted.nest_step / 1.0 + (fitted.nest_staged * 2.0 if estimate.part28_tokens_3 > 1"
+                        " else 0.0))) + 1.0 * (fitted.nest_issue *"
+                        " float(estimate.part19_tokens_3 + estimate.part20_tokens_3 + 1 + estimate.part18_tokens_3 *"
+                        " estimate.part19_tokens_3 * estimate.part20_tokens_3 * 2) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part18_tokens_3 * estimate.part19_tokens_3 *"
+                        " estimate.part20_tokens_3, estimate.part32_tokens_3)) +"
+                        " (0.0 if min(estimate.part32_tokens_3, estimate.part33_tokens_3) == estimate.part17_tokens_3"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34_tokens_3)) / 1.0"
+                        " if want_dk else 0.0) + ((fitted.nest_access *"
+                        " float(cdiv(estimate.part18_tokens_3 * estimate.part19_tokens_3 * estimate.part20_tokens_3,"
+                        " estimate.part38_tokens_3)) + (0.0"
+                        " if min(estimate.part38_tokens_3, estimate.part33_tokens_3) == estimate.part17_tokens_3"
+                        " else fitted.nest_conversion + fitted.nest_converted * estimate.part34_tokens_3)) / 1.0"
+                        " if want_dq else 0.0)) + (0.0 + estimate.part40_tokens_3 + estimate.part40_tokens_3) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part42_tokens_3",
+                    (
+                        "float(cdiv(estimate.part6_tokens_3, gpu.sms) * config.warps_3 * gpu.warp_size) *"
+                        " estimate.part41_tokens_3 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part43_tokens_3",
+                    (
+                        "max(float(cdiv(estimate.part6_tokens_3, gpu.sms)) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part24_tokens_3, 255.0), estimate.part25_tokens_3), rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(float(estimate.part28_tokens_3 - 1) *"
+                        " (0.0 + estimate.part11_tokens_3 + estimate.part11_tokens_3), 0.0), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part44_tokens_3", "1.0 * (1.0 + fitted.nest_pipelined * 0.0)"),
+                (
+                    "estimate.part45_tokens_3",
+                    (
+                        "0.0 + float(cdiv(R, tile.r_3)) *"
+                        " (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part28_tokens_3 - 1)))) + 1.0 *"
+                        " (1.0 / estimate.part44_tokens_3)"
+                    ),
+                ),
+                ("estimate.part46_tokens_3", "max(float(config.warps_3) / 4.0, fitted.nest_instruction_latency)"),
+                ("estimate.part47_tokens_3", "float(estimate.part6_tokens_3) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part48_tokens_3", "float(min(G * R * N, N * G * R) * 4)"),
+                ("estimate.part49_tokens_3", "float(G * R * 4)"),
+                ("estimate.part50_tokens_3", "cdiv(tiles(G * R, tile.h_3), gpu.sms)"),
+                ("estimate.part51_tokens_3", "cdiv(B, tile.b_3) * cdiv(cdiv(N, max(B, 1)), tile.t_3)"),
+                ("estimate.part52_tokens_3", "float(max(G * R, 1)) / float(cdiv(max(G * R, 1), tile.h_3))"),
+                ("estimate.part53_tokens_3", "max(cdiv(N, max(B, 1)), 1)"),
+                (
+                    "estimate.part54_tokens_3",
+                    "float(estimate.part53_tokens_3) / float(cdiv(estimate.part53_tokens_3, tile.t_3))",
+                ),
+                (
+                    "estimate.part55_tokens_3",
+                    (
+                        "1.0 * (float(max(B, 1)) / float(cdiv(max(B, 1), tile.b_3))) * estimate.part52_tokens_3 *"
+                        " estimate.part54_tokens_3 * 4.0"
+                    ),
+                ),
+                ("estimate.part56_tokens_3", "gcd(16, B, G * R, stride2.readout_7, stride2.dt)"),
+                (
+                    "estimate.part57_tokens_3",
+                    "max(estimate.part56_tokens_3 if estimate.part56_tokens_3 < 16 else 1, 1)",
+                ),
+                (
+                    "estimate.part58_tokens_3",
+                    "min(estimate.part57_tokens_3 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
+                ),
+                ("estimate.part59_tokens_3", "min(estimate.part58_tokens_3 if stride1.log_rate == 1 else 1, tile.h_3)"),
+                ("estimate.part60_tokens_3", "gcd(16, stride2.readout_7, G * R)"),
+                (
+                    "estimate.part61_tokens_3",
+                    (
+                        "max(min(min(estimate.part57_tokens_3 if gcd(16, stride1.readout_7) < 16"
+                        " else gcd(16, stride1.readout_7), 16, 4) if stride2.readout_7 == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part57_tokens_3 if estimate.part60_tokens_3 < 16"
+                        " else estimate.part60_tokens_3, 16, 4) if stride1.readout_7 == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                (
+                    "estimate.part62_tokens_3",
+                    (
+                        "max(min(estimate.part61_tokens_3, min(tile.t_3 * tile.h_3 * tile.b_3, tile.b_3) //"
+                        " (config.warps_3 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                (
+                    "estimate.part63_tokens_3",
+                    (
+                        "cdiv(tile.h_3, min(tile.h_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part62_tokens_3,"
+                        " tile.b_3)))"
+                    ),
+                ),
+                (
+                    "estimate.part64_tokens_3",
+                    "min(config.warps_3 * gpu.warp_size, cdiv(tile.b_3, estimate.part62_tokens_3))",
+                ),
+                (
+                    "estimate.part65_tokens_3",
+                    (
+                        "min(tile.t_3, cdiv(config.warps_3 * gpu.warp_size * estimate.part62_tokens_3, tile.h_3 *"
+                        " tile.b_3))"
+                    ),
+                ),
+                (
+                    "estimate.part66_tokens_3",
+                    (
+                        "cdiv(tile.b_3, estimate.part64_tokens_3) * estimate.part63_tokens_3 *"
+                        " cdiv(tile.t_3, estimate.part65_tokens_3)"
+                    ),
+                ),
+                ("estimate.part67_tokens_3", "gcd(16, stride2.dt, G * R)"),
+                (
+                    "estimate.part68_tokens_3",
+                    (
+                        "max(min(min(estimate.part57_tokens_3 if gcd(16, stride1.dt) < 16"
+                        " else gcd(16, stride1.dt), 16, 4) if stride2.dt == 1 else 1, tile.t_3),"
+                        " min(min(estimate.part57_tokens_3 if estimate.part67_tokens_3 < 16"
+                        " else estimate.part67_tokens_3, 16, 4) if stride1.dt == 1 else 1, tile.h_3))"
+                    ),
+                ),
+                (
+                    "estimate.part69_tokens_3",
+                    "cdiv(tile.b_3, estimate.part64_tokens_3) * cdiv(tile.t_3, estimate.part65_tokens_3)",
+                ),
+                (
+                    "estimate.part70_tokens_3",
+                    (
+                        "16.0 + (0.0 + (1.0 if estimate.part59_tokens_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part63_tokens_3) + 0.0 + fitted.nest_registers *"
+                        " float(estimate.part63_tokens_3)) +"
+                        " max(0.0 + (1.0 if estimate.part61_tokens_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part66_tokens_3) +"
+                        " (1.0 if estimate.part68_tokens_3 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part66_tokens_3) + float(estimate.part69_tokens_3 + estimate.part66_tokens_3)"
+                        " + fitted.nest_registers * float(estimate.part66_tokens_3), 0.0 + fitted.nest_registers * 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part71_tokens_3",
+                    (
+                        "(0.0 + float(estimate.part51_tokens_3) *"
+                        " (0.0 + estimate.part55_tokens_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part54_tokens_3"
+                        " if stride2.readout_7 == 1 else 1.0), estimate.part52_tokens_3 *"
+                        " (estimate.part54_tokens_3 if estimate.part52_tokens_3 >= float(stride2.readout_7) else 1.0)"
+                        " if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part55_tokens_3 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part54_tokens_3 if stride2.dt == 1"
+                        " else 1.0), estimate.part52_tokens_3 *"
+                        " (estimate.part54_tokens_3 if estimate.part52_tokens_3 >= float(stride2.dt) else 1.0)"
+                        " if stride1.dt == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 0.0 + 1.0 *"
+                        " (0.0 + 1.0 * estimate.part52_tokens_3 * 4.0 *"
+                        " (1.0 + fitted.nest_load_run / (max(1.0, estimate.part52_tokens_3"
+                        " if stride1.log_rate == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (1.0 * estimate.part52_tokens_3 * 4.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(1.0, estimate.part52_tokens_3"
+                        " if stride1.dlog_rate == 1 else 1.0) * 4.0)) if want_dlog_rate else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part70_tokens_3 -"
+                        " min(min(estimate.part70_tokens_3, 255.0), estimate.part25_tokens_3)) *"
+                        " float(config.warps_3 * gpu.warp_size) *"
+                        " float(max(estimate.part51_tokens_3, cdiv(B, tile.b_3), 1)))) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part72_tokens_3", "float(estimate.part50_tokens_3) * estimate.part71_tokens_3 / rate.clock"),
+                ("estimate.part73_tokens_3", "config.stages_3 if estimate.part62_tokens_3 > 1 else 1"),
+                (
+                    "estimate.part74_tokens_3",
+                    "fitted.nest_conversion + fitted.nest_converted * float(estimate.part63_tokens_3)",
+                ),
+                (
+                    "estimate.part75_tokens_3",
+                    "min(estimate.part58_tokens_3 if stride1.dlog_rate == 1 else 1, tile.h_3)",
+                ),
+                (
+                    "estimate.part76_tokens_3",
+                    (
+                        "min(gpu.warp_size, cdiv(tile.b_3, estimate.part62_tokens_3)) *"
+                        " min(tile.t_3, cdiv(gpu.warp_size * estimate.part62_tokens_3, tile.h_3 * tile.b_3))"
+                    ),
+                ),
+                (
+                    "estimate.part77_tokens_3",
+                    (
+                        "fitted.nest_shuffle * log2(float(estimate.part76_tokens_3)) +"
+                        " (fitted.nest_across_warps if estimate.part64_tokens_3 * estimate.part65_tokens_3 >"
+                        " estimate.part76_tokens_3 else 0.0)"
+                    ),
+                ),
+                (
+                    "estimate.part78_tokens_3",
+                    (
+                        "fitted.nest_prologue + (0.0 + float(estimate.part51_tokens_3) *"
+                        " (fitted.nest_issue * float(estimate.part69_tokens_3 * 2 + estimate.part66_tokens_3 *"
+                        " ((13 if want_dlog_rate else 0) + 3)) +"
+                        " (0.0 + fitted.nest_access * float(cdiv(estimate.part66_tokens_3, estimate.part61_tokens_3))"
+                        " / 1.0 + (fitted.nest_access * float(cdiv(estimate.part66_tokens_3,"
+                        " estimate.part68_tokens_3)) + (0.0"
+                        " if min(estimate.part68_tokens_3,"
+                        " cdiv(tile.b_3 * tile.h_3 * tile.t_3, config.warps_3 * gpu.warp_size)) == 0"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part66_tokens_3))) /"
+                        " 1.0) + 0.0 + (fitted.nest_step / 1.0 +"
+                        " (fitted.nest_staged * 2.0 if estimate.part73_tokens_3 > 1 else 0.0))) +"
+                        " float(cdiv(B, tile.b_3)) * (fitted.nest_issue * 0.0 + 0.0 + 0.0 +"
+                        " (fitted.nest_step / 1.0 + 0.0)) + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part63_tokens_3 * (1 + (11 if want_dlog_rate else 0)) +"
+                        " 1) + (0.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part63_tokens_3, estimate.part59_tokens_3)) +"
+                        " (0.0 if min(estimate.part59_tokens_3, cdiv(tile.h_3, config.warps_3 * gpu.warp_size)) == 0"
+                        " else estimate.part74_tokens_3)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part63_tokens_3, estimate.part75_tokens_3)) +"
+                        " (0.0 if min(estimate.part75_tokens_3, cdiv(tile.h_3, config.warps_3 * gpu.warp_size)) == 0"
+                        " else estimate.part74_tokens_3)) / 1.0 if want_dlog_rate else 0.0)) +"
+                        " (0.0 + 1.0 * estimate.part77_tokens_3 * 1.0 + float(estimate.part63_tokens_3) *"
+                        " estimate.part77_tokens_3 * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part79_tokens_3",
+                    (
+                        "float(estimate.part50_tokens_3 * config.warps_3 * gpu.warp_size) * estimate.part78_tokens_3 /"
+                        " rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part80_tokens_3",
+                    (
+                        "max(float(estimate.part50_tokens_3) /"
+                        " max(min(min(min(rate.registers /"
+                        " min(min(estimate.part70_tokens_3, 255.0), estimate.part25_tokens_3), rate.threads) /"
+                        " float(config.warps_3 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(max(max(float(estimate.part73_tokens_3 - 1) *"
+                        " (0.0 + estimate.part55_tokens_3 + estimate.part55_tokens_3), 0.0), 0.0 *"
+                        " (0.0 + 1.0 * estimate.part52_tokens_3 * 4.0)), 1.0)), 32.0), 1.0),"
+                        " max(1.0, 1.0 + log(float(max(B, 1))) / 2.0))"
+                    ),
+                ),
+                (
+                    "estimate.part81_tokens_3",
+                    (
+                        "0.0 + float(estimate.part51_tokens_3) *"
+                        " (2.0 / (1.0 * (1.0 + fitted.nest_pipelined * float(estimate.part73_tokens_3 - 1)))) +"
+                        " float(cdiv(B, tile.b_3)) * (0.0 / estimate.part44_tokens_3) + 1.0 *"
+                        " (1.0 / estimate.part44_tokens_3)"
+                    ),
+                ),
+                ("estimate.part82_tokens_3", "log2(float(estimate.part64_tokens_3 * estimate.part65_tokens_3)) * 1.0"),
+                ("estimate.part83_tokens_3", "float(tiles(G * R, tile.h_3)) * fitted.nest_dispatch / rate.clock"),
+                ("scan.plan", "0"),
+                ("invariance.batch", "N + B"),
+                ("invariance.is_requested", "False"),
+                ("invariance.columns", "G"),
+            ),
+            legal=(
+                "config.variant_3 != 'tokens_row' or max(launch.elements_tokens_row_3, 1) <= 65536",
+                "config.variant_3 != 'tokens_row' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'tokens_row' or gpu.pdl or config.overlap_3 == 'none'",
+                "config.variant_3 != 'tokens' or max(launch.elements_tokens_3, 1) <= 65536",
+                "config.variant_3 != 'tokens' or config.warps_3 * gpu.warp_size <= 1024",
+                "config.variant_3 != 'tokens' or gpu.pdl or config.overlap_3 == 'none'",
+                "tile.e <= max(next_power_of_2(E), 16)",
+                "config.warps * gpu.warp_size <= 1024",
+                "gpu.pdl or config.overlap == 'none'",
+                (
+                    "config.loads != 'tma' or gpu.capability == 90 and T == 'bf16' and tile.t == 64"
+                    " and max(next_power_of_2(E), 16) >= 64 and max(next_power_of_2(D), 16) >= 64 and E % 8 == 0"
+                    " and N > 0 and G > 0 and D > 0 and G * R > 0 and E > 0 and aligned.k and stride1.k == 1"
+                    " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                    " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.x and stride1.x == 1"
+                    " and describable(256, stride3.x, bytes.x) and stride2.x * bytes.x % 16 == 0"
+                    " and (span.x + 256 * stride3.x) * bytes.x < 17179869184"
+                    " and (span.x * bytes.x >= 262144 or gpu.capability <= 90) and aligned.dy and stride1.dy == 1"
+                    " and describable(256, stride3.dy, bytes.dy) and stride2.dy * bytes.dy % 16 == 0"
+                    " and (span.dy + 256 * stride3.dy) * bytes.dy < 17179869184"
+                    " and (span.dy * bytes.dy >= 262144 or gpu.capability <= 90)"
+                    " and (gpu.shared_bytes - 32768 - (tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t *"
+                    " max(next_power_of_2(D), 16) * bytes_of(T))) //"
+                    " max(tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t * max(next_power_of_2(E), 16) *"
+                    " bytes_of(T) + max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) * bytes_of(T_OR_F32) +"
+                    " max(next_power_of_2(D), 16) * max(next_power_of_2(E), 16) * bytes_of(T_OR_F32), 1) >= 1"
+                ),
+                "config.variant_2 != 'chunked' or max(next_power_of_2(E), 16) <= 256",
+                "config.variant_2 != 'chunked' or max(next_power_of_2(E), 16) * max(tile.d_2, tile.t) <= 65536",
+                "config.variant_2 != 'chunked' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'chunked' or gpu.pdl or config.overlap_2 == 'none'",
+                "config.variant_2 != 'chunked_staged' or max(next_power_of_2(E), 16) <= 256",
+                "config.variant_2 != 'chunked_staged' or max(next_power_of_2(E), 16) * max(tile.d_2, tile.t) <= 65536",
+                "config.variant_2 != 'chunked_staged' or config.warps_2 * gpu.warp_size <= 1024",
+                "config.variant_2 != 'chunked_staged' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'chunked_hopper' or max(next_power_of_2(E), 16) <= 256"
+                    " and gpu.capability == 90 and bytes_of(T) == 2 and E > 0 and D > 0"
+                    " and max(cdiv(N, max(B, 1)), 0) > 0 and E % 8 == 0 and aligned.dy and stride1.dy == 1"
+                    " and describable(256, stride3.dy, bytes.dy) and stride2.dy * bytes.dy % 16 == 0"
+                    " and (span.dy + 256 * stride3.dy) * bytes.dy < 17179869184"
+                    " and (span.dy * bytes.dy >= 262144 or gpu.capability <= 90) and aligned.x and stride1.x == 1"
+                    " and describable(256, stride3.x, bytes.x) and stride2.x * bytes.x % 16 == 0"
+                    " and (span.x + 256 * stride3.x) * bytes.x < 17179869184"
+                    " and (span.x * bytes.x >= 262144 or gpu.capability <= 90) and aligned.q and stride1.q == 1"
+                    " and describable(256, stride3.q, bytes.q) and stride2.q * bytes.q % 16 == 0"
+                    " and (span.q + 256 * stride3.q) * bytes.q < 17179869184"
+                    " and (span.q * bytes.q >= 262144 or gpu.capability <= 90) and aligned.readout_6"
+                    " and stride1.readout_6 == 1 and describable(256, stride3.readout_6, bytes.readout_6)"
+                    " and stride2.readout_6 * bytes.readout_6 % 16 == 0"
+                    " and (span.readout_6 + 256 * stride3.readout_6) * bytes.readout_6 < 17179869184"
+                    " and (span.readout_6 * bytes.readout_6 >= 262144 or gpu.capability <= 90)"
+                ),
+                (
+                    "config.variant_2 != 'chunked_hopper'"
+                    " or config.stages_2 * (tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t *"
+                    " max(next_power_of_2(E), 16) * bytes_of(T) + tile.t * tile.d_2 * bytes_of(T) + 4 *"
+                    " (max(next_power_of_2(tile.t + 5 * tile.t), 64) // 4) * 4 + tile.t * tile.t * bytes_of(T)) <="
+                    " gpu.shared_bytes - 2048 - tile.d_2 // 64 *"
+                    " (tile.t * 64 * bytes_of(T_OR_F32) + 64 * max(next_power_of_2(E), 16) * bytes_of(T_OR_F32))"
+                ),
+                "config.variant_2 != 'chunked_hopper' or max(next_power_of_2(tile.t + 5 * tile.t), 64) <= 1024",
+                "config.variant_2 != 'chunked_hopper' or gpu.pdl or config.overlap_2 == 'none'",
+                (
+                    "config.variant_2 != 'chunked_hopper' or config.loads_2 != 'tma' or gpu.capability == 90"
+                    " and (T == 'bf16' or T == 'f16') and tile.t == 64 and max(next_power_of_2(E), 16) >= 64"
+                    " and N > 0 and G * R > 0 and E > 0 and aligned.dy and stride1.dy == 1"
+                    " and describable(256, stride3.dy, bytes.dy) and stride2.dy * bytes.dy % 16 == 0"
+                    " and (span.dy + 256 * stride3.dy) * bytes.dy < 17179869184"
+                    " and (span.dy * bytes.dy >= 262144 or gpu.capability <= 90) and aligned.x and stride1.x == 1"
+                    " and describable(256, stride3.x, bytes.x) and stride2.x * bytes.x % 16 == 0"
+                    " and (span.x + 256 * stride3.x) * bytes.x < 17179869184"
+                    " and (span.x * bytes.x >= 262144 or gpu.capability <= 90)"
+                    " and gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t *"
+                    " max(next_power_of_2(E), 16) * bytes_of(T), 1) >= 1"
+                ),
+                "config.variant_2 != 'chunked_hopper' or tile.d_2 == 64 or tile.d_2 == 128",
+                "config.variant_2 != 'chunked_hopper' or config.warps_2 == 4 or config.warps_2 == 8",
+                "config.variant_1 != 'chunked' or max(next_power_of_2(E), 16) <= 256",
+                "config.variant_1 != 'chunked' or max(next_power_of_2(E), 16) * max(tile.d_1, tile.t) <= 65536",
+                "config.variant_1 != 'chunked' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'chunked' or gpu.pdl or config.overlap_1 == 'none'",
+                "config.variant_1 != 'chunked_staged' or max(next_power_of_2(E), 16) <= 256",
+                "config.variant_1 != 'chunked_staged' or max(next_power_of_2(E), 16) * max(tile.d_1, tile.t) <= 65536",
+                "config.variant_1 != 'chunked_staged' or config.warps_1 * gpu.warp_size <= 1024",
+                "config.variant_1 != 'chunked_staged' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'chunked_hopper' or max(next_power_of_2(E), 16) <= 256"
+                    " and gpu.capability == 90 and bytes_of(T) == 2 and E > 0 and D > 0"
+                    " and max(cdiv(N, max(B, 1)), 0) > 0 and E % 8 == 0 and aligned.x and stride1.x == 1"
+                    " and describable(256, stride3.x, bytes.x) and stride2.x * bytes.x % 16 == 0"
+                    " and (span.x + 256 * stride3.x) * bytes.x < 17179869184"
+                    " and (span.x * bytes.x >= 262144 or gpu.capability <= 90) and aligned.dy and stride1.dy == 1"
+                    " and describable(256, stride3.dy, bytes.dy) and stride2.dy * bytes.dy % 16 == 0"
+                    " and (span.dy + 256 * stride3.dy) * bytes.dy < 17179869184"
+                    " and (span.dy * bytes.dy >= 262144 or gpu.capability <= 90) and aligned.k and stride1.k == 1"
+                    " and describable(256, stride3.k, bytes.k) and stride2.k * bytes.k % 16 == 0"
+                    " and (span.k + 256 * stride3.k) * bytes.k < 17179869184"
+                    " and (span.k * bytes.k >= 262144 or gpu.capability <= 90) and aligned.readout_5"
+                    " and stride1.readout_5 == 1 and describable(256, stride3.readout_5, bytes.readout_5)"
+                    " and stride2.readout_5 * bytes.readout_5 % 16 == 0"
+                    " and (span.readout_5 + 256 * stride3.readout_5) * bytes.readout_5 < 17179869184"
+                    " and (span.readout_5 * bytes.readout_5 >= 262144 or gpu.capability <= 90)"
+                ),
+                (
+                    "config.variant_1 != 'chunked_hopper'"
+                    " or config.stages_1 * (tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t *"
+                    " max(next_power_of_2(E), 16) * bytes_of(T) + tile.t * tile.d_1 * bytes_of(T) + 4 *"
+                    " (max(next_power_of_2(tile.t + 3 * tile.t), 64) // 4) * 4 + tile.t * tile.t * bytes_of(T)) <="
+                    " gpu.shared_bytes - 2048 - tile.d_1 // 64 *"
+                    " (tile.t * 64 * bytes_of(T_OR_F32) + 64 * max(next_power_of_2(E), 16) * bytes_of(T_OR_F32))"
+                ),
+                "config.variant_1 != 'chunked_hopper' or max(next_power_of_2(tile.t + 3 * tile.t), 64) <= 1024",
+                "config.variant_1 != 'chunked_hopper' or gpu.pdl or config.overlap_1 == 'none'",
+                (
+                    "config.variant_1 != 'chunked_hopper' or config.loads_1 != 'tma' or gpu.capability == 90"
+                    " and (T == 'bf16' or T == 'f16') and tile.t == 64 and max(next_power_of_2(E), 16) >= 64"
+                    " and N > 0 and G * R > 0 and E > 0 and aligned.x and stride1.x == 1"
+                    " and describable(256, stride3.x, bytes.x) and stride2.x * bytes.x % 16 == 0"
+                    " and (span.x + 256 * stride3.x) * bytes.x < 17179869184"
+                    " and (span.x * bytes.x >= 262144 or gpu.capability <= 90) and aligned.dy and stride1.dy == 1"
+                    " and describable(256, stride3.dy, bytes.dy) and stride2.dy * bytes.dy % 16 == 0"
+                    " and (span.dy + 256 * stride3.dy) * bytes.dy < 17179869184"
+                    " and (span.dy * bytes.dy >= 262144 or gpu.capability <= 90)"
+                    " and gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t *"
+                    " max(next_power_of_2(E), 16) * bytes_of(T), 1) >= 1"
+                ),
+                "config.variant_1 != 'chunked_hopper' or tile.d_1 == 64 or tile.d_1 == 128",
+                "config.variant_1 != 'chunked_hopper' or config.warps_1 == 4 or config.warps_1 == 8",
+            ),
+            sensible=(
+                "config.variant_3 != 'tokens_row' or tile.d_3 <= next_power_of_2(D)",
+                "config.variant_3 != 'tokens_row' or tile.g_3 <= next_power_of_2(G)",
+                "config.variant_3 != 'tokens_row' or tile.t_3 <= next_power_of_2(N)",
+                "config.variant_3 != 'tokens_row' or tile.h_3 <= next_power_of_2(G * R)",
+                (
+                    "config.variant_3 != 'tokens_row' or"
+                    " min(64, next_power_of_2(D) * next_power_of_2(G) * next_power_of_2(N) * next_power_of_2(G * R))"
+                    " <= launch.elements_tokens_row_3"
+                ),
+                (
+                    "config.variant_3 != 'tokens_row' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_tokens_row_3"
+                ),
+                (
+                    "config.variant_3 != 'tokens_row' or launch.elements_tokens_row_3 <= 128 * config.warps_3 *"
+                    " gpu.warp_size"
+                ),
+                "config.variant_3 != 'tokens_row' or tile.r_3 == 1",
+                "config.variant_3 != 'tokens_row' or tile.b_3 == 1",
+                "config.variant_3 != 'tokens' or tile.d_3 <= next_power_of_2(D)",
+                "config.variant_3 != 'tokens' or tile.r_3 <= next_power_of_2(R)",
+                "config.variant_3 != 'tokens' or tile.g_3 <= next_power_of_2(G)",
+                "config.variant_3 != 'tokens' or tile.t_3 <= next_power_of_2(N)",
+                "config.variant_3 != 'tokens' or tile.b_3 <= next_power_of_2(B)",
+                "config.variant_3 != 'tokens' or tile.h_3 <= next_power_of_2(G * R)",
+                (
+                    "config.variant_3 != 'tokens' or min(64, next_power_of_2(D) * next_power_of_2(R) *"
+                    " next_power_of_2(G) * next_power_of_2(N) * next_power_of_2(B) * next_power_of_2(G * R)) <="
+                    " launch.elements_tokens_3"
+                ),
+                (
+                    "config.variant_3 != 'tokens' or config.warps_3 == 1"
+                    " or 2 * config.warps_3 * gpu.warp_size <= launch.elements_tokens_3"
+                ),
+                "config.variant_3 != 'tokens' or launch.elements_tokens_3 <= 128 * config.warps_3 * gpu.warp_size",
+                "tile.t <= max(2 * fit(max(cdiv(N, max(B, 1)), 0), 128), 16)",
+                (
+                    "tile.t * (2 * max(next_power_of_2(E), 16) + 2 * max(next_power_of_2(D), 16)) * bytes_of(T) <="
+                    " gpu.shared_bytes"
+                ),
+                "config.variant_2 != 'chunked' or tile.d_2 <= max(next_power_of_2(D), 16)",
+                "config.variant_2 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                (
+                    "config.variant_2 != 'chunked' or max(next_power_of_2(E), 16) * tile.d_2 + tile.t *"
+                    " (tile.t + tile.d_2) <= 160 * config.warps_2 * gpu.warp_size"
+                ),
+                (
+                    "config.variant_2 != 'chunked' or (config.stages_2 - 1) * tile.t *"
+                    " (max(next_power_of_2(E), 16) * 2 + tile.d_2) * bytes_of(T) <= gpu.shared_bytes -"
+                    " max(next_power_of_2(E), 16) * tile.d_2 * bytes_of(T)"
+                ),
+                "config.variant_2 != 'chunked' or config.loads_2 == 'pointers'",
+                "config.variant_2 != 'chunked_staged' or tile.d_2 <= max(next_power_of_2(D), 16)",
+                (
+                    "config.variant_2 != 'chunked_staged'"
+                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)"
+                ),
+                (
+                    "config.variant_2 != 'chunked_staged'"
+                    " or max(next_power_of_2(E), 16) * tile.d_2 + tile.t * (tile.t + tile.d_2) <= 160 * config.warps_2"
+                    " * gpu.warp_size"
+                ),
+                (
+                    "config.variant_2 != 'chunked_staged'"
+                    " or (config.stages_2 - 1) * tile.t * (max(next_power_of_2(E), 16) * 2 + tile.d_2 + 64) *"
+                    " bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(E), 16) * tile.d_2 * bytes_of(T)"
+                ),
+                "config.variant_2 != 'chunked_staged' or config.loads_2 == 'pointers'",
+                "config.variant_2 != 'chunked_hopper' or tile.d_2 <= (128 if D > 64 else 64)",
+                "config.variant_2 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+                "config.variant_1 != 'chunked' or tile.d_1 <= max(next_power_of_2(D), 16)",
+                "config.variant_1 != 'chunked' or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)",
+                (
+                    "config.variant_1 != 'chunked' or max(next_power_of_2(E), 16) * tile.d_1 + tile.t *"
+                    " (tile.t + tile.d_1) <= 160 * config.warps_1 * gpu.warp_size"
+                ),
+                (
+                    "config.variant_1 != 'chunked' or (config.stages_1 - 1) * tile.t *"
+                    " (max(next_power_of_2(E), 16) * 2 + tile.d_1) * bytes_of(T) <= gpu.shared_bytes -"
+                    " max(next_power_of_2(E), 16) * tile.d_1 * bytes_of(T)"
+                ),
+                "config.variant_1 != 'chunked' or config.loads_1 == 'pointers'",
+                "config.variant_1 != 'chunked_staged' or tile.d_1 <= max(next_power_of_2(D), 16)",
+                (
+                    "config.variant_1 != 'chunked_staged'"
+                    " or tile.t <= max(2 * next_power_of_2(max(cdiv(N, max(B, 1)), 0)), 16)"
+                ),
+                (
+                    "config.variant_1 != 'chunked_staged'"
+                    " or max(next_power_of_2(E), 16) * tile.d_1 + tile.t * (tile.t + tile.d_1) <= 160 * config.warps_1"
+                    " * gpu.warp_size"
+                ),
+                (
+                    "config.variant_1 != 'chunked_staged'"
+                    " or (config.stages_1 - 1) * tile.t * (max(next_power_of_2(E), 16) * 2 + tile.d_1 + 64) *"
+                    " bytes_of(T) <= gpu.shared_bytes - max(next_power_of_2(E), 16) * tile.d_1 * bytes_of(T)"
+                ),
+                "config.variant_1 != 'chunked_staged' or config.loads_1 == 'pointers'",
+                "config.variant_1 != 'chunked_hopper' or tile.d_1 <= (128 if D > 64 else 64)",
+                "config.variant_1 != 'chunked_hopper' or tile.t == 64 or tile.t <= 32",
+            ),
+            scratch=(
+                runtime.Tensor("readout_5", "T_OR_F32", ("N", "G * R", "D"), role="scratch"),
+                runtime.Tensor(
+                    "s_checkpoints_2",
+                    "T_OR_F32",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "D", "E"),
+                    role="scratch",
+                ),
+                runtime.Tensor("readout_6", "T_OR_F32", ("N", "G * R", "D"), role="scratch"),
+                runtime.Tensor(
+                    "ds_checkpoints",
+                    "T_OR_F32",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "D", "E"),
+                    role="scratch",
+                ),
+                runtime.Tensor("readout_7", "f32", ("N", "G * R"), role="scratch"),
+                runtime.Tensor(
+                    "chunk_vectors_chunked_staged_1",
+                    "f32",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "max(next_power_of_2(tile.t + 3 * tile.t), 64)", "1"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_chunked_staged_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_vectors_chunked_hopper_1",
+                    "f32",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "max(next_power_of_2(tile.t + 3 * tile.t), 64)", "1"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_chunked_hopper_1",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "is_redone_chunked_hopper_1",
+                    "i32",
+                    ("B", "G * R", "cdiv(D, 64)"),
+                    role="scratch",
+                    exists="config.variant_1 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_vectors_2_chunked_staged_2",
+                    "f32",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "max(next_power_of_2(tile.t + 5 * tile.t), 64)", "1"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_2_chunked_staged_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_staged'",
+                ),
+                runtime.Tensor(
+                    "chunk_vectors_2_chunked_hopper_2",
+                    "f32",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "max(next_power_of_2(tile.t + 5 * tile.t), 64)", "1"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "chunk_scores_2_chunked_hopper_2",
+                    "T",
+                    ("N // tile.t + (B + 1 - 1)", "G * R", "tile.t", "tile.t"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor(
+                    "is_redone_2_chunked_hopper_2",
+                    "i32",
+                    ("B", "G * R", "cdiv(D, 64)"),
+                    role="scratch",
+                    exists="config.variant_2 == 'chunked_hopper'",
+                ),
+                runtime.Tensor("is_redone_3", "i32", ("N // tile.t + (B + 1 - 1)", "G * R"), role="scratch"),
+            ),
+            launches=(
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_s_chunked",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(D, tile.d_1) if config.variant_1 == 'chunked' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=("dy", "x", "dt", "log_rate", "k", "cu", "first", "s_checkpoints_2", "readout_5"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, tile.d_1)",
+                        "tiles(G * R, 1)",
+                        "D",
+                        "E",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.d_1",
+                        "divides(tile.d_1, D)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t",
+                        "config.stages_1",
+                        "dtype(T_OR_F32)",
+                        "R",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "gpu.reuses_registers",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1)"
+                        " if config.variant_1 == 'chunked_staged' and B + 1 > 1 else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "dy", "x", "dt", "log_rate", "cu", "chunk_vectors_chunked_staged_1",
+                        "chunk_scores_chunked_staged_1",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "E",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap_1",
+                        "tile.t",
+                        "0",
+                        "tile.t",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_staged",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(D, tile.d_1)"
+                        " if config.variant_1 == 'chunked_staged' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "dy", "x", "dt", "log_rate", "k", "cu", "first", "s_checkpoints_2",
+                        "chunk_vectors_chunked_staged_1", "chunk_scores_chunked_staged_1", "readout_5",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(D, tile.d_1)",
+                        "tiles(G * R, 1)",
+                        "D",
+                        "E",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.d_1",
+                        "divides(tile.d_1, D)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t",
+                        "config.stages_1",
+                        "dtype(T_OR_F32)",
+                        "tile.t",
+                        "R",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "tile.t + tile.t",
+                        "0",
+                        "tile.t + 2 * tile.t",
+                        "gpu.reuses_registers",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1)"
+                        " if config.variant_1 == 'chunked_hopper' and B + 1 > 1 and config.loads_1 != 'tma' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "dy", "x", "dt", "log_rate", "cu", "chunk_vectors_chunked_hopper_1",
+                        "chunk_scores_chunked_hopper_1",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "E",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap_1",
+                        "tile.t",
+                        "0",
+                        "tile.t",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1)"
+                        " if config.variant_1 == 'chunked_hopper' and B + 1 > 1 and config.loads_1 == 'tma' else 0"
+                    ),
+                    warps="config.warps_1",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "dy", "x", "dt", "log_rate", "cu", "chunk_vectors_chunked_hopper_1",
+                        "chunk_scores_chunked_hopper_1",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "min(max(next_power_of_2(E), 16), 64) * 4 // config.warps_1",
+                        "config.warps_1",
+                        "dtype(call.int)",
+                        "config.overlap_1",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(E), 16) * bytes_of(T) +"
+                            " tile.t * max(next_power_of_2(E), 16) * bytes_of(T), 1), max(next_power_of_2(E), 16) //"
+                            " max(next_power_of_2(E), 16))"
+                        ),
+                        "tile.t",
+                        "max(next_power_of_2(E), 16)",
+                        "max(next_power_of_2(E), 16)",
+                        "0",
+                        "tile.t",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.x", "16 // bytes.x", "stride3.x", "stride1.x"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.dy", "16 // bytes.dy", "stride3.dy", "stride1.dy"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_hopper_chunks",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(D, tile.d_1)"
+                        " if config.variant_1 == 'chunked_hopper' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "dy", "x", "k", "cu", "first", "is_redone_chunked_hopper_1", "readout_5",
+                        "chunk_vectors_chunked_hopper_1", "chunk_scores_chunked_hopper_1", "s_checkpoints_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(D, tile.d_1)", "tiles(G * R, 1)", "tile.t", "G", "D", "E", "N", "dtype(T)",
+                        "config.stages_1", "tile.t", "max(next_power_of_2(E), 16)", "tile.d_1",
+                        "max(next_power_of_2(tile.t + 3 * tile.t), 64)", "tile.t", "tile.d_1 // 64", "dtype(T_OR_F32)",
+                        "64", "64", "config.overlap_1", "dtype(call.int)", "tile.t", "R", "tile.d_1", "4",
+                        "max(next_power_of_2(E), 16)", "given.first", "tile.t", "0", "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "x",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.x", "16 // bytes.x", "stride3.x", "stride1.x"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.dy", "16 // bytes.dy", "stride3.dy", "stride1.dy"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "tile.d_1"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_vectors_chunked_hopper_1",
+                            when="True",
+                            shape=(
+                                "(N // tile.t + (B + 1 - 1)) * G * R * 4",
+                                "max(next_power_of_2(tile.t + 3 * tile.t), 64) // 4",
+                            ),
+                            strides=("max(next_power_of_2(tile.t + 3 * tile.t), 64) // 4", "1"),
+                            block=("4", "max(next_power_of_2(tile.t + 3 * tile.t), 64) // 4"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_scores_chunked_hopper_1",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "readout_5",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=(
+                                "17179869168 // bytes.readout_5", "16 // bytes.readout_5", "stride3.readout_5",
+                                "stride1.readout_5",
+                            ),
+                            block=("1", "1", "tile.t", "64"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "s_checkpoints_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R", "D", "E"),
+                            strides=("D * E", "E", "1"),
+                            block=("1", "64", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_s_chunked_hopper_redo",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(D, 64) if config.variant_1 == 'chunked_hopper' else 0"
+                    ),
+                    is_rare=True,
+                    warps="4",
+                    pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
+                    tensors=(
+                        "dy", "x", "dt", "log_rate", "k", "cu", "first", "is_redone_chunked_hopper_1",
+                        "s_checkpoints_2", "readout_5",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(D, 64)",
+                        "tiles(G * R, 1)",
+                        "D",
+                        "E",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "64",
+                        "divides(64, D)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap_1",
+                        "given.first",
+                        "tile.t",
+                        "dtype(T_OR_F32)",
+                        "R",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(D, tile.d_2) if config.variant_2 == 'chunked' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=("dy", "dlast", "x", "dt", "log_rate", "q", "cu", "dfirst", "ds_checkpoints", "readout_6"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, tile.d_2)",
+                        "tiles(G * R, 1)",
+                        "D",
+                        "E",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.d_2",
+                        "divides(tile.d_2, D)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap_2",
+                        "given.dlast",
+                        "tile.t",
+                        "config.stages_2",
+                        "dtype(T_OR_F32)",
+                        "R",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "gpu.reuses_registers",
+                        "given.first and want_dfirst",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1)"
+                        " if config.variant_2 == 'chunked_staged' and B + 1 > 1 else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "dy", "x", "dt", "log_rate", "cu", "chunk_vectors_2_chunked_staged_2",
+                        "chunk_scores_2_chunked_staged_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "E",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "0",
+                        "tile.t",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_staged",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(D, tile.d_2)"
+                        " if config.variant_2 == 'chunked_staged' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "dy", "dlast", "x", "dt", "log_rate", "q", "cu", "dfirst", "ds_checkpoints",
+                        "chunk_vectors_2_chunked_staged_2", "chunk_scores_2_chunked_staged_2", "readout_6",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(D, tile.d_2)",
+                        "tiles(G * R, 1)",
+                        "D",
+                        "E",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.d_2",
+                        "divides(tile.d_2, D)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap_2",
+                        "given.dlast",
+                        "tile.t",
+                        "config.stages_2",
+                        "dtype(T_OR_F32)",
+                        "tile.t",
+                        "R",
+                        "dtype(T)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "0",
+                        "tile.t + 4 * tile.t",
+                        "gpu.reuses_registers",
+                        "given.first and want_dfirst",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_staged_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1)"
+                        " if config.variant_2 == 'chunked_hopper' and B + 1 > 1 and config.loads_2 != 'tma' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "dy", "x", "dt", "log_rate", "cu", "chunk_vectors_2_chunked_hopper_2",
+                        "chunk_scores_2_chunked_hopper_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "E",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "0",
+                        "tile.t",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_factors",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1)"
+                        " if config.variant_2 == 'chunked_hopper' and B + 1 > 1 and config.loads_2 == 'tma' else 0"
+                    ),
+                    warps="config.warps_2",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "dy", "x", "dt", "log_rate", "cu", "chunk_vectors_2_chunked_hopper_2",
+                        "chunk_scores_2_chunked_hopper_2",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "E",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "min(max(next_power_of_2(E), 16), 64) * 4 // config.warps_2",
+                        "config.warps_2",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap_2",
+                        "tile.t",
+                        "dtype(T)",
+                        (
+                            "min(gpu.shared_bytes // 2 // max(tile.t * max(next_power_of_2(E), 16) * bytes_of(T) +"
+                            " tile.t * max(next_power_of_2(E), 16) * bytes_of(T), 1), max(next_power_of_2(E), 16) //"
+                            " max(next_power_of_2(E), 16))"
+                        ),
+                        "tile.t",
+                        "max(next_power_of_2(E), 16)",
+                        "max(next_power_of_2(E), 16)",
+                        "0",
+                        "tile.t",
+                        "tile.t + tile.t",
+                        "tile.t + 2 * tile.t",
+                        "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "dy",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.dy", "16 // bytes.dy", "stride3.dy", "stride1.dy"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.x", "16 // bytes.x", "stride3.x", "stride1.x"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_chunks",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(D, tile.d_2)"
+                        " if config.variant_2 == 'chunked_hopper' else 0"
+                    ),
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "dy", "dlast", "x", "q", "cu", "dfirst", "is_redone_2_chunked_hopper_2", "readout_6",
+                        "chunk_vectors_2_chunked_hopper_2", "chunk_scores_2_chunked_hopper_2", "ds_checkpoints",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(D, tile.d_2)", "tiles(G * R, 1)", "tile.t", "G", "D", "E", "N", "dtype(T)",
+                        "config.stages_2", "tile.t", "max(next_power_of_2(E), 16)", "tile.d_2",
+                        "max(next_power_of_2(tile.t + 5 * tile.t), 64)", "tile.t", "tile.d_2 // 64", "dtype(T_OR_F32)",
+                        "64", "64", "config.overlap_2", "dtype(call.int)", "tile.t", "R", "tile.d_2", "4",
+                        "max(next_power_of_2(E), 16)", "given.dlast", "tile.t", "0", "tile.t + 3 * tile.t",
+                        "tile.t + 4 * tile.t", "tile.t + tile.t", "tile.t + 2 * tile.t", "given.first and want_dfirst",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "dy",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.dy", "16 // bytes.dy", "stride3.dy", "stride1.dy"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.x", "16 // bytes.x", "stride3.x", "stride1.x"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "tile.d_2"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_vectors_2_chunked_hopper_2",
+                            when="True",
+                            shape=(
+                                "(N // tile.t + (B + 1 - 1)) * G * R * 4",
+                                "max(next_power_of_2(tile.t + 5 * tile.t), 64) // 4",
+                            ),
+                            strides=("max(next_power_of_2(tile.t + 5 * tile.t), 64) // 4", "1"),
+                            block=("4", "max(next_power_of_2(tile.t + 5 * tile.t), 64) // 4"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "chunk_scores_2_chunked_hopper_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R * tile.t", "tile.t"),
+                            strides=("tile.t", "1"),
+                            block=("tile.t", "tile.t"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "readout_6",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=(
+                                "17179869168 // bytes.readout_6", "16 // bytes.readout_6", "stride3.readout_6",
+                                "stride1.readout_6",
+                            ),
+                            block=("1", "1", "tile.t", "64"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "ds_checkpoints",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R", "D", "E"),
+                            strides=("D * E", "E", "1"),
+                            block=("1", "64", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                    options=(
+                        ("maxnreg", "168"),
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_ds_chunked_hopper_redo",
+                    programs=(
+                        "tiles(B, 1) * tiles(G * R, 1) * tiles(D, 64) if config.variant_2 == 'chunked_hopper' else 0"
+                    ),
+                    is_rare=True,
+                    warps="4",
+                    pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
+                    tensors=(
+                        "dy", "dlast", "x", "dt", "log_rate", "q", "cu", "dfirst", "is_redone_2_chunked_hopper_2",
+                        "ds_checkpoints", "readout_6",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(D, 64)",
+                        "tiles(G * R, 1)",
+                        "D",
+                        "E",
+                        "tile.t",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "64",
+                        "divides(64, D)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "config.overlap_2",
+                        "given.dlast",
+                        "tile.t",
+                        "dtype(T_OR_F32)",
+                        "R",
+                        "given.first and want_dfirst",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_chunks",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 > 1"
+                        " and config.loads != 'tma' else 0"
+                    ),
+                    warps="config.warps",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "dy", "x", "dt", "log_rate", "k", "q", "cu", "skip", "dx", "ddt", "s_checkpoints_2",
+                        "ds_checkpoints", "readout_7", "is_redone_3",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap",
+                        "tile.t",
+                        "R",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "dtype(T)",
+                        "tile.e",
+                        "config.stages",
+                        "given.skip",
+                        "want_dx",
+                        "want_ddt",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_chunks_2",
+                    programs=(
+                        "tiles(N // tile.t + (B + 1 - 1), 1) * tiles(G * R, 1) if B + 1 > 1"
+                        " and config.loads == 'tma' else 0"
+                    ),
+                    warps="8",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "dy", "x", "dt", "log_rate", "k", "q", "cu", "skip", "dx", "ddt", "readout_7", "is_redone_3",
+                        "s_checkpoints_2", "ds_checkpoints",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "D",
+                        "tile.t",
+                        "G",
+                        "E",
+                        "B",
+                        "N",
+                        "min(max(next_power_of_2(E), 16), 64) * 4 // 8",
+                        "8",
+                        "dtype(call.int)",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "config.overlap",
+                        "tile.t",
+                        "dtype(T)",
+                        "tile.t",
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "min((gpu.shared_bytes - 32768 -"
+                            " (tile.t * max(next_power_of_2(D), 16) * bytes_of(T) + tile.t *"
+                            " max(next_power_of_2(D), 16) * bytes_of(T))) //"
+                            " max(tile.t * max(next_power_of_2(E), 16) * bytes_of(T) + tile.t *"
+                            " max(next_power_of_2(E), 16) * bytes_of(T) + max(next_power_of_2(D), 16) *"
+                            " max(next_power_of_2(E), 16) * bytes_of(T_OR_F32) + max(next_power_of_2(D), 16) *"
+                            " max(next_power_of_2(E), 16) * bytes_of(T_OR_F32), 1), max(next_power_of_2(E), 16) //"
+                            " max(next_power_of_2(E), 16))"
+                        ),
+                        "max(next_power_of_2(E), 16)",
+                        "dtype(T_OR_F32)",
+                        "max(next_power_of_2(D), 16)",
+                        "R",
+                        "max(next_power_of_2(E), 16)",
+                        "'tf32x3' if gpu.capability > 0 else 'ieee'",
+                        "max(next_power_of_2(E), 16)",
+                        "given.skip",
+                        "want_dx",
+                        "want_ddt",
+                    ),
+                    descriptors=(
+                        runtime.Descriptor(
+                            "k",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.k", "16 // bytes.k", "stride3.k", "stride1.k"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "D"),
+                            strides=("17179869168 // bytes.q", "16 // bytes.q", "stride3.q", "stride1.q"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(D), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "x",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.x", "16 // bytes.x", "stride3.x", "stride1.x"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "dy",
+                            when="True",
+                            shape=("1073741825", "2147483647", "tile.t", "E"),
+                            strides=("17179869168 // bytes.dy", "16 // bytes.dy", "stride3.dy", "stride1.dy"),
+                            block=("1", "1", "tile.t", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "s_checkpoints_2",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R", "D", "E"),
+                            strides=("D * E", "E", "1"),
+                            block=("1", "max(next_power_of_2(D), 16)", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "ds_checkpoints",
+                            when="True",
+                            shape=("(N // tile.t + (B + 1 - 1)) * G * R", "D", "E"),
+                            strides=("D * E", "E", "1"),
+                            block=("1", "max(next_power_of_2(D), 16)", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_checkpointed_chunks_redo",
+                    programs="(tiles(B, 1) + 1) * tiles(G * R, 1)",
+                    checkers=(
+                        "tiles(B + 1, 2 * fit(16, max(max(next_power_of_2(E), 16) * max(next_power_of_2(D), 16) //"
+                        " 2048, 1)) * gpu.warp_size)"
+                    ),
+                    is_rare=True,
+                    warps="fit(16, max(max(next_power_of_2(E), 16) * max(next_power_of_2(D), 16) // 2048, 1))",
+                    pdl="config.overlap != 'none' and config.overlap != 'within'",
+                    tensors=(
+                        "dy", "x", "dt", "log_rate", "k", "q", "cu", "skip", "dx", "ddt", "is_redone_3",
+                        "s_checkpoints_2", "ds_checkpoints", "readout_7",
+                    ),
+                    scalars=(),
+                    values=(
+                        "tiles(G * R, 1)",
+                        "E",
+                        "D",
+                        "tile.t",
+                        (
+                            "tiles(B + 1, 2 * fit(16, max(max(next_power_of_2(E), 16) * max(next_power_of_2(D), 16) //"
+                            " 2048, 1)) * gpu.warp_size)"
+                        ),
+                        "B + 1",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "config.overlap",
+                        (
+                            "2 * fit(16, max(max(next_power_of_2(E), 16) * max(next_power_of_2(D), 16) // 2048, 1)) *"
+                            " gpu.warp_size"
+                        ),
+                        "max(next_power_of_2(E), 16)",
+                        (
+                            "divides(cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)), E)"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16)) -"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        (
+                            "cdiv(max(E, 1), cdiv(max(next_power_of_2(E), 16), 8"
+                            " if max(next_power_of_2(E), 16) >= 1024 and divides(64, E) else 4)"
+                            " if max(next_power_of_2(E), 16) >= 128 else max(next_power_of_2(E), 16)) *"
+                            " (cdiv(max(next_power_of_2(E), 16), 8 if max(next_power_of_2(E), 16) >= 1024"
+                            " and divides(64, E) else 4) if max(next_power_of_2(E), 16) >= 128"
+                            " else max(next_power_of_2(E), 16))"
+                        ),
+                        "max(next_power_of_2(D), 16)",
+                        (
+                            "divides(cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)), D)"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16)) -"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        (
+                            "cdiv(max(D, 1), cdiv(max(next_power_of_2(D), 16), 8"
+                            " if max(next_power_of_2(D), 16) >= 1024 and divides(64, D) else 4)"
+                            " if max(next_power_of_2(D), 16) >= 128 else max(next_power_of_2(D), 16)) *"
+                            " (cdiv(max(next_power_of_2(D), 16), 8 if max(next_power_of_2(D), 16) >= 1024"
+                            " and divides(64, D) else 4) if max(next_power_of_2(D), 16) >= 128"
+                            " else max(next_power_of_2(D), 16))"
+                        ),
+                        "want_dx",
+                        "dtype(T)",
+                        "want_ddt",
+                        "tile.t",
+                        "R",
+                        "given.skip",
+                    ),
+                    options=(
+                        ("debug", "True"),
+                        ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row",
+                    programs=(
+                        "tiles(N, tile.t_3) * tiles(G, tile.g_3) * tiles(D, tile.d_3)"
+                        " if config.variant_3 == 'tokens_row' and (want_dk or want_dq) else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("cu", "dk", "dq", "readout_6", "readout_5"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, tile.d_3)",
+                        "tiles(G, tile.g_3)",
+                        "G",
+                        "D",
+                        "R",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_3",
+                        "tile.g_3",
+                        "tile.d_3",
+                        (
+                            "0 if stride1.readout_6 == 1 and stride1.readout_5 == 1"
+                            " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.readout_6, stride2.readout_6, stride3.readout_5,"
+                            " stride2.readout_5, stride3.dk if want_dk else 0, stride2.dk if want_dk"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, D, stride3.readout_6, stride2.readout_6, stride3.readout_5,"
+                            " stride2.readout_5, stride3.dk if want_dk else 0, stride2.dk if want_dk"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "divides(tile.d_3, D)",
+                        "next_power_of_2(R)",
+                        "divides(next_power_of_2(R), R)",
+                        "config.overlap_3",
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "want_dq",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_2",
+                    programs="tiles(G * R, tile.h_3) if config.variant_3 == 'tokens_row' and want_dlog_rate else 0",
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("dt", "log_rate", "cu", "dlog_rate", "readout_7"),
+                    scalars=(),
+                    values=(
+                        "G",
+                        "R",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.h_3",
+                        (
+                            "gcd(16, B, G * R, stride2.readout_7, stride2.dt)"
+                            " if gcd(16, B, G * R, stride2.readout_7, stride2.dt) < 16 else 1"
+                        ),
+                        "divides(tile.h_3, G * R)",
+                        "next_power_of_2(B)",
+                        (
+                            "divides(cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
+                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                            " if next_power_of_2(B) >= 128 else next_power_of_2(B)), B)"
+                        ),
+                        (
+                            "cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
+                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                            " if next_power_of_2(B) >= 128 else next_power_of_2(B)) -"
+                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                            " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
+                        ),
+                        (
+                            "cdiv(max(B, 1), cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024"
+                            " and divides(64, B) else 4) if next_power_of_2(B) >= 128 else next_power_of_2(B)) *"
+                            " (cdiv(next_power_of_2(B), 8 if next_power_of_2(B) >= 1024 and divides(64, B) else 4)"
+                            " if next_power_of_2(B) >= 128 else next_power_of_2(B))"
+                        ),
+                        "config.overlap_3",
+                        "cdiv(tile.h_3, 16)",
+                        "tile.t_3",
+                        "config.stages_3",
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "want_dlog_rate",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens",
+                    programs=(
+                        "tiles(N, tile.t_3) * tiles(G, tile.g_3) * tiles(D, tile.d_3)"
+                        " if config.variant_3 == 'tokens' and (want_dk or want_dq) else 0"
+                    ),
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("cu", "dk", "dq", "readout_6", "readout_5"),
+                    scalars=(),
+                    values=(
+                        "tiles(D, tile.d_3)",
+                        "tiles(G, tile.g_3)",
+                        "G",
+                        "D",
+                        "R",
+                        "N",
+                        "B",
+                        "dtype(call.int)",
+                        "tile.t_3",
+                        "tile.g_3",
+                        "tile.d_3",
+                        (
+                            "0 if stride1.readout_6 == 1 and stride1.readout_5 == 1"
+                            " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and D > 0"
+                            " and D % 2 == 1 else gcd(16, D, stride3.readout_6, stride2.readout_6, stride3.readout_5,"
+                            " stride2.readout_5, stride3.dk if want_dk else 0, stride2.dk if want_dk"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, D, stride3.readout_6, stride2.readout_6, stride3.readout_5,"
+                            " stride2.readout_5, stride3.dk if want_dk else 0, stride2.dk if want_dk"
+                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
+                        ),
+                        "divides(tile.d_3, D)",
+                        "config.overlap_3",
+                        "tile.r_3",
+                        "config.stages_3",
+                        "want_dk",
+                        "dtype(T)",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                        "want_dq",
+                    ),
+                ),
+                runtime.Launch(
+                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2",
+                    programs="tiles(G * R, tile.h_3) if config.variant_3 == 'tokens' and want_dlog_rate else 0",
+                    warps="config.warps_3",
+                    pdl="config.overlap_3 != 'none' and config.overlap_3 != 'within'",
+                    tensors=("dt", "log_rate", "cu", "dlog_rate", "readout_7"),
+                    scalars=(),
+                    values=(
+                        "G",
+                        "R",
+                        "B",
+                        "N",
+                        "dtype(call.int)",
+                        "tile.h_3",
+                        (
+                            "gcd(16, B, G * R, stride2.readout_7, stride2.dt)"
+                            " if gcd(16, B, G * R, stride2.readout_7, stride2.dt) < 16 else 1"
+                        ),
+                        "divides(tile.h_3, G * R)",
+                        "config.overlap_3",
+                        "cdiv(tile.h_3, 16)",
+                        "tile.t_3",
+                        "tile.b_3",
+                        "divides(tile.b_3, B)",
+                        "config.stages_3",
+                        "'' if config.cache_3 == 'default' else 'evict_first'",
+                        "want_dlog_rate",
+                        "'evict_first' if config.cache_3 == 'bypass' else ''",
+                    ),
+                ),
+            ),
+        ),
+        runtime.Variant(
             name="checkpointed_loop",
-            digest="2f04885d3d86",
+            digest="2c26bf1a10dc",
             applies="next_power_of_2(D) <= 32768",
             preferred="True",
             knobs=(
@@ -136,8 +4467,10 @@ DESCRIPTION = runtime.Description(
                     "warps_1",
                     (1, 2, 4, 8, 16),
                     (
-                        "fit(16, max(launch.elements_scan_1 // 512, 1)) if config.variant_1 == 'scan'"
-                        " else fit(16, max(launch.elements_loop_1 // 512, 1))"
+                        "fit(16, max(launch.elements_scan_1 // 512, 0 // gpu.warp_size"
+                        " if 0 <= launch.elements_scan_1 else 1, 1)) if config.variant_1 == 'scan'"
+                        " else fit(16, max(launch.elements_loop_1 // 512, 2 // gpu.warp_size"
+                        " if 16 <= launch.elements_loop_1 else 1, 1))"
                     ),
                     group="_1",
                 ),
@@ -170,7 +4503,14 @@ DESCRIPTION = runtime.Description(
                         "fit(G * R, max(max(64 // next_power_of_2(D), 1) // tile.e, 1))",
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "fit(16, max(launch.elements // 1024, 1))"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    (
+                        "fit(16, max(launch.elements // 1024, 2 * next_power_of_2(D) // gpu.warp_size"
+                        " if 16 * next_power_of_2(D) <= launch.elements else 1, 1))"
+                    ),
+                ),
                 runtime.Knob("stages", (1, 2, 3, 4), "4 if max(cdiv(N, max(B, 1)), 0) > 8 else 1"),
                 runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
                 runtime.Knob(
@@ -464,18 +4804,18 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "(0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part7_scan_1) / rate.memory, estimate.part10_scan_1 / rate.l2,"
-                " estimate.part14_scan_1, estimate.part15_scan_1) if split.t_1 > 1 else 0.0) +"
+                " overlapped(fitted.scan_dram * float(estimate.part7_scan_1) / rate.memory, estimate.part10_scan_1 /"
+                " rate.l2, estimate.part14_scan_1, estimate.part15_scan_1) if split.t_1 > 1 else 0.0) +"
                 " (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part7_scan_1 + estimate.part17_scan_1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part7_scan_1 + estimate.part17_scan_1) / rate.memory,"
                 " (estimate.part10_scan_1 + (estimate.part18_scan_1"
                 " if abs(estimate.part18_scan_1) >= 4.611686018427388e+18 else float(estimate.part17_scan_1)) *"
                 " estimate.part9_scan_1) / rate.l2, estimate.part14_scan_1, estimate.part15_scan_1))"
                 " if config.variant_1 == 'scan' else 0.0 +"
                 " (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0_loop_1 + estimate.part2_loop_1 + estimate.part0_loop_1 +"
-                " estimate.part4_loop_1 + 4 * G * R + estimate.part5_loop_1 + estimate.part6_loop_1 +"
-                " estimate.part8_loop_1) / rate.memory,"
+                " overlapped(fitted.scan_dram * float(estimate.part0_loop_1 + estimate.part2_loop_1 +"
+                " estimate.part0_loop_1 + estimate.part4_loop_1 + 4 * G * R + estimate.part5_loop_1 +"
+                " estimate.part6_loop_1 + estimate.part8_loop_1) / rate.memory,"
                 " (0.0 + estimate.part9_loop_1 + float(estimate.part2_loop_1) * estimate.part10_loop_1 +"
                 " estimate.part9_loop_1 + float(estimate.part4_loop_1 * tiles(E, tile.e_1) * tiles(D, tile.d_1)) * 8.0"
                 " + float(4 * G * R * tiles(B, 1) * tiles(E, tile.e_1) * tiles(D, tile.d_1)) * 8.0 +"
@@ -488,14 +4828,14 @@ DESCRIPTION = runtime.Description(
                 " max(min(min(rate.registers / (min(estimate.part13_loop_1, 255.0) *"
                 " float(config.warps_1 * gpu.warp_size)), rate.threads / float(config.warps_1 * gpu.warp_size)),"
                 " 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3_loop_1) * (600.0 / float(config.stages_1) + 0.0 + 0.0 / rate.mma +"
-                " estimate.part14_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock))) +"
-                " (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + estimate.part2 + estimate.part0 + estimate.part4 + estimate.part6"
-                " + estimate.part7 + 4 * G * R + estimate.part6 + estimate.part8 + estimate.part4 + estimate.part10 +"
-                " estimate.part12 + (estimate.part4 if want_dx else 0) + estimate.part7 + estimate.part7 +"
-                " estimate.part13 + estimate.part13 + estimate.part14) / rate.memory,"
-                " (0.0 + estimate.part15 + float(estimate.part2) * estimate.part16 + estimate.part15 +"
+                " (float(estimate.part3_loop_1) * ((600.0 / float(config.stages_1) + 0.0) * fitted.scan_loop_latency +"
+                " 0.0 / rate.mma + estimate.part14_loop_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) /"
+                " rate.clock))) + (0.0 + (fitted.nest_launch / rate.clock +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 +"
+                " estimate.part4 + estimate.part6 + estimate.part7 + 4 * G * R + estimate.part6 + estimate.part8 +"
+                " estimate.part4 + estimate.part10 + estimate.part12 + (estimate.part4 if want_dx else 0) +"
+                " estimate.part7 + estimate.part7 + estimate.part13 + estimate.part13 + estimate.part14) /"
+                " rate.memory, (0.0 + estimate.part15 + float(estimate.part2) * estimate.part16 + estimate.part15 +"
                 " float(estimate.part4) * estimate.part17 + estimate.part18 + estimate.part20 +"
                 " float(4 * G * R * estimate.part21) * estimate.part19 + estimate.part18 +"
                 " float(estimate.part8 * estimate.part21) * estimate.part19 + float(estimate.part4) * estimate.part17"
@@ -508,8 +4848,8 @@ DESCRIPTION = runtime.Description(
                 " max(float(estimate.part26) / max(min(min(rate.registers /"
                 " (min(estimate.part27, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3) * (600.0 / float(config.stages) + 160.0 + 0.0 / rate.mma + estimate.part28 *"
-                " max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
+                " (float(estimate.part3) * ((600.0 / float(config.stages) + 160.0) * fitted.scan_replay_latency + 0.0"
+                " / rate.mma + estimate.part28 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
                 " (0.0 + (estimate.part0_tokens_row_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_2 + estimate.part4_tokens_row_2 +"
                 " estimate.part4_tokens_row_2 + estimate.part2_tokens_row_2 + estimate.part5_tokens_row_2 +"
@@ -724,7 +5064,7 @@ DESCRIPTION = runtime.Description(
                         " max(tile.e_1 * tile.d_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 2 *"
                         " max(tile.e_1 * tile.t_1, config.warps_1 * gpu.warp_size) +"
                         " max(tile.d_1 * tile.t_1, config.warps_1 * gpu.warp_size) + 56 * tile.t_1 * tile.e_1 *"
-                        " tile.d_1) + 4.0 * max(estimate.part12_scan_1 - 255.0, 0.0) *"
+                        " tile.d_1) * fitted.scan_tiles_issue + 4.0 * max(estimate.part12_scan_1 - 255.0, 0.0) *"
                         " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
@@ -743,8 +5083,8 @@ DESCRIPTION = runtime.Description(
                         " float(config.warps_1 * gpu.warp_size)), rate.threads /"
                         " float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
                         " (float(cdiv(cdiv(estimate.part3_scan_1, tile.t_1), split.t_1)) *"
-                        " (600.0 / float(config.stages_1) + 200.0 + 0.0 + 0.0 / rate.mma + estimate.part13_scan_1 *"
-                        " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock"
+                        " ((600.0 / float(config.stages_1) + 200.0 + 0.0) * fitted.scan_tiles_latency + 0.0 / rate.mma"
+                        " + estimate.part13_scan_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock"
                     ),
                 ),
                 (
@@ -769,6 +5109,9 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_tiles_issue", "1.0"),
+                ("fitted.scan_tiles_latency", "1.5"),
                 ("launch.elements_loop_1", "tile.e_1 * tile.d_1"),
                 ("estimate.part0_loop_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_loop_1", "B * G * R * E"),
@@ -817,11 +5160,13 @@ DESCRIPTION = runtime.Description(
                         "(float(16 * max(1, config.warps_1 * gpu.warp_size) + 2 *"
                         " max(tile.e_1 * tile.d_1, config.warps_1 * gpu.warp_size) + 2 *"
                         " max(tile.e_1, config.warps_1 * gpu.warp_size) +"
-                        " max(tile.d_1, config.warps_1 * gpu.warp_size)) + 4.0 *"
+                        " max(tile.d_1, config.warps_1 * gpu.warp_size)) * fitted.scan_loop_issue + 4.0 *"
                         " max(estimate.part13_loop_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) /"
                         " rate.lanes"
                     ),
                 ),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("launch.elements", "tile.h * tile.e * next_power_of_2(D)"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * G * R * E"),
@@ -882,10 +5227,12 @@ DESCRIPTION = runtime.Description(
                         " max(next_power_of_2(D) * tile.h * tile.e, config.warps * gpu.warp_size) + 7 *"
                         " max(tile.h * tile.e, config.warps * gpu.warp_size) + 2 *"
                         " max(next_power_of_2(D) * tile.h, config.warps * gpu.warp_size) + 11 *"
-                        " max(tile.h, config.warps * gpu.warp_size)) + 4.0 * max(estimate.part27 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        " max(tile.h, config.warps * gpu.warp_size)) * fitted.scan_replay_issue + 4.0 *"
+                        " max(estimate.part27 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
+                ("fitted.scan_replay_latency", "3.0"),
+                ("fitted.scan_replay_issue", "6.0"),
                 (
                     "launch.elements_tokens_row_2",
                     (
@@ -3003,6 +7350,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part101_row_2", "float(estimate.part65_row_2) * fitted.nest_dispatch / rate.clock"),
+                ("scan.plan", "1"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G"),
@@ -3157,6 +7505,13 @@ DESCRIPTION = runtime.Description(
                     role="scratch",
                     exists="config.variant_1 == 'scan' and split.t_1 > 1",
                 ),
+                runtime.Tensor(
+                    "s_exponents_scan_1",
+                    "f32",
+                    ("B", "G * R", "E", "D", "split.t_1"),
+                    role="scratch",
+                    exists="config.variant_1 == 'scan' and split.t_1 > 1",
+                ),
             ),
             launches=(
                 runtime.Launch(
@@ -3167,7 +7522,9 @@ DESCRIPTION = runtime.Description(
                     ),
                     warps="config.warps_1",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("x", "dt", "log_rate", "k", "cu", "s_parts_scan_1", "s_decays_scan_1"),
+                    tensors=(
+                        "x", "dt", "log_rate", "k", "cu", "s_parts_scan_1", "s_decays_scan_1", "s_exponents_scan_1",
+                    ),
                     scalars=(),
                     values=(
                         "tiles(split.t_1, 1)", "tiles(D, tile.d_1)", "tiles(E, tile.e_1)", "tiles(G * R, 1)", "E", "D",
@@ -3184,14 +7541,15 @@ DESCRIPTION = runtime.Description(
                     warps="config.warps_1",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
                     tensors=(
-                        "x", "dt", "log_rate", "k", "cu", "first", "s_decays_scan_1", "s_parts_scan_1", "s_checkpoints",
+                        "x", "dt", "log_rate", "k", "cu", "first", "s_decays_scan_1", "s_parts_scan_1",
+                        "s_exponents_scan_1", "s_checkpoints",
                     ),
                     scalars=(),
                     values=(
                         "tiles(split.t_1, 1)", "tiles(D, tile.d_1)", "tiles(E, tile.e_1)", "tiles(G * R, 1)", "E", "D",
                         "N", "split.t_1", "B", "dtype(call.int)", "tile.e_1", "tile.d_1", "divides(tile.d_1, D)",
-                        "config.overlap_1", "given.first", "split.t_1 > 1", "split.t_1", "split.t_1 > 1", "tile.t_1",
-                        "config.stages_1", "R",
+                        "config.overlap_1", "given.first", "split.t_1 > 1", "split.t_1", "split.t_1 > 1",
+                        "split.t_1 > 1", "tile.t_1", "config.stages_1", "R",
                     ),
                 ),
                 runtime.Launch(
@@ -3777,7 +8135,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="stepwise",
-            digest="fe1d0fae90f8",
+            digest="be5b276d8a73",
             applies="next_power_of_2(D) > 32768",
             preferred="True",
             knobs=(
@@ -3953,47 +8311,45 @@ DESCRIPTION = runtime.Description(
             ),
             estimate=(
                 "0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0_1 + estimate.part2_1 + estimate.part0_1 + estimate.part4_1 + 4 * G *"
-                " R + estimate.part5_1 + estimate.part7_1 + estimate.part5_1 + estimate.part9_1 + estimate.part10_1 +"
-                " estimate.part11_1) / rate.memory,"
-                " (0.0 + estimate.part12_1 + float(estimate.part2_1) * 8.0 + estimate.part12_1 +"
-                " (estimate.part15_1 if abs(estimate.part15_1) >= 4.611686018427388e+18 else float(estimate.part4_1))"
-                " * 8.0 + float(4 * G * R * tiles(B, 1)) * 8.0 + float(estimate.part5_1) * estimate.part16_1 +"
-                " float(estimate.part7_1) * estimate.part16_1 + float(estimate.part5_1) * estimate.part16_1 +"
-                " (4.0 * min(estimate.part17_1, estimate.part18_1)"
-                " if abs(4.0 * min(estimate.part17_1, estimate.part18_1)) >= 4.611686018427388e+18"
-                " else float(estimate.part9_1)) * 8.0 +"
-                " (estimate.part19_1 if abs(estimate.part19_1) >= 4.611686018427388e+18 else float(estimate.part10_1))"
-                " * 8.0 + (estimate.part20_1 if abs(estimate.part20_1) >= 4.611686018427388e+18"
-                " else float(estimate.part11_1)) * 8.0) / rate.l2, float(estimate.part21_1 * estimate.part3_1) *"
-                " (estimate.part24_1 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part21_1) / max(min(min(rate.registers /"
-                " (min(estimate.part23_1, 255.0) * float(config.warps_1 * gpu.warp_size)), rate.threads /"
+                " overlapped(fitted.scan_dram * float(estimate.part0_1 + estimate.part2_1 + estimate.part0_1 +"
+                " estimate.part4_1 + 4 * G * R + estimate.part6_1 + estimate.part8_1 + estimate.part6_1 +"
+                " estimate.part9_1 + estimate.part10_1) / rate.memory,"
+                " (0.0 + estimate.part11_1 + float(estimate.part2_1) * 8.0 + estimate.part11_1 +"
+                " (estimate.part14_1 if abs(estimate.part14_1) >= 4.611686018427388e+18 else float(estimate.part4_1))"
+                " * 8.0 + float(4 * G * R * tiles(B, 1)) * 8.0 + float(estimate.part6_1) * estimate.part15_1 +"
+                " float(estimate.part8_1) * estimate.part15_1 + float(estimate.part6_1) * estimate.part15_1 +"
+                " (estimate.part16_1 if abs(estimate.part16_1) >= 4.611686018427388e+18 else float(estimate.part9_1))"
+                " * 8.0 + (estimate.part17_1 if abs(estimate.part17_1) >= 4.611686018427388e+18"
+                " else float(estimate.part10_1)) * 8.0) / rate.l2, float(estimate.part18_1 * estimate.part3_1) *"
+                " (estimate.part21_1 + 0.0 / rate.mma) / rate.clock,"
+                " max(float(estimate.part18_1) / max(min(min(rate.registers /"
+                " (min(estimate.part20_1, 255.0) * float(config.warps_1 * gpu.warp_size)), rate.threads /"
                 " float(config.warps_1 * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3_1) * (600.0 * (3.0 + float(estimate.part22_1) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part24_1 * max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
+                " (float(estimate.part3_1) * (600.0 * (3.0 + float(estimate.part19_1) / 4096.0) *"
+                " fitted.scan_loop_latency + 0.0 / rate.mma + estimate.part21_1 *"
+                " max(4.0 / float(config.warps_1), 1.0)) + 600.0) / rate.clock)) +"
                 " (0.0 + (fitted.nest_launch / rate.clock +"
-                " overlapped(float(estimate.part0 + estimate.part2 + estimate.part0 + estimate.part4 + estimate.part6"
-                " + estimate.part7 + 4 * G * R + estimate.part6 + estimate.part8 + estimate.part4 + estimate.part9 +"
-                " (estimate.part4 if want_dx else 0) + (estimate.part7 if want_ddt else 0) + estimate.part7 +"
-                " estimate.part10 + estimate.part11) / rate.memory,"
-                " (0.0 + estimate.part12 + float(estimate.part2) * 8.0 + estimate.part12 + float(estimate.part4) *"
-                " estimate.part13 + float(estimate.part6) * estimate.part13 + estimate.part17 +"
-                " float(4 * G * R * tiles(B, 1)) * 8.0 + float(estimate.part6) * estimate.part13 +"
-                " float(estimate.part8 * tiles(B, 1)) * 8.0 + float(estimate.part4) * estimate.part13 +"
-                " (estimate.part18 if abs(estimate.part18) >= 4.611686018427388e+18 else float(estimate.part9)) * 8.0"
-                " + float(estimate.part4 if want_dx else 0) * estimate.part13 +"
-                " ((estimate.part16 if want_ddt else 0.0)"
-                " if abs(estimate.part16 if want_ddt else 0.0) >= 4.611686018427388e+18"
-                " else float(estimate.part7 if want_ddt else 0)) * 8.0 + estimate.part17 +"
+                " overlapped(fitted.scan_dram * float(estimate.part0 + estimate.part2 + estimate.part0 +"
+                " estimate.part5 + estimate.part7 + estimate.part8 + 4 * G * R + estimate.part7 + estimate.part9 +"
+                " estimate.part5 + estimate.part10 + (estimate.part5 if want_dx else 0) +"
+                " (estimate.part8 if want_ddt else 0) + estimate.part8 + estimate.part11 + estimate.part12) /"
+                " rate.memory, (0.0 + estimate.part13 + float(estimate.part2) * 8.0 + estimate.part13 +"
+                " float(estimate.part5) * estimate.part14 + float(estimate.part7) * estimate.part14 + estimate.part18"
+                " + float(4 * G * R * tiles(B, 1)) * 8.0 + float(estimate.part7) * estimate.part14 +"
+                " float(estimate.part9 * tiles(B, 1)) * 8.0 + float(estimate.part5) * estimate.part14 +"
                 " (estimate.part19 if abs(estimate.part19) >= 4.611686018427388e+18 else float(estimate.part10)) * 8.0"
-                " + float(estimate.part11) * 8.0) / rate.l2, float(estimate.part20 * estimate.part3) *"
-                " (estimate.part23 + 0.0 / rate.mma) / rate.clock,"
-                " max(float(estimate.part20) / max(min(min(rate.registers /"
-                " (min(estimate.part22, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
+                " + float(estimate.part5 if want_dx else 0) * estimate.part14 +"
+                " ((estimate.part17 if want_ddt else 0.0)"
+                " if abs(estimate.part17 if want_ddt else 0.0) >= 4.611686018427388e+18"
+                " else float(estimate.part8 if want_ddt else 0)) * 8.0 + estimate.part18 +"
+                " (estimate.part20 if abs(estimate.part20) >= 4.611686018427388e+18 else float(estimate.part11)) * 8.0"
+                " + float(estimate.part12) * 8.0) / rate.l2, float(estimate.part21 * estimate.part3) *"
+                " (estimate.part24 + 0.0 / rate.mma) / rate.clock,"
+                " max(float(estimate.part21) / max(min(min(rate.registers /"
+                " (min(estimate.part23, 255.0) * float(config.warps * gpu.warp_size)), rate.threads /"
                 " float(config.warps * gpu.warp_size)), 32.0), 1.0), 1.0 + log(float(max(B, 1))) / 2.0) *"
-                " (float(estimate.part3) * (600.0 * (5.0 + float(estimate.part21) / 4096.0) + 0.0 / rate.mma +"
-                " estimate.part23 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
+                " (float(estimate.part3) * (600.0 * (5.0 + float(estimate.part22) / 4096.0) * fitted.scan_loop_latency"
+                " + 0.0 / rate.mma + estimate.part24 * max(4.0 / float(config.warps), 1.0)) + 600.0) / rate.clock))) +"
                 " (0.0 + (estimate.part0_tokens_row_2 +"
                 " overlapped(fitted.nest_dram * (0.0 + estimate.part1_tokens_row_2 + estimate.part4_tokens_row_2 +"
                 " estimate.part4_tokens_row_2 + (0.0 + (estimate.part5_tokens_row_2 if want_dk else 0.0) +"
@@ -4049,118 +8405,125 @@ DESCRIPTION = runtime.Description(
             terms=(
                 ("aligned.s_steps", "True"),
                 ("bytes.s_steps", "4"),
-                ("stride4.s_steps", "G * R * E * D if N + B + 1 > 1 else 0"),
+                ("stride4.s_steps", "G * R * E * D if N > 1 else 0"),
                 ("stride3.s_steps", "E * D if G * R > 1 else 0"),
                 ("stride2.s_steps", "D if E > 1 else 0"),
                 ("stride1.s_steps", "1 if D > 1 else 0"),
-                ("span.s_steps", "(N + B + 1) * G * R * E * D"),
-                ("aligned.readout_5", "True"),
-                ("bytes.readout_5", "4"),
-                ("stride3.readout_5", "G * R * D if N > 1 else 0"),
-                ("stride2.readout_5", "D if G * R > 1 else 0"),
-                ("stride1.readout_5", "1 if D > 1 else 0"),
-                ("span.readout_5", "N * G * R * D"),
-                ("aligned.readout_6", "True"),
-                ("bytes.readout_6", "4"),
-                ("stride2.readout_6", "G * R if N > 1 else 0"),
-                ("stride1.readout_6", "1 if G * R > 1 else 0"),
-                ("span.readout_6", "N * G * R"),
-                ("aligned.readout_7", "True"),
-                ("bytes.readout_7", "4"),
-                ("stride3.readout_7", "G * R * D if N > 1 else 0"),
-                ("stride2.readout_7", "D if G * R > 1 else 0"),
-                ("stride1.readout_7", "1 if D > 1 else 0"),
-                ("span.readout_7", "N * G * R * D"),
+                ("span.s_steps", "N * G * R * E * D"),
+                ("aligned.readout_8", "True"),
+                ("bytes.readout_8", "4"),
+                ("stride3.readout_8", "G * R * D if N > 1 else 0"),
+                ("stride2.readout_8", "D if G * R > 1 else 0"),
+                ("stride1.readout_8", "1 if D > 1 else 0"),
+                ("span.readout_8", "N * G * R * D"),
+                ("aligned.readout_9", "True"),
+                ("bytes.readout_9", "4"),
+                ("stride2.readout_9", "G * R if N > 1 else 0"),
+                ("stride1.readout_9", "1 if G * R > 1 else 0"),
+                ("span.readout_9", "N * G * R"),
+                ("aligned.readout_10", "True"),
+                ("bytes.readout_10", "4"),
+                ("stride3.readout_10", "G * R * D if N > 1 else 0"),
+                ("stride2.readout_10", "D if G * R > 1 else 0"),
+                ("stride1.readout_10", "1 if D > 1 else 0"),
+                ("span.readout_10", "N * G * R * D"),
                 ("estimate.part0_1", "4 * min(B, B + 1)"),
                 ("estimate.part1_1", "B * G * R * E"),
                 ("estimate.part2_1", "4 * estimate.part1_1 * D if given.first else 0"),
                 ("estimate.part3_1", "max(cdiv(N, max(B, 1)), 0)"),
                 ("estimate.part4_1", "4 * min(B * G * R * estimate.part3_1, N * G * R)"),
-                ("estimate.part5_1", "bytes_of(T) * min(estimate.part1_1 * estimate.part3_1, N * G * R * E)"),
-                ("estimate.part6_1", "B * G * R * D * estimate.part3_1"),
-                ("estimate.part7_1", "bytes_of(T) * min(estimate.part6_1, N * G * D)"),
-                ("estimate.part8_1", "(N + B + 1) * G * R * E * D"),
-                ("estimate.part9_1", "4 * min(estimate.part1_1 * D, estimate.part8_1)"),
-                ("estimate.part10_1", "4 * min(estimate.part1_1 * D * estimate.part3_1, estimate.part8_1)"),
-                ("estimate.part11_1", "4 * min(estimate.part6_1, N * G * R * D)"),
-                ("estimate.part12_1", "float(estimate.part0_1 * tiles(G * R, 1)) * 8.0"),
-                ("estimate.part13_1", "float(B) * float(G * R)"),
-                ("estimate.part14_1", "float(N) * float(G * R)"),
-                ("estimate.part15_1", "4.0 * min(estimate.part13_1 * float(estimate.part3_1), estimate.part14_1)"),
-                ("estimate.part16_1", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part17_1", "estimate.part13_1 * float(E) * float(D)"),
-                ("estimate.part18_1", "float(N + B + 1) * float(G * R) * float(E) * float(D)"),
-                ("estimate.part19_1", "4.0 * min(estimate.part17_1 * float(estimate.part3_1), estimate.part18_1)"),
+                ("estimate.part5_1", "N * G * R * E"),
+                ("estimate.part6_1", "bytes_of(T) * min(estimate.part1_1 * estimate.part3_1, estimate.part5_1)"),
+                ("estimate.part7_1", "B * G * R * D * estimate.part3_1"),
+                ("estimate.part8_1", "bytes_of(T) * min(estimate.part7_1, N * G * D)"),
+                ("estimate.part9_1", "4 * min(estimate.part1_1 * D * estimate.part3_1, estimate.part5_1 * D)"),
+                ("estimate.part10_1", "4 * min(estimate.part7_1, N * G * R * D)"),
+                ("estimate.part11_1", "float(estimate.part0_1 * tiles(G * R, 1)) * 8.0"),
+                ("estimate.part12_1", "float(B) * float(G * R)"),
+                ("estimate.part13_1", "float(N) * float(G * R)"),
+                ("estimate.part14_1", "4.0 * min(estimate.part12_1 * float(estimate.part3_1), estimate.part13_1)"),
+                ("estimate.part15_1", "max(32.0 / float(bytes_of(T)), 1.0)"),
                 (
-                    "estimate.part20_1",
-                    "4.0 * min(estimate.part13_1 * float(D) * float(estimate.part3_1), estimate.part14_1 * float(D))",
-                ),
-                ("estimate.part21_1", "cdiv(tiles(B, 1) * tiles(G * R, 1), gpu.sms)"),
-                (
-                    "estimate.part22_1",
+                    "estimate.part16_1",
                     (
-                        "13 * max(1, config.warps_1 * gpu.warp_size) + 3 * max(E * D, config.warps_1 * gpu.warp_size)"
+                        "4.0 * min(estimate.part12_1 * float(E) * float(D) * float(estimate.part3_1),"
+                        " estimate.part13_1 * float(E) * float(D))"
+                    ),
+                ),
+                (
+                    "estimate.part17_1",
+                    "4.0 * min(estimate.part12_1 * float(D) * float(estimate.part3_1), estimate.part13_1 * float(D))",
+                ),
+                ("estimate.part18_1", "cdiv(tiles(B, 1) * tiles(G * R, 1), gpu.sms)"),
+                (
+                    "estimate.part19_1",
+                    (
+                        "11 * max(1, config.warps_1 * gpu.warp_size) + 3 * max(E * D, config.warps_1 * gpu.warp_size)"
                         " + 3 * max(E, config.warps_1 * gpu.warp_size) + max(D, config.warps_1 * gpu.warp_size)"
                     ),
                 ),
-                ("estimate.part23_1", "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)"),
+                ("estimate.part20_1", "32.0 + 12288.0 / float(config.warps_1 * gpu.warp_size)"),
                 (
-                    "estimate.part24_1",
+                    "estimate.part21_1",
                     (
-                        "(float(2 * estimate.part22_1) + 4.0 * max(estimate.part23_1 - 255.0, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part19_1) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part20_1 - 255.0, 0.0) * float(config.warps_1 * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 ("fitted.nest_launch", "964.0"),
+                ("fitted.scan_dram", "1.05"),
+                ("fitted.scan_loop_latency", "1.5"),
+                ("fitted.scan_loop_issue", "2.0"),
                 ("estimate.part0", "4 * min(B, B + 1)"),
                 ("estimate.part1", "B * G * R * E"),
                 ("estimate.part2", "4 * estimate.part1 * D if given.dlast else 0"),
                 ("estimate.part3", "max(cdiv(N, max(B, 1)), 0)"),
-                ("estimate.part4", "bytes_of(T) * min(estimate.part1 * estimate.part3, N * G * R * E)"),
-                ("estimate.part5", "B * G * R * D * estimate.part3"),
-                ("estimate.part6", "bytes_of(T) * min(estimate.part5, N * G * D)"),
-                ("estimate.part7", "4 * min(B * G * R * estimate.part3, N * G * R)"),
-                ("estimate.part8", "4 * G * R if given.skip else 0"),
-                ("estimate.part9", "4 * min(estimate.part1 * D * estimate.part3, (N + B + 1) * G * R * E * D)"),
-                ("estimate.part10", "4 * min(estimate.part5, N * G * R * D)"),
-                ("estimate.part11", "4 * estimate.part1 * D if given.first and want_dfirst else 0"),
-                ("estimate.part12", "float(estimate.part0 * tiles(G * R, 1)) * 8.0"),
-                ("estimate.part13", "max(32.0 / float(bytes_of(T)), 1.0)"),
-                ("estimate.part14", "float(B) * float(G * R)"),
-                ("estimate.part15", "float(N) * float(G * R)"),
-                ("estimate.part16", "4.0 * min(estimate.part14 * float(estimate.part3), estimate.part15)"),
+                ("estimate.part4", "N * G * R * E"),
+                ("estimate.part5", "bytes_of(T) * min(estimate.part1 * estimate.part3, estimate.part4)"),
+                ("estimate.part6", "B * G * R * D * estimate.part3"),
+                ("estimate.part7", "bytes_of(T) * min(estimate.part6, N * G * D)"),
+                ("estimate.part8", "4 * min(B * G * R * estimate.part3, N * G * R)"),
+                ("estimate.part9", "4 * G * R if given.skip else 0"),
+                ("estimate.part10", "4 * min(estimate.part1 * D * estimate.part3, estimate.part4 * D)"),
+                ("estimate.part11", "4 * min(estimate.part6, N * G * R * D)"),
+                ("estimate.part12", "4 * estimate.part1 * D if given.first and want_dfirst else 0"),
+                ("estimate.part13", "float(estimate.part0 * tiles(G * R, 1)) * 8.0"),
+                ("estimate.part14", "max(32.0 / float(bytes_of(T)), 1.0)"),
+                ("estimate.part15", "float(B) * float(G * R)"),
+                ("estimate.part16", "float(N) * float(G * R)"),
+                ("estimate.part17", "4.0 * min(estimate.part15 * float(estimate.part3), estimate.part16)"),
                 (
-                    "estimate.part17",
+                    "estimate.part18",
                     (
-                        "(estimate.part16 if abs(estimate.part16) >= 4.611686018427388e+18 else float(estimate.part7))"
+                        "(estimate.part17 if abs(estimate.part17) >= 4.611686018427388e+18 else float(estimate.part8))"
                         " * 8.0"
                     ),
                 ),
                 (
-                    "estimate.part18",
+                    "estimate.part19",
                     (
-                        "4.0 * min(estimate.part14 * float(E) * float(D) * float(estimate.part3), float(N + B + 1) *"
-                        " float(G * R) * float(E) * float(D))"
+                        "4.0 * min(estimate.part15 * float(E) * float(D) * float(estimate.part3), estimate.part16 *"
+                        " float(E) * float(D))"
                     ),
                 ),
                 (
-                    "estimate.part19",
-                    "4.0 * min(estimate.part14 * float(D) * float(estimate.part3), estimate.part15 * float(D))",
+                    "estimate.part20",
+                    "4.0 * min(estimate.part15 * float(D) * float(estimate.part3), estimate.part16 * float(D))",
                 ),
-                ("estimate.part20", "cdiv(tiles(B, 1) * tiles(G * R, 1), gpu.sms)"),
+                ("estimate.part21", "cdiv(tiles(B, 1) * tiles(G * R, 1), gpu.sms)"),
                 (
-                    "estimate.part21",
+                    "estimate.part22",
                     (
-                        "16 * max(1, config.warps * gpu.warp_size) + 7 * max(E * D, config.warps * gpu.warp_size) + 7"
+                        "13 * max(1, config.warps * gpu.warp_size) + 7 * max(E * D, config.warps * gpu.warp_size) + 7"
                         " * max(E, config.warps * gpu.warp_size) + 2 * max(D, config.warps * gpu.warp_size)"
                     ),
                 ),
-                ("estimate.part22", "32.0 + 12288.0 / float(config.warps * gpu.warp_size)"),
+                ("estimate.part23", "32.0 + 12288.0 / float(config.warps * gpu.warp_size)"),
                 (
-                    "estimate.part23",
+                    "estimate.part24",
                     (
-                        "(float(2 * estimate.part21) + 4.0 * max(estimate.part22 - 255.0, 0.0) *"
-                        " float(config.warps * gpu.warp_size)) / rate.lanes"
+                        "(float(2 * estimate.part22) * fitted.scan_loop_issue + 4.0 *"
+                        " max(estimate.part23 - 255.0, 0.0) * float(config.warps * gpu.warp_size)) / rate.lanes"
                     ),
                 ),
                 (
@@ -4216,7 +8579,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part13_tokens_row_2",
                     (
-                        "gcd(16, D, stride3.readout_7, stride2.readout_7, stride3.readout_5, stride2.readout_5,"
+                        "gcd(16, D, stride3.readout_10, stride2.readout_10, stride3.readout_8, stride2.readout_8,"
                         " stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride3.dq if want_dq"
                         " else 0, stride2.dq if want_dq else 0)"
                     ),
@@ -4224,7 +8587,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part14_tokens_row_2",
                     (
-                        "max(0 if stride1.readout_7 == 1 and stride1.readout_5 == 1"
+                        "max(0 if stride1.readout_10 == 1 and stride1.readout_8 == 1"
                         " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and D > 0"
                         " and D % 2 == 1 else estimate.part13_tokens_row_2 if estimate.part13_tokens_row_2 < 16"
                         " else 1, 1)"
@@ -4234,16 +8597,17 @@ DESCRIPTION = runtime.Description(
                     "estimate.part15_tokens_row_2",
                     (
                         "max(min(min(estimate.part14_tokens_row_2"
-                        " if gcd(16, stride2.readout_7, stride1.readout_7, N) < 16"
-                        " else gcd(16, stride2.readout_7, stride1.readout_7, N), 16, 4) if stride3.readout_7 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part14_tokens_row_2"
-                        " if gcd(16, stride3.readout_7, stride1.readout_7, R) < 16"
-                        " else gcd(16, stride3.readout_7, stride1.readout_7, R), gcd(16, R), 4)"
-                        " if stride2.readout_7 == 1 else 1, next_power_of_2(R)),"
+                        " if gcd(16, stride2.readout_10, stride1.readout_10, N) < 16"
+                        " else gcd(16, stride2.readout_10, stride1.readout_10, N), 16, 4)"
+                        " if stride3.readout_10 == 1 else 1, tile.t_2),"
                         " min(min(estimate.part14_tokens_row_2"
-                        " if gcd(16, stride3.readout_7, stride2.readout_7, D) < 16"
-                        " else gcd(16, stride3.readout_7, stride2.readout_7, D), 16, 4) if stride1.readout_7 == 1"
-                        " else 1, tile.d_2))"
+                        " if gcd(16, stride3.readout_10, stride1.readout_10, R) < 16"
+                        " else gcd(16, stride3.readout_10, stride1.readout_10, R), gcd(16, R), 4)"
+                        " if stride2.readout_10 == 1 else 1, next_power_of_2(R)),"
+                        " min(min(estimate.part14_tokens_row_2"
+                        " if gcd(16, stride3.readout_10, stride2.readout_10, D) < 16"
+                        " else gcd(16, stride3.readout_10, stride2.readout_10, D), 16, 4)"
+                        " if stride1.readout_10 == 1 else 1, tile.d_2))"
                     ),
                 ),
                 (
@@ -4289,15 +8653,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part22_tokens_row_2",
                     (
                         "max(min(min(estimate.part14_tokens_row_2"
-                        " if gcd(16, stride2.readout_5, stride1.readout_5, N) < 16"
-                        " else gcd(16, stride2.readout_5, stride1.readout_5, N), 16, 4) if stride3.readout_5 == 1"
+                        " if gcd(16, stride2.readout_8, stride1.readout_8, N) < 16"
+                        " else gcd(16, stride2.readout_8, stride1.readout_8, N), 16, 4) if stride3.readout_8 == 1"
                         " else 1, tile.t_2), min(min(estimate.part14_tokens_row_2"
-                        " if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
-                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 4)"
-                        " if stride2.readout_5 == 1 else 1, next_power_of_2(R)),"
+                        " if gcd(16, stride3.readout_8, stride1.readout_8, R) < 16"
+                        " else gcd(16, stride3.readout_8, stride1.readout_8, R), gcd(16, R), 4)"
+                        " if stride2.readout_8 == 1 else 1, next_power_of_2(R)),"
                         " min(min(estimate.part14_tokens_row_2"
-                        " if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
-                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 4) if stride1.readout_5 == 1"
+                        " if gcd(16, stride3.readout_8, stride2.readout_8, D) < 16"
+                        " else gcd(16, stride3.readout_8, stride2.readout_8, D), 16, 4) if stride1.readout_8 == 1"
                         " else 1, tile.d_2))"
                     ),
                 ),
@@ -4321,17 +8685,17 @@ DESCRIPTION = runtime.Description(
                         " (fitted.nest_l1_hit if estimate.part1_tokens_row_2 <= float(gpu.shared_bytes // 2) else 1.0)"
                         " / 1.0 + estimate.part10_tokens_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_tokens_row_2"
-                        " if stride3.readout_7 == 1 else 1.0), estimate.part11_tokens_row_2 *"
-                        " (estimate.part9_tokens_row_2 if estimate.part11_tokens_row_2 >= float(stride3.readout_7)"
-                        " else 1.0) if stride2.readout_7 == 1 else 1.0), estimate.part7_tokens_row_2 *"
-                        " (float(max(R, 1)) if estimate.part7_tokens_row_2 >= float(stride2.readout_7) else 1.0)"
-                        " if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10_tokens_row_2 *"
+                        " if stride3.readout_10 == 1 else 1.0), estimate.part11_tokens_row_2 *"
+                        " (estimate.part9_tokens_row_2 if estimate.part11_tokens_row_2 >= float(stride3.readout_10)"
+                        " else 1.0) if stride2.readout_10 == 1 else 1.0), estimate.part7_tokens_row_2 *"
+                        " (float(max(R, 1)) if estimate.part7_tokens_row_2 >= float(stride2.readout_10) else 1.0)"
+                        " if stride1.readout_10 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part10_tokens_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part9_tokens_row_2"
-                        " if stride3.readout_5 == 1 else 1.0), estimate.part11_tokens_row_2 *"
-                        " (estimate.part9_tokens_row_2 if estimate.part11_tokens_row_2 >= float(stride3.readout_5)"
-                        " else 1.0) if stride2.readout_5 == 1 else 1.0), estimate.part7_tokens_row_2 *"
-                        " (float(max(R, 1)) if estimate.part7_tokens_row_2 >= float(stride2.readout_5) else 1.0)"
-                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " if stride3.readout_8 == 1 else 1.0), estimate.part11_tokens_row_2 *"
+                        " (estimate.part9_tokens_row_2 if estimate.part11_tokens_row_2 >= float(stride3.readout_8)"
+                        " else 1.0) if stride2.readout_8 == 1 else 1.0), estimate.part7_tokens_row_2 *"
+                        " (float(max(R, 1)) if estimate.part7_tokens_row_2 >= float(stride2.readout_8) else 1.0)"
+                        " if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
                         " (estimate.part12_tokens_row_2 *"
                         " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part9_tokens_row_2"
                         " if stride3.dk == 1 else 1.0), estimate.part8_tokens_row_2 *"
@@ -4495,7 +8859,7 @@ DESCRIPTION = runtime.Description(
                     "estimate.part52_tokens_row_2",
                     "1.0 * float(max(B, 1)) * estimate.part49_tokens_row_2 * estimate.part51_tokens_row_2 * 4.0",
                 ),
-                ("estimate.part53_tokens_row_2", "gcd(16, B, G * R, stride2.readout_6, stride2.dt)"),
+                ("estimate.part53_tokens_row_2", "gcd(16, B, G * R, stride2.readout_9, stride2.dt)"),
                 (
                     "estimate.part54_tokens_row_2",
                     "max(estimate.part53_tokens_row_2 if estimate.part53_tokens_row_2 < 16 else 1, 1)",
@@ -4508,14 +8872,14 @@ DESCRIPTION = runtime.Description(
                     "estimate.part56_tokens_row_2",
                     "min(estimate.part55_tokens_row_2 if stride1.log_rate == 1 else 1, tile.h_2)",
                 ),
-                ("estimate.part57_tokens_row_2", "gcd(16, stride2.readout_6, G * R)"),
+                ("estimate.part57_tokens_row_2", "gcd(16, stride2.readout_9, G * R)"),
                 (
                     "estimate.part58_tokens_row_2",
                     (
-                        "max(min(min(estimate.part54_tokens_row_2 if gcd(16, stride1.readout_6) < 16"
-                        " else gcd(16, stride1.readout_6), 16, 4) if stride2.readout_6 == 1 else 1, tile.t_2),"
+                        "max(min(min(estimate.part54_tokens_row_2 if gcd(16, stride1.readout_9) < 16"
+                        " else gcd(16, stride1.readout_9), 16, 4) if stride2.readout_9 == 1 else 1, tile.t_2),"
                         " min(min(estimate.part54_tokens_row_2 if estimate.part57_tokens_row_2 < 16"
-                        " else estimate.part57_tokens_row_2, 16, 4) if stride1.readout_6 == 1 else 1, tile.h_2))"
+                        " else estimate.part57_tokens_row_2, 16, 4) if stride1.readout_9 == 1 else 1, tile.h_2))"
                     ),
                 ),
                 (
@@ -4595,9 +8959,9 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + float(estimate.part48_tokens_row_2) *"
                         " (0.0 + estimate.part52_tokens_row_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part51_tokens_row_2"
-                        " if stride2.readout_6 == 1 else 1.0), estimate.part49_tokens_row_2 *"
-                        " (estimate.part51_tokens_row_2 if estimate.part49_tokens_row_2 >= float(stride2.readout_6)"
-                        " else 1.0) if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " if stride2.readout_9 == 1 else 1.0), estimate.part49_tokens_row_2 *"
+                        " (estimate.part51_tokens_row_2 if estimate.part49_tokens_row_2 >= float(stride2.readout_9)"
+                        " else 1.0) if stride1.readout_9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
                         " estimate.part52_tokens_row_2 * (1.0 + fitted.nest_load_run /"
                         " (max(max(1.0, estimate.part51_tokens_row_2 if stride2.dt == 1 else 1.0),"
                         " estimate.part49_tokens_row_2 * (estimate.part51_tokens_row_2"
@@ -4787,7 +9151,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part14_tokens_2",
                     (
-                        "gcd(16, D, stride3.readout_7, stride2.readout_7, stride3.readout_5, stride2.readout_5,"
+                        "gcd(16, D, stride3.readout_10, stride2.readout_10, stride3.readout_8, stride2.readout_8,"
                         " stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, stride3.dq if want_dq"
                         " else 0, stride2.dq if want_dq else 0)"
                     ),
@@ -4795,7 +9159,7 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part15_tokens_2",
                     (
-                        "max(0 if stride1.readout_7 == 1 and stride1.readout_5 == 1"
+                        "max(0 if stride1.readout_10 == 1 and stride1.readout_8 == 1"
                         " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and D > 0"
                         " and D % 2 == 1 else estimate.part14_tokens_2 if estimate.part14_tokens_2 < 16 else 1, 1)"
                     ),
@@ -4804,16 +9168,17 @@ DESCRIPTION = runtime.Description(
                     "estimate.part16_tokens_2",
                     (
                         "max(min(min(estimate.part15_tokens_2"
-                        " if gcd(16, stride2.readout_7, stride1.readout_7, N) < 16"
-                        " else gcd(16, stride2.readout_7, stride1.readout_7, N), 16, 4) if stride3.readout_7 == 1"
-                        " else 1, tile.t_2), min(min(estimate.part15_tokens_2"
-                        " if gcd(16, stride3.readout_7, stride1.readout_7, R) < 16"
-                        " else gcd(16, stride3.readout_7, stride1.readout_7, R), gcd(16, R), 4)"
-                        " if stride2.readout_7 == 1 else 1, tile.r_2),"
+                        " if gcd(16, stride2.readout_10, stride1.readout_10, N) < 16"
+                        " else gcd(16, stride2.readout_10, stride1.readout_10, N), 16, 4)"
+                        " if stride3.readout_10 == 1 else 1, tile.t_2),"
                         " min(min(estimate.part15_tokens_2"
-                        " if gcd(16, stride3.readout_7, stride2.readout_7, D) < 16"
-                        " else gcd(16, stride3.readout_7, stride2.readout_7, D), 16, 4) if stride1.readout_7 == 1"
-                        " else 1, tile.d_2))"
+                        " if gcd(16, stride3.readout_10, stride1.readout_10, R) < 16"
+                        " else gcd(16, stride3.readout_10, stride1.readout_10, R), gcd(16, R), 4)"
+                        " if stride2.readout_10 == 1 else 1, tile.r_2),"
+                        " min(min(estimate.part15_tokens_2"
+                        " if gcd(16, stride3.readout_10, stride2.readout_10, D) < 16"
+                        " else gcd(16, stride3.readout_10, stride2.readout_10, D), 16, 4)"
+                        " if stride1.readout_10 == 1 else 1, tile.d_2))"
                     ),
                 ),
                 (
@@ -4856,15 +9221,15 @@ DESCRIPTION = runtime.Description(
                     "estimate.part23_tokens_2",
                     (
                         "max(min(min(estimate.part15_tokens_2"
-                        " if gcd(16, stride2.readout_5, stride1.readout_5, N) < 16"
-                        " else gcd(16, stride2.readout_5, stride1.readout_5, N), 16, 4) if stride3.readout_5 == 1"
+                        " if gcd(16, stride2.readout_8, stride1.readout_8, N) < 16"
+                        " else gcd(16, stride2.readout_8, stride1.readout_8, N), 16, 4) if stride3.readout_8 == 1"
                         " else 1, tile.t_2), min(min(estimate.part15_tokens_2"
-                        " if gcd(16, stride3.readout_5, stride1.readout_5, R) < 16"
-                        " else gcd(16, stride3.readout_5, stride1.readout_5, R), gcd(16, R), 4)"
-                        " if stride2.readout_5 == 1 else 1, tile.r_2),"
+                        " if gcd(16, stride3.readout_8, stride1.readout_8, R) < 16"
+                        " else gcd(16, stride3.readout_8, stride1.readout_8, R), gcd(16, R), 4)"
+                        " if stride2.readout_8 == 1 else 1, tile.r_2),"
                         " min(min(estimate.part15_tokens_2"
-                        " if gcd(16, stride3.readout_5, stride2.readout_5, D) < 16"
-                        " else gcd(16, stride3.readout_5, stride2.readout_5, D), 16, 4) if stride1.readout_5 == 1"
+                        " if gcd(16, stride3.readout_8, stride2.readout_8, D) < 16"
+                        " else gcd(16, stride3.readout_8, stride2.readout_8, D), 16, 4) if stride1.readout_8 == 1"
                         " else 1, tile.d_2))"
                     ),
                 ),
@@ -4888,17 +9253,17 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + float(cdiv(R, tile.r_2)) *"
                         " (0.0 + estimate.part11_tokens_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.readout_7 == 1 else 1.0), estimate.part12_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part12_tokens_2 >= float(stride3.readout_7) else 1.0)"
-                        " if stride2.readout_7 == 1 else 1.0), estimate.part7_tokens_2 *"
-                        " (estimate.part8_tokens_2 if estimate.part7_tokens_2 >= float(stride2.readout_7) else 1.0)"
-                        " if stride1.readout_7 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11_tokens_2 *"
+                        " if stride3.readout_10 == 1 else 1.0), estimate.part12_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part12_tokens_2 >= float(stride3.readout_10) else 1.0)"
+                        " if stride2.readout_10 == 1 else 1.0), estimate.part7_tokens_2 *"
+                        " (estimate.part8_tokens_2 if estimate.part7_tokens_2 >= float(stride2.readout_10) else 1.0)"
+                        " if stride1.readout_10 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part11_tokens_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(max(1.0, estimate.part10_tokens_2"
-                        " if stride3.readout_5 == 1 else 1.0), estimate.part12_tokens_2 *"
-                        " (estimate.part10_tokens_2 if estimate.part12_tokens_2 >= float(stride3.readout_5) else 1.0)"
-                        " if stride2.readout_5 == 1 else 1.0), estimate.part7_tokens_2 *"
-                        " (estimate.part8_tokens_2 if estimate.part7_tokens_2 >= float(stride2.readout_5) else 1.0)"
-                        " if stride1.readout_5 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
+                        " if stride3.readout_8 == 1 else 1.0), estimate.part12_tokens_2 *"
+                        " (estimate.part10_tokens_2 if estimate.part12_tokens_2 >= float(stride3.readout_8) else 1.0)"
+                        " if stride2.readout_8 == 1 else 1.0), estimate.part7_tokens_2 *"
+                        " (estimate.part8_tokens_2 if estimate.part7_tokens_2 >= float(stride2.readout_8) else 1.0)"
+                        " if stride1.readout_8 == 1 else 1.0) * 4.0)) * 1.0 / 1.0) + 1.0 *"
                         " (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
                         " (fitted.nest_l1_hit if estimate.part4_tokens_2 <= float(gpu.shared_bytes // 2) else 1.0) /"
                         " 1.0 + (estimate.part13_tokens_2 *"
@@ -5043,7 +9408,7 @@ DESCRIPTION = runtime.Description(
                         " estimate.part54_tokens_2 * 4.0"
                     ),
                 ),
-                ("estimate.part56_tokens_2", "gcd(16, B, G * R, stride2.readout_6, stride2.dt)"),
+                ("estimate.part56_tokens_2", "gcd(16, B, G * R, stride2.readout_9, stride2.dt)"),
                 (
                     "estimate.part57_tokens_2",
                     "max(estimate.part56_tokens_2 if estimate.part56_tokens_2 < 16 else 1, 1)",
@@ -5053,14 +9418,14 @@ DESCRIPTION = runtime.Description(
                     "min(estimate.part57_tokens_2 if gcd(16, G * R) < 16 else gcd(16, G * R), 16, 4)",
                 ),
                 ("estimate.part59_tokens_2", "min(estimate.part58_tokens_2 if stride1.log_rate == 1 else 1, tile.h_2)"),
-                ("estimate.part60_tokens_2", "gcd(16, stride2.readout_6, G * R)"),
+                ("estimate.part60_tokens_2", "gcd(16, stride2.readout_9, G * R)"),
                 (
                     "estimate.part61_tokens_2",
                     (
-                        "max(min(min(estimate.part57_tokens_2 if gcd(16, stride1.readout_6) < 16"
-                        " else gcd(16, stride1.readout_6), 16, 4) if stride2.readout_6 == 1 else 1, tile.t_2),"
+                        "max(min(min(estimate.part57_tokens_2 if gcd(16, stride1.readout_9) < 16"
+                        " else gcd(16, stride1.readout_9), 16, 4) if stride2.readout_9 == 1 else 1, tile.t_2),"
                         " min(min(estimate.part57_tokens_2 if estimate.part60_tokens_2 < 16"
-                        " else estimate.part60_tokens_2, 16, 4) if stride1.readout_6 == 1 else 1, tile.h_2))"
+                        " else estimate.part60_tokens_2, 16, 4) if stride1.readout_9 == 1 else 1, tile.h_2))"
                     ),
                 ),
                 (
@@ -5128,9 +9493,9 @@ DESCRIPTION = runtime.Description(
                         "(0.0 + float(estimate.part51_tokens_2) *"
                         " (0.0 + estimate.part55_tokens_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part54_tokens_2"
-                        " if stride2.readout_6 == 1 else 1.0), estimate.part52_tokens_2 *"
-                        " (estimate.part54_tokens_2 if estimate.part52_tokens_2 >= float(stride2.readout_6) else 1.0)"
-                        " if stride1.readout_6 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part55_tokens_2 *"
+                        " if stride2.readout_9 == 1 else 1.0), estimate.part52_tokens_2 *"
+                        " (estimate.part54_tokens_2 if estimate.part52_tokens_2 >= float(stride2.readout_9) else 1.0)"
+                        " if stride1.readout_9 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part55_tokens_2 *"
                         " (1.0 + fitted.nest_load_run / (max(max(1.0, estimate.part54_tokens_2 if stride2.dt == 1"
                         " else 1.0), estimate.part52_tokens_2 *"
                         " (estimate.part54_tokens_2 if estimate.part52_tokens_2 >= float(stride2.dt) else 1.0)"
@@ -5231,6 +9596,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part82_tokens_2", "log2(float(estimate.part64_tokens_2 * estimate.part65_tokens_2)) * 1.0"),
                 ("estimate.part83_tokens_2", "float(tiles(G * R, tile.h_2)) * fitted.nest_dispatch / rate.clock"),
+                ("scan.plan", "2"),
                 ("invariance.batch", "N + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "G"),
@@ -5285,10 +9651,10 @@ DESCRIPTION = runtime.Description(
                 "config.variant_2 != 'tokens' or launch.elements_tokens_2 <= 128 * config.warps_2 * gpu.warp_size",
             ),
             scratch=(
-                runtime.Tensor("s_steps", "f32", ("N + B + 1", "G * R", "E", "D"), role="scratch"),
-                runtime.Tensor("readout_5", "f32", ("N", "G * R", "D"), role="scratch"),
-                runtime.Tensor("readout_6", "f32", ("N", "G * R"), role="scratch"),
-                runtime.Tensor("readout_7", "f32", ("N", "G * R", "D"), role="scratch"),
+                runtime.Tensor("s_steps", "f32", ("N", "G * R", "E", "D"), role="scratch"),
+                runtime.Tensor("readout_8", "f32", ("N", "G * R", "D"), role="scratch"),
+                runtime.Tensor("readout_9", "f32", ("N", "G * R"), role="scratch"),
+                runtime.Tensor("readout_10", "f32", ("N", "G * R", "D"), role="scratch"),
                 runtime.Tensor("s_copies_1", "f32", ("2", "B", "G * R", "E", "D"), role="scratch"),
                 runtime.Tensor("ds_copies", "f32", ("2", "B", "G * R", "E", "D"), role="scratch"),
             ),
@@ -5298,7 +9664,7 @@ DESCRIPTION = runtime.Description(
                     programs="tiles(B, 1) * tiles(G * R, 1)",
                     warps="config.warps_1",
                     pdl="config.overlap_1 != 'none' and config.overlap_1 != 'within'",
-                    tensors=("dy", "x", "dt", "log_rate", "k", "cu", "first", "s_copies_1", "s_steps", "readout_5"),
+                    tensors=("dy", "x", "dt", "log_rate", "k", "cu", "first", "s_copies_1", "s_steps", "readout_8"),
                     scalars=(),
                     values=(
                         "tiles(G * R, 1)", "E", "D", "N", "dtype(call.int)", "config.overlap_1", "fit(max(E, 1), 32)",
@@ -5313,7 +9679,7 @@ DESCRIPTION = runtime.Description(
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "dy", "dlast", "x", "dt", "log_rate", "k", "q", "cu", "skip", "dx", "ddt", "dfirst",
-                        "ds_copies", "s_steps", "readout_6", "readout_7",
+                        "ds_copies", "s_steps", "readout_9", "readout_10",
                     ),
                     scalars=(),
                     values=(
@@ -5328,14 +9694,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row",
+                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_3",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(G, tile.g_2) * tiles(D, tile.d_2)"
                         " if config.variant_2 == 'tokens_row' and (want_dk or want_dq) else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("cu", "dk", "dq", "readout_7", "readout_5"),
+                    tensors=("cu", "dk", "dq", "readout_10", "readout_8"),
                     scalars=(),
                     values=(
                         "tiles(D, tile.d_2)",
@@ -5350,13 +9716,13 @@ DESCRIPTION = runtime.Description(
                         "tile.g_2",
                         "tile.d_2",
                         (
-                            "0 if stride1.readout_7 == 1 and stride1.readout_5 == 1"
+                            "0 if stride1.readout_10 == 1 and stride1.readout_8 == 1"
                             " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.readout_7, stride2.readout_7, stride3.readout_5,"
-                            " stride2.readout_5, stride3.dk if want_dk else 0, stride2.dk if want_dk"
-                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, D, stride3.readout_7, stride2.readout_7, stride3.readout_5,"
-                            " stride2.readout_5, stride3.dk if want_dk else 0, stride2.dk if want_dk"
+                            " and D % 2 == 1 else gcd(16, D, stride3.readout_10, stride2.readout_10,"
+                            " stride3.readout_8, stride2.readout_8, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, D, stride3.readout_10, stride2.readout_10, stride3.readout_8,"
+                            " stride2.readout_8, stride3.dk if want_dk else 0, stride2.dk if want_dk"
                             " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
                         ),
                         "divides(tile.d_2, D)",
@@ -5370,11 +9736,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_2",
+                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_row_4",
                     programs="tiles(G * R, tile.h_2) if config.variant_2 == 'tokens_row' and want_dlog_rate else 0",
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("dt", "log_rate", "cu", "dlog_rate", "readout_6"),
+                    tensors=("dt", "log_rate", "cu", "dlog_rate", "readout_9"),
                     scalars=(),
                     values=(
                         "G",
@@ -5384,8 +9750,8 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.h_2",
                         (
-                            "gcd(16, B, G * R, stride2.readout_6, stride2.dt)"
-                            " if gcd(16, B, G * R, stride2.readout_6, stride2.dt) < 16 else 1"
+                            "gcd(16, B, G * R, stride2.readout_9, stride2.dt)"
+                            " if gcd(16, B, G * R, stride2.readout_9, stride2.dt) < 16 else 1"
                         ),
                         "divides(tile.h_2, G * R)",
                         "next_power_of_2(B)",
@@ -5419,14 +9785,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens",
+                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_3",
                     programs=(
                         "tiles(N, tile.t_2) * tiles(G, tile.g_2) * tiles(D, tile.d_2)"
                         " if config.variant_2 == 'tokens' and (want_dk or want_dq) else 0"
                     ),
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("cu", "dk", "dq", "readout_7", "readout_5"),
+                    tensors=("cu", "dk", "dq", "readout_10", "readout_8"),
                     scalars=(),
                     values=(
                         "tiles(D, tile.d_2)",
@@ -5441,13 +9807,13 @@ DESCRIPTION = runtime.Description(
                         "tile.g_2",
                         "tile.d_2",
                         (
-                            "0 if stride1.readout_7 == 1 and stride1.readout_5 == 1"
+                            "0 if stride1.readout_10 == 1 and stride1.readout_8 == 1"
                             " and (not want_dk or stride1.dk == 1) and (not want_dq or stride1.dq == 1) and D > 0"
-                            " and D % 2 == 1 else gcd(16, D, stride3.readout_7, stride2.readout_7, stride3.readout_5,"
-                            " stride2.readout_5, stride3.dk if want_dk else 0, stride2.dk if want_dk"
-                            " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
-                            " if gcd(16, D, stride3.readout_7, stride2.readout_7, stride3.readout_5,"
-                            " stride2.readout_5, stride3.dk if want_dk else 0, stride2.dk if want_dk"
+                            " and D % 2 == 1 else gcd(16, D, stride3.readout_10, stride2.readout_10,"
+                            " stride3.readout_8, stride2.readout_8, stride3.dk if want_dk else 0, stride2.dk"
+                            " if want_dk else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0)"
+                            " if gcd(16, D, stride3.readout_10, stride2.readout_10, stride3.readout_8,"
+                            " stride2.readout_8, stride3.dk if want_dk else 0, stride2.dk if want_dk"
                             " else 0, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0) < 16 else 1"
                         ),
                         "divides(tile.d_2, D)",
@@ -5461,11 +9827,11 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Launch(
-                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_2",
+                    "state_space_dual_backward_dx_ddt_dlog_rate_dk_tokens_4",
                     programs="tiles(G * R, tile.h_2) if config.variant_2 == 'tokens' and want_dlog_rate else 0",
                     warps="config.warps_2",
                     pdl="config.overlap_2 != 'none' and config.overlap_2 != 'within'",
-                    tensors=("dt", "log_rate", "cu", "dlog_rate", "readout_6"),
+                    tensors=("dt", "log_rate", "cu", "dlog_rate", "readout_9"),
                     scalars=(),
                     values=(
                         "G",
@@ -5475,8 +9841,8 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "tile.h_2",
                         (
-                            "gcd(16, B, G * R, stride2.readout_6, stride2.dt)"
-                            " if gcd(16, B, G * R, stride2.readout_6, stride2.dt) < 16 else 1"
+                            "gcd(16, B, G * R, stride2.readout_9, stride2.dt)"
+                            " if gcd(16, B, G * R, stride2.readout_9, stride2.dt) < 16 else 1"
                         ),
                         "divides(tile.h_2, G * R)",
                         "config.overlap_2",

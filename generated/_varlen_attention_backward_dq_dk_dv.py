@@ -2568,12 +2568,13 @@ def varlen_attention_backward_dq_dk_dv_looped(
 
 @gluon.jit(
     do_not_specialize=[
-        "ahead", "window", "row_tiles", "batch_count", "group", "L", "N", "checkers", "checks_end", "points"
+        "ahead", "window", "row_tiles", "batch_count", "split_t_r", "group", "L", "N", "checkers", "checks_end",
+        "points"
     ]
 )
 def varlen_attention_backward_dq_dk_dv_hopper(
     do_ptr, saved_lse_ptr, delta_ptr, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, progress_ptr,
-    dq_sum_ptr,
+    partial_sum_ptr, partial_sum_2_ptr, dq_sum_ptr,
     ahead: tl.int32, window: tl.int32, cap: tl.float32, scale: tl.float32,
     do_stride_0, do_stride_1, do_stride_2,
     saved_lse_stride_0, saved_lse_stride_1, delta_stride_0, delta_stride_1,
@@ -2584,17 +2585,20 @@ def varlen_attention_backward_dq_dk_dv_hopper(
     dk_stride_0, dk_stride_1, dk_stride_2,
     dv_stride_0, dv_stride_1, dv_stride_2,
     progress_stride_0,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
     dq_sum_stride_0, dq_sum_stride_1, dq_sum_stride_2,
-    B, R, D, E, row_tiles, batch_count, group, L, N, checkers, checks_end, points,
+    B, R, D, E, row_tiles, batch_count, split_t_r, group, L, N, checkers, checks_end, points,
     HEAD_MULTIPLE: tl.constexpr, INT: tl.constexpr, T: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
     BLOCK_D: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_J: tl.constexpr, OVERLAP: tl.constexpr, HAS_AHEAD: tl.constexpr,
     causal: tl.constexpr, HAS_WINDOW: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr,
     HAS_SLOPE: tl.constexpr, BLOCK_CHECK: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr,
-    HAS_DK: tl.constexpr, EVEN_D: tl.constexpr, HAS_DV: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    SPLIT: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_DK: tl.constexpr,
+    HAS_DV: tl.constexpr,
     q_desc, do_desc, k_desc, v_desc, dq_sum_desc,
 ):
     """One warp group loads, and two take a tile of keys through its queries, with five matmuls a step. Writes dk, dv,
-    dq_sum."""
+    partial_sum, partial_sum_2, dq_sum."""
     if HEAD_MULTIPLE > 1:
         (
             k_stride_0, k_stride_1, q_stride_0, q_stride_1, v_stride_0, v_stride_1, do_stride_0, do_stride_1,
@@ -2622,33 +2626,37 @@ def varlen_attention_backward_dq_dk_dv_hopper(
                     work_queue, query_ring, cu_q_ring, cu_q_ring_2, key_ring, saved_lse_ptr, delta_ptr, cu_q_ptr,
                     cu_k_ptr, progress_ptr, ahead, window, do_stride_0, do_stride_1, saved_lse_stride_0,
                     saved_lse_stride_1, delta_stride_0, delta_stride_1, q_stride_0, q_stride_1, k_stride_0, k_stride_1,
-                    v_stride_0, v_stride_1, cu_q_stride_0, cu_k_stride_0, B, R, row_tiles, batch_count, group, L, N,
-                    INT, BLOCK_TILE_ROW, HAS_AHEAD, causal, HAS_WINDOW, want_dk, want_dv, BLOCK_T, HAS_SLOPE, q_desc,
-                    do_desc, k_desc, v_desc
+                    v_stride_0, v_stride_1, cu_q_stride_0, cu_k_stride_0, B, R, row_tiles, batch_count, split_t_r,
+                    group, L, N, INT, BLOCK_TILE_ROW, HAS_AHEAD, causal, HAS_WINDOW, want_dk, want_dv, BLOCK_T,
+                    HAS_SLOPE, q_desc, do_desc, k_desc, v_desc
                 )
             ),
             (
                 varlen_attention_backward_dq_dk_dv_hopper_consumer,
                 (
                     0, work_queue, key_ring, query_ring, cu_q_ring, cu_q_ring_2, weight_tiles, staging_tiles, cu_q_ptr,
-                    cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, progress_ptr, ahead, window, cap, scale, cu_q_stride_0,
-                    cu_k_stride_0, slope_stride_0, dk_stride_0, dk_stride_1, dk_stride_2, dv_stride_0, dv_stride_1,
-                    dv_stride_2, dq_sum_stride_0, dq_sum_stride_1, B, R, D, E, checkers, checks_end, points, N, L, INT,
-                    BLOCK_CHECK, BLOCK_T, BLOCK_D, HAS_AHEAD, causal, BLOCK_TILE_ROW, HAS_WINDOW, want_dk, want_dv,
-                    BLOCK_J, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_DK, HEAD_MULTIPLE, EVEN_D, HAS_DV, BLOCK_E, EVEN_E,
-                    dq_sum_desc
+                    cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr, ahead,
+                    window, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0, dk_stride_0, dk_stride_1,
+                    dk_stride_2, dv_stride_0, dv_stride_1, dv_stride_2, dq_sum_stride_0, dq_sum_stride_1,
+                    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+                    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3, B,
+                    R, D, E, checkers, checks_end, points, N, L, INT, BLOCK_CHECK, BLOCK_T, BLOCK_D, HAS_AHEAD, causal,
+                    BLOCK_TILE_ROW, HAS_WINDOW, want_dk, want_dv, BLOCK_J, HAS_SLOPE, HAS_CAP, HAS_TANH, T, SPLIT,
+                    HEAD_MULTIPLE, EVEN_D, BLOCK_E, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
                 )
             ),
             (
                 varlen_attention_backward_dq_dk_dv_hopper_consumer,
                 (
                     1, work_queue, key_ring, query_ring, cu_q_ring, cu_q_ring_2, weight_tiles, staging_tiles, cu_q_ptr,
-                    cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, progress_ptr, ahead, window, cap, scale, cu_q_stride_0,
-                    cu_k_stride_0, slope_stride_0, dk_stride_0, dk_stride_1, dk_stride_2, dv_stride_0, dv_stride_1,
-                    dv_stride_2, dq_sum_stride_0, dq_sum_stride_1, B, R, D, E, checkers, checks_end, points, N, L, INT,
-                    BLOCK_CHECK, BLOCK_T, BLOCK_D, HAS_AHEAD, causal, BLOCK_TILE_ROW, HAS_WINDOW, want_dk, want_dv,
-                    BLOCK_J, HAS_SLOPE, HAS_CAP, HAS_TANH, T, HAS_DK, HEAD_MULTIPLE, EVEN_D, HAS_DV, BLOCK_E, EVEN_E,
-                    dq_sum_desc
+                    cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr, ahead,
+                    window, cap, scale, cu_q_stride_0, cu_k_stride_0, slope_stride_0, dk_stride_0, dk_stride_1,
+                    dk_stride_2, dv_stride_0, dv_stride_1, dv_stride_2, dq_sum_stride_0, dq_sum_stride_1,
+                    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+                    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3, B,
+                    R, D, E, checkers, checks_end, points, N, L, INT, BLOCK_CHECK, BLOCK_T, BLOCK_D, HAS_AHEAD, causal,
+                    BLOCK_TILE_ROW, HAS_WINDOW, want_dk, want_dv, BLOCK_J, HAS_SLOPE, HAS_CAP, HAS_TANH, T, SPLIT,
+                    HEAD_MULTIPLE, EVEN_D, BLOCK_E, EVEN_E, HAS_DK, HAS_DV, dq_sum_desc
                 )
             ),
         ],
@@ -2664,7 +2672,7 @@ def varlen_attention_backward_dq_dk_dv_hopper_producer(
     ahead, window,
     do_stride_0, do_stride_1, saved_lse_stride_0, saved_lse_stride_1, delta_stride_0, delta_stride_1, q_stride_0,
     q_stride_1, k_stride_0, k_stride_1, v_stride_0, v_stride_1, cu_q_stride_0, cu_k_stride_0,
-    B, R, row_tiles, batch_count, group, L, N,
+    B, R, row_tiles, batch_count, split_t_r, group, L, N,
     INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
     HAS_WINDOW: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr, BLOCK_T: tl.constexpr,
     HAS_SLOPE: tl.constexpr,
@@ -2674,9 +2682,11 @@ def varlen_attention_backward_dq_dk_dv_hopper_producer(
     tiles_done = 0
     steps_done = 0
     work = tl.program_id(0)
-    while work < row_tiles * batch_count:
-        tile, batch = kl.longest_first(work.to(INT), row_tiles, batch_count, group)
-        tile = row_tiles - 1 - tile
+    while work < row_tiles * batch_count * split_t_r:
+        tile, batch = kl.longest_first(work.to(INT), row_tiles * split_t_r, batch_count, group)
+        tile = row_tiles * split_t_r - 1 - tile
+        t_r_part = tile % split_t_r
+        tile = tile // split_t_r
         g = batch
         b, tile = kl.find_segment(cu_k_ptr, cu_k_stride_0, B + 1, L, tile, 1, BLOCK_TILE_ROW, False)
         row_start = tile * BLOCK_TILE_ROW
@@ -2713,19 +2723,29 @@ def varlen_attention_backward_dq_dk_dv_hopper_producer(
             t_lo = tl.cast(t_lo, INT)
             t_hi = tl.cast(t_hi, INT)
             steps = tl.cdiv(t_hi - t_lo, BLOCK_T)
+            t_r_part_term = t_r_part * steps // split_t_r
+            part_lo = t_lo + t_r_part_term * BLOCK_T
+            steps = (t_r_part + 1) * steps // split_t_r
+            part_hi = tl.minimum(t_lo + steps * BLOCK_T, t_hi)
+            steps = steps - t_r_part_term
 
-            # If no query sees it, it takes one step that is all masked.
+            # With no queries, it takes one step on zeros.
             steps = tl.maximum(steps, 1)
+            rotation = tl.maximum((cu_q_next - t_hi) // BLOCK_T, 0) % steps
             hopper.post(
                 work_queue, tiles_done,
-                (steps, t_lo, t_hi, row_start, row_count, g, b, cu_k_next, cu_k, cu_q_3, cu_q_next)
+                (
+                    steps, part_lo, part_hi, rotation, row_start, row_count, g, b, cu_k_next, cu_k, cu_q_3, cu_q_next,
+                    t_r_part
+                )
             )
             first_step = steps_done
             for step in range(steps - 1, -1, -1):
-                start = t_lo + step * BLOCK_T
+                rotated = step + rotation
+                start = part_lo + tl.where(rotated < steps, rotated, rotated - steps) * BLOCK_T
                 for r in range(0, R):
                     t = start + hopper.lanes(BLOCK_T, 1, hopper.COLUMN_LAYOUT, INT)
-                    t_mask = t < t_hi
+                    t_mask = t < part_hi
 
                     # let h2 = g * R + r
                     h2 = g * R + r
@@ -2740,8 +2760,8 @@ def varlen_attention_backward_dq_dk_dv_hopper_producer(
                     cu_q_2 = tl.where(t_mask, delta, False)
                     hopper.wait_free(query_ring, steps_done)
                     hopper.store_columns(query_ring, steps_done, (cu_q_ring, cu_q_ring_2), (cu_q, cu_q_2))
-                    q_at = kl.clipped_rows(q_desc, h2 * q_stride_1, q_stride_0, start, tl.minimum(t_hi, N), 0)
-                    do_at = kl.clipped_rows(do_desc, h2 * do_stride_1, do_stride_0, start, tl.minimum(t_hi, N), 0)
+                    q_at = kl.clipped_rows(q_desc, h2 * q_stride_1, q_stride_0, start, tl.minimum(part_hi, N), 0)
+                    do_at = kl.clipped_rows(do_desc, h2 * do_stride_1, do_stride_0, start, tl.minimum(part_hi, N), 0)
                     hopper.tma_load(query_ring, steps_done, (q_desc, do_desc), (q_at, do_at))
 
                     # The keys' slot is the last to come free.
@@ -2761,16 +2781,18 @@ def varlen_attention_backward_dq_dk_dv_hopper_producer(
 @gluon.jit
 def varlen_attention_backward_dq_dk_dv_hopper_consumer(
     CONSUMER: tl.constexpr, work_queue, key_ring, query_ring, cu_q_ring, cu_q_ring_2, weight_tiles, staging_tiles,
-    cu_q_ptr, cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, progress_ptr,
+    cu_q_ptr, cu_k_ptr, slope_ptr, dk_ptr, dv_ptr, progress_ptr, partial_sum_ptr, partial_sum_2_ptr,
     ahead, window, cap, scale,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, dk_stride_0, dk_stride_1, dk_stride_2, dv_stride_0, dv_stride_1,
-    dv_stride_2, dq_sum_stride_0, dq_sum_stride_1,
+    dv_stride_2, dq_sum_stride_0, dq_sum_stride_1, partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2,
+    partial_sum_stride_3, partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2,
+    partial_sum_2_stride_3,
     B, R, D, E, checkers, checks_end, points, N, L,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_T: tl.constexpr, BLOCK_D: tl.constexpr, HAS_AHEAD: tl.constexpr,
     causal: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr, HAS_WINDOW: tl.constexpr, want_dk: tl.constexpr,
     want_dv: tl.constexpr, BLOCK_J: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
-    HAS_TANH: tl.constexpr, T: tl.constexpr, HAS_DK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr,
-    HAS_DV: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    HAS_TANH: tl.constexpr, T: tl.constexpr, SPLIT: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
     dq_sum_desc,
 ):
     """Takes its half of each tile's keys through their queries."""
@@ -2807,9 +2829,11 @@ def varlen_attention_backward_dq_dk_dv_hopper_consumer(
     ACC_LAYOUT: tl.constexpr = hopper.mma_layout(BLOCK_D, 16)
     tiles_done = 0
     steps_done = 0
-    posted = hopper.read(work_queue, tiles_done, 11)
+    posted = hopper.read(work_queue, tiles_done, 13)
     while posted[0] > 0:
-        steps, t_lo, t_hi, row_start, row_count, g, b, cu_k_next, cu_k, cu_q_2, cu_q_next = posted
+        (
+            steps, part_lo, part_hi, rotation, row_start, row_count, g, b, cu_k_next, cu_k, cu_q_2, cu_q_next, t_r_part
+        ) = posted
         j_last = cu_k + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1)
         unmasked_lo = cu_q_next + j_last - cu_k_next
         unmasked_lo_if_causal = tl.maximum(cu_q_2, unmasked_lo) if causal else cu_q_2
@@ -2842,7 +2866,8 @@ def varlen_attention_backward_dq_dk_dv_hopper_consumer(
         )
         qk = hopper.wait(0, next_qk_2)
         for step in range(steps - 1, -1, -1):
-            start = t_lo + step * BLOCK_T
+            rotated = step + rotation
+            start = part_lo + tl.where(rotated < steps, rotated, rotated - steps) * BLOCK_T
             for r in range(0, R):
                 next_dp = hopper.wgmma(
                     hopper.own_rows(hopper.held_tile(key_ring, steps_done, 1), CONSUMER),
@@ -2893,7 +2918,7 @@ def varlen_attention_backward_dq_dk_dv_hopper_consumer(
                     row_lo = tl.minimum(row_lo_from_cu_k_next if HAS_AHEAD else row_lo_if_causal, row_hi).to(INT)
                     mask = j_mask & (t >= row_lo if causal or HAS_AHEAD else True)
                     row_hi = row_hi.to(INT)
-                    mask &= t < tl.minimum(row_hi, t_hi)
+                    mask &= t < tl.minimum(row_hi, part_hi)
                     weight = tl.where(mask, weight, 0.0)
                 ds_factor = weight * (1.0 - t6 * t6 if HAS_CAP else 1.0)
                 p_operand = hopper.as_operand(weight, T, ACC_LAYOUT)
@@ -2916,7 +2941,7 @@ def varlen_attention_backward_dq_dk_dv_hopper_consumer(
                 dq_part = hopper.wait(1, next_dq)
                 dq_sum_at = start + (0 if BLOCK_D > BLOCK_J else CONSUMER * BLOCK_J)
                 dq_sum_at = kl.clipped_rows(
-                    dq_sum_desc, h2 * dq_sum_stride_1, dq_sum_stride_0, dq_sum_at, tl.minimum(t_hi, N),
+                    dq_sum_desc, h2 * dq_sum_stride_1, dq_sum_stride_0, dq_sum_at, tl.minimum(part_hi, N),
                     CONSUMER * BLOCK_J if BLOCK_D > BLOCK_J else 0
                 )
                 hopper.tma_add(dq_sum_desc, dq_sum_at, dq_part, staging_tiles.index(CONSUMER))
@@ -2929,29 +2954,140 @@ def varlen_attention_backward_dq_dk_dv_hopper_consumer(
         hopper.release(key_ring, tiles_done)
         hopper.flag_nonfinite(dk_sum + dv_sum, progress_ptr + 1)
         STORE_LAYOUT: tl.constexpr = hopper.in_fours(BLOCK_J, BLOCK_D, 1)
-        if HAS_DK:
-            # dk[j, g, d] = t8 * scale
-            dk = gl.convert_layout(tl.where(b < B, dk_sum * scale, 0.0).to(T), STORE_LAYOUT)
+        if SPLIT:
+            partial_sum = gl.convert_layout(dk_sum, STORE_LAYOUT)
             first_row = row_start + CONSUMER * BLOCK_J
             j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
             j_2 = cu_k + j
             d = hopper.lanes(BLOCK_D, 1, STORE_LAYOUT, INT)
+            partial_sum_ptrs = (
+                partial_sum_ptr
+                + (
+                    t_r_part * partial_sum_stride_0 + g * partial_sum_stride_1 + j_2 * partial_sum_stride_2
+                    + d * partial_sum_stride_3
+                )
+            )
             j_mask = j < row_count
             d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
-            tl.store(dk_ptr + (j_2 * dk_stride_0 + g * dk_stride_1 + d * dk_stride_2), dk, j_mask & d_mask)
-        if HAS_DV:
-            # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2) * do[t, h2, e])
-            dv = gl.convert_layout(tl.where(b < B, dv_sum, 0.0).to(T), STORE_LAYOUT)
-            first_row = row_start + CONSUMER * BLOCK_J
-            j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
-            j_2 = cu_k + j
+            tl.store(partial_sum_ptrs, partial_sum, j_mask & d_mask)
+            partial_sum_2 = gl.convert_layout(dv_sum, STORE_LAYOUT)
             e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
-            j_mask = j < row_count
+            partial_sum_2_ptrs = (
+                partial_sum_2_ptr
+                + (
+                    t_r_part * partial_sum_2_stride_0 + g * partial_sum_2_stride_1 + j_2 * partial_sum_2_stride_2
+                    + e * partial_sum_2_stride_3
+                )
+            )
             e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
-            tl.store(dv_ptr + (j_2 * dv_stride_0 + g * dv_stride_1 + e * dv_stride_2), dv, j_mask & e_mask)
+            tl.store(partial_sum_2_ptrs, partial_sum_2, j_mask & e_mask)
+        else:
+            if HAS_DK:
+                # dk[j, g, d] = t8 * scale
+                dk = gl.convert_layout(tl.where(b < B, dk_sum * scale, 0.0).to(T), STORE_LAYOUT)
+                first_row = row_start + CONSUMER * BLOCK_J
+                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+                j_2 = cu_k + j
+                d = hopper.lanes(BLOCK_D, 1, STORE_LAYOUT, INT)
+                j_mask = j < row_count
+                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D
+                tl.store(dk_ptr + (j_2 * dk_stride_0 + g * dk_stride_1 + d * dk_stride_2), dk, j_mask & d_mask)
+            if HAS_DV:
+                # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2) * do[t, h2, e])
+                dv = gl.convert_layout(tl.where(b < B, dv_sum, 0.0).to(T), STORE_LAYOUT)
+                first_row = row_start + CONSUMER * BLOCK_J
+                j = first_row + hopper.lanes(BLOCK_J, 0, STORE_LAYOUT, INT)
+                j_2 = cu_k + j
+                e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
+                j_mask = j < row_count
+                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+                tl.store(dv_ptr + (j_2 * dv_stride_0 + g * dv_stride_1 + e * dv_stride_2), dv, j_mask & e_mask)
         tiles_done += 1
-        posted = hopper.read(work_queue, tiles_done, 11)
+        posted = hopper.read(work_queue, tiles_done, 13)
     hopper.wait_for_stores()
+
+
+@triton.jit(do_not_specialize=["L", "split_t_r"])
+def varlen_attention_backward_dq_dk_dv_hopper_merge(
+    cu_k_ptr, dk_ptr, partial_sum_ptr,
+    scale: tl.float32,
+    cu_k_stride_0,
+    dk_stride_0, dk_stride_1, dk_stride_2,
+    partial_sum_stride_0, partial_sum_stride_1, partial_sum_stride_2, partial_sum_stride_3,
+    d_tiles, g_tiles, G, D, B, L, split_t_r,
+    INT: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
+    BLOCK_T_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DK: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dk."""
+    pid = tl.program_id(0).to(INT)
+    pid_j = pid // d_tiles // g_tiles
+    j = pid_j * BLOCK_J + tl.arange(0, BLOCK_J).to(INT)[None, :, None, None]
+    j_mask = j < L
+    pid_g = pid // d_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
+    g_mask = g < G
+    pid_d = pid % d_tiles
+    d = pid_d * BLOCK_D + tl.arange(0, BLOCK_D).to(INT)[None, None, None, :]
+    d_mask = (d < D) | EVEN_D
+    t_r_parts = tl.arange(0, BLOCK_T_R_PARTS).to(INT)[:, None, None, None]
+    t_r_parts_mask = t_r_parts < split_t_r
+    if OVERLAP == "prefetch":
+        kl.prefetch(cu_k_ptr + B * cu_k_stride_0, (pid_j == 0) & (pid_g == 0) & (pid_d == 0))
+    kl.pdl_wait(OVERLAP)
+    cu_k = kl.clamp_offset(tl.load(cu_k_ptr + B * cu_k_stride_0).to(INT), L)
+    partial_sum_ptrs = (
+        partial_sum_ptr + t_r_parts * partial_sum_stride_0 + g * partial_sum_stride_1 + j * partial_sum_stride_2
+        + d * partial_sum_stride_3
+    )
+    partial_sum = tl.load(partial_sum_ptrs, t_r_parts_mask & j_mask & g_mask & d_mask & (j < cu_k))
+
+    # let t8 = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(t7 * (1.0 - t6 * t6) ?? t7) * q[t, h2, d])
+    t8 = tl.sum(tl.where(t_r_parts_mask, partial_sum, 0.0), 0, keep_dims=True)
+    if HAS_DK:
+        # dk[j, g, d] = t8 * scale
+        dk_ptrs = dk_ptr + j * dk_stride_0 + g * dk_stride_1 + d * dk_stride_2
+        tl.store(dk_ptrs, tl.where(j < cu_k, t8 * scale, 0.0).to(T), j_mask & g_mask & d_mask)
+
+
+@triton.jit(do_not_specialize=["L", "split_t_r"])
+def varlen_attention_backward_dq_dk_dv_hopper_merge_2(
+    cu_k_ptr, dv_ptr, partial_sum_2_ptr,
+    cu_k_stride_0,
+    dv_stride_0, dv_stride_1, dv_stride_2,
+    partial_sum_2_stride_0, partial_sum_2_stride_1, partial_sum_2_stride_2, partial_sum_2_stride_3,
+    e_tiles, g_tiles, G, E, B, L, split_t_r,
+    INT: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_G: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_T_R_PARTS: tl.constexpr, OVERLAP: tl.constexpr, HAS_DV: tl.constexpr, T: tl.constexpr,
+):
+    """Merges the partial results. Writes dv."""
+    pid = tl.program_id(0).to(INT)
+    pid_j = pid // e_tiles // g_tiles
+    j = pid_j * BLOCK_J + tl.arange(0, BLOCK_J).to(INT)[None, :, None, None]
+    j_mask = j < L
+    pid_g = pid // e_tiles % g_tiles
+    g = pid_g * BLOCK_G + tl.arange(0, BLOCK_G).to(INT)[None, None, :, None]
+    g_mask = g < G
+    pid_e = pid % e_tiles
+    e = pid_e * BLOCK_E + tl.arange(0, BLOCK_E).to(INT)[None, None, None, :]
+    e_mask = (e < E) | EVEN_E
+    t_r_parts = tl.arange(0, BLOCK_T_R_PARTS).to(INT)[:, None, None, None]
+    t_r_parts_mask = t_r_parts < split_t_r
+    if OVERLAP == "prefetch":
+        kl.prefetch(cu_k_ptr + B * cu_k_stride_0, (pid_j == 0) & (pid_g == 0) & (pid_e == 0))
+    kl.pdl_wait(OVERLAP)
+    cu_k = kl.clamp_offset(tl.load(cu_k_ptr + B * cu_k_stride_0).to(INT), L)
+    partial_sum_2_ptrs = (
+        partial_sum_2_ptr + t_r_parts * partial_sum_2_stride_0 + g * partial_sum_2_stride_1 + j * partial_sum_2_stride_2
+        + e * partial_sum_2_stride_3
+    )
+    partial_sum_2 = tl.load(partial_sum_2_ptrs, t_r_parts_mask & j_mask & g_mask & e_mask & (j < cu_k))
+
+    # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2) * do[t, h2, e])
+    total = tl.sum(tl.where(t_r_parts_mask, partial_sum_2, 0.0), 0, keep_dims=True)
+    if HAS_DV:
+        # dv[j, g, e] = sum(t in cu_q[b]..cu_q[b + 1], r < R if seen: T(p2) * do[t, h2, e])
+        dv_ptrs = dv_ptr + j * dv_stride_0 + g * dv_stride_1 + e * dv_stride_2
+        tl.store(dv_ptrs, tl.where(j < cu_k, total, 0.0).to(T), j_mask & g_mask & e_mask)
 
 
 @triton.jit(do_not_specialize=["N"])
@@ -3177,11 +3313,10 @@ def varlen_attention_backward_dq_dk_dv_hopper_redo(
     dq_stride_0, dq_stride_1, dq_stride_2,
     progress_stride_0,
     B, D, E, row_tiles, batch_count, group, N, L,
-    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr,
-    BLOCK_TILE_ROW: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr,
-    BLOCK_D_REST: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, want_dq: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_D_2: tl.constexpr, BLOCK_J_KEY: tl.constexpr, HAS_CAP: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr,
+    BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_E: tl.constexpr,
+    EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, want_dq: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D_2: tl.constexpr, HAS_CAP: tl.constexpr,
     HAS_SLOPE: tl.constexpr, KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr, T: tl.constexpr, HAS_DQ: tl.constexpr,
 ):
     """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dq."""
@@ -3197,8 +3332,8 @@ def varlen_attention_backward_dq_dk_dv_hopper_redo(
         for work in range(tl.program_id(0).to(INT), row_tiles * batch_count, tl.num_programs(0)):
             tile, batch = kl.longest_first(work, row_tiles, batch_count, group)
             h_group = batch
-            b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_TILE_ROW, False)
-            row_start = tile * BLOCK_TILE_ROW
+            b, tile = kl.find_segment(cu_q_ptr, cu_q_stride_0, B + 1, N, tile, R, BLOCK_T, False)
+            row_start = tile * BLOCK_T
             cu_q_next_index = b + 1
 
             # for b < B, t in cu_q[b]..cu_q[b + 1]:
@@ -3206,7 +3341,7 @@ def varlen_attention_backward_dq_dk_dv_hopper_redo(
             cu_q_next = kl.clamp_offset(tl.load(cu_q_next_ptrs, cu_q_next_index < B + 1, other=0).to(INT), N)
             cu_q = kl.clamp_offset(tl.load(cu_q_ptr + b * cu_q_stride_0).to(INT), N)
             row_count = tl.cast(tl.maximum(tl.where(b < B, cu_q_next, N) - cu_q, 0) * R, INT)
-            row = row_start + tl.arange(0, BLOCK_ROW).to(INT)[:, None]
+            row = row_start + tl.arange(0, BLOCK_T).to(INT)[:, None]
             t = cu_q + row // R
             h_member = row % R
             h = h_group * R + h_member
@@ -3244,7 +3379,7 @@ def varlen_attention_backward_dq_dk_dv_hopper_redo(
             j_lo = tl.maximum(cu_k, cu_k_next + t_first + 1 - cu_q_next - window.to(tl.int64)) if HAS_WINDOW else cu_k
             ahead_test = (HAS_WINDOW and HAS_AHEAD) & (ahead.to(tl.int64) + window.to(tl.int64) <= 0)
             window_test = (HAS_WINDOW and causal) & (window.to(tl.int64) <= 0)
-            t_last = cu_q + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1) // R
+            t_last = cu_q + (tl.minimum(row_start + BLOCK_T, row_count) - 1) // R
             j_hi = tl.minimum(cu_k_next, cu_k_next + t_last + 1 - cu_q_next) if causal else cu_k_next
             if HAS_AHEAD:
                 j_hi = tl.minimum(j_hi, ahead.to(tl.int64) + cu_k_next + t_last + 1 - cu_q_next)
@@ -3256,7 +3391,7 @@ def varlen_attention_backward_dq_dk_dv_hopper_redo(
             j_lo = tl.cast(tl.minimum(j_lo, tl.maximum(j_hi, cu_k)), INT)
             j_hi = tl.cast(tl.maximum(j_hi, cu_k), INT)
             steps = tl.cdiv(j_hi - j_lo, BLOCK_J)
-            acc = tl.zeros((BLOCK_ROW, BLOCK_D_2), tl.float32)
+            acc = tl.zeros((BLOCK_T, BLOCK_D_2), tl.float32)
             t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
             row_lo_from_cu_q_next = tl.maximum(cu_k, t_minus_cu_q_next - window.to(tl.int64))
             row_hi_if_causal = tl.minimum(cu_k_next, t_minus_cu_q_next) if causal else cu_k_next
@@ -3291,7 +3426,7 @@ def varlen_attention_backward_dq_dk_dv_hopper_redo(
                 start = j_lo + step * BLOCK_J
                 j = start + tl.arange(0, BLOCK_J).to(INT)[None, :]
                 mask = row_mask & (j >= row_lo if HAS_WINDOW else True) & (j < tl.minimum(row_hi, j_hi))
-                j_key = start + tl.arange(0, BLOCK_J_KEY).to(INT)[:, None]
+                j_key = start + tl.arange(0, BLOCK_J).to(INT)[:, None]
                 k_ptrs = k_ptr + (j_key * k_stride_0 + h_group * k_stride_1 + d * k_stride_2)
                 j_key_mask = j_key < j_hi
 
@@ -3361,13 +3496,13 @@ def varlen_attention_backward_dq_dk_dv_hopper_redo_2(
     dv_stride_0, dv_stride_1, dv_stride_2,
     progress_stride_0,
     B, D, E, row_tiles, batch_count, group, L, N,
-    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_TILE_ROW: tl.constexpr,
-    BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr, EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr,
-    BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr, BLOCK_E_REST: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    causal: tl.constexpr, R: tl.constexpr, HAS_WINDOW: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr,
-    BLOCK_T_R: tl.constexpr, BLOCK_D_2: tl.constexpr, BLOCK_E_2: tl.constexpr, BLOCK_T_R_KEY: tl.constexpr,
-    HAS_CAP: tl.constexpr, HAS_SLOPE: tl.constexpr, KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr, T: tl.constexpr,
-    KEY_IS_VALUE_2: tl.constexpr, EVEN_E_2: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, OVERLAP: tl.constexpr, INT: tl.constexpr, BLOCK_J: tl.constexpr, BLOCK_D: tl.constexpr,
+    EVEN_D: tl.constexpr, BLOCK_D_REST: tl.constexpr, BLOCK_E: tl.constexpr, EVEN_E: tl.constexpr,
+    BLOCK_E_REST: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr, R: tl.constexpr,
+    HAS_WINDOW: tl.constexpr, want_dk: tl.constexpr, want_dv: tl.constexpr, BLOCK_T_R: tl.constexpr,
+    BLOCK_D_2: tl.constexpr, BLOCK_E_2: tl.constexpr, HAS_CAP: tl.constexpr, HAS_SLOPE: tl.constexpr,
+    KEY_IS_VALUE: tl.constexpr, EVEN_D_2: tl.constexpr, T: tl.constexpr, KEY_IS_VALUE_2: tl.constexpr,
+    EVEN_E_2: tl.constexpr, HAS_DK: tl.constexpr, HAS_DV: tl.constexpr,
 ):
     """Does the flagged tiles again, keeping NaN and infinity out of the dots. Writes dk, dv."""
     if HEAD_MULTIPLE > 1:
@@ -3383,8 +3518,8 @@ def varlen_attention_backward_dq_dk_dv_hopper_redo_2(
             tile, batch = kl.longest_first(work, row_tiles, batch_count, group)
             tile = row_tiles - 1 - tile
             g = batch
-            b, tile = kl.find_segment(cu_k_ptr, cu_k_stride_0, B + 1, L, tile, 1, BLOCK_TILE_ROW, False)
-            row_start = tile * BLOCK_TILE_ROW
+            b, tile = kl.find_segment(cu_k_ptr, cu_k_stride_0, B + 1, L, tile, 1, BLOCK_J, False)
+            row_start = tile * BLOCK_J
             cu_k_next_index = b + 1
 
             # let t5 = sum(j in cu_k[b]..cu_k[b + 1] if seen: T(t4 * (1.0 - t2 * t2) ?? t4) * k[j, h // R, d])
@@ -3431,7 +3566,7 @@ def varlen_attention_backward_dq_dk_dv_hopper_redo_2(
             ahead_test = (HAS_AHEAD and HAS_WINDOW) & (ahead.to(tl.int64) * R + window.to(tl.int64) * R <= 0)
             window_test = (causal and HAS_WINDOW) & (window.to(tl.int64) * R <= 0)
             cu_q_next_term = tl.maximum(cu_q_next - cu_q, 0) * R
-            j_last = cu_k + (tl.minimum(row_start + BLOCK_TILE_ROW, row_count) - 1)
+            j_last = cu_k + (tl.minimum(row_start + BLOCK_J, row_count) - 1)
             t_r_hi = cu_q_next * R + R * j_last + R * window.to(tl.int64) - cu_k_next * R - cu_q * R
             t_r_hi = tl.minimum(cu_q_next_term, t_r_hi) if HAS_WINDOW else cu_q_next_term
             t_r_hi = tl.where(b >= B, tl.minimum(t_r_hi, -2147483647), t_r_hi)
@@ -3466,7 +3601,7 @@ def varlen_attention_backward_dq_dk_dv_hopper_redo_2(
                 t_r = start + tl.arange(0, BLOCK_T_R).to(INT)[None, :]
                 mask = j_mask & (t_r >= row_lo if causal or HAS_AHEAD else True)
                 mask &= t_r < tl.minimum(row_hi, t_r_hi)
-                t_r_key = start + tl.arange(0, BLOCK_T_R_KEY).to(INT)[:, None]
+                t_r_key = start + tl.arange(0, BLOCK_T_R).to(INT)[:, None]
 
                 # let h2 = g * R + r
                 cu_q_plus_t_r_key = cu_q + t_r_key // R
@@ -3565,4 +3700,4 @@ def varlen_attention_backward_dq_dk_dv_hopper_redo_2(
                 tl.store(dv_ptrs, tl.where(b < B, acc_2, 0.0).to(T), j_mask & e_mask_2)
 
 
-KERNEL = runtime.Kernel(varlen_attention_backward_dq_dk_dv, DESCRIPTION, digest="2a5ff19c1214")
+KERNEL = runtime.Kernel(varlen_attention_backward_dq_dk_dv, DESCRIPTION, digest="7a06b08fff6b")

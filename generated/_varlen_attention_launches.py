@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_attention",
-    digest="4c5afc90910d",
+    digest="7e29dcb6d114",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -56,14 +56,17 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="594d741d46b3",
-            applies="D <= 1024 and E <= 512 and R > 0",
+            digest="b5022aa97307",
+            applies="D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             preferred="True",
             knobs=(
                 runtime.Knob(
                     "operands",
                     ("given", "aligned"),
-                    "'given' if D <= 1024 and E <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                        " else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -71,8 +74,8 @@ DESCRIPTION = runtime.Description(
                             " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                             " and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride3.v * bytes.v % 16 == 0) else 'given' if D <= 1024 and E <= 512 and R > 0"
-                            " else 'aligned'"
+                            " and stride3.v * bytes.v % 16 == 0) else 'given' if D <= 1024"
+                            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -131,7 +134,19 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.t * (stream.width + tile.j) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.t * (stream.width + tile.j) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.t == 16"
+                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and tile.j * stream.key_bytes == 32768 and stream.staged_bytes == stream.key_bytes"
+                            " else 8 if tile.t * (stream.width + tile.j) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -161,10 +176,32 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.t == 16"
                         " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.j * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.t == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.t * stream.query_bytes + tile.j *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.t == 16"
+                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.j * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or R < stream.rows) and tiles(G, 1) > 8"
+                        " and float(min(tiles(G, 1) * B, 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "loads",
                     ("pointers", "tma"),
@@ -172,23 +209,58 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                        " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
-                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1),"
+                            " cdiv(stream.columns, tile.j) if stream.columns * R >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -211,23 +283,23 @@ DESCRIPTION = runtime.Description(
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part14 * estimate.part27 /"
                 " rate.clock, max((estimate.part29 - 1.0) * estimate.part7 + estimate.part29 * estimate.part13 *"
                 " estimate.part31, float(cdiv(estimate.part12, split.j)) * estimate.part31) / rate.clock,"
-                " estimate.part14 * estimate.part30 / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows *"
-                " (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory)) +"
+                " estimate.part14 * estimate.part30 / rate.clock, estimate.part32 if estimate.part8"
+                " or estimate.part29 <= 1.0 else max(estimate.part32, estimate.part32 *"
+                " ((estimate.part29 - 1.0) * estimate.part28 * float(gpu.sms) / float(estimate.part9)) +"
+                " estimate.part13 * estimate.part31 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part34 + estimate.part37 + estimate.part37 +"
-                " estimate.part39 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39, 1.0), 0.0) +"
-                " (0.0 + float(min(estimate.part38, N * G * R * E) * 2))) / rate.memory, estimate.part66,"
-                " estimate.part74, (estimate.part75 *"
-                " (estimate.part76 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + estimate.part77 + estimate.part77 + estimate.part77)) *"
-                " fitted.nest_shuffle_latency + estimate.part73 *"
-                " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part65) +"
-                " max(estimate.part75 * estimate.part76 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part78) + fitted.nest_not_overlapped *"
-                " (estimate.part66 + estimate.part74 + estimate.part78) if split.j > 1 else 0.0)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part39 + estimate.part39 +"
+                " estimate.part41 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41, 1.0), 0.0) +"
+                " (0.0 + float(min(estimate.part40, N * G * R * E) * 2))) / rate.memory, estimate.part68,"
+                " estimate.part76, (estimate.part77 *"
+                " (estimate.part78 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + estimate.part79 + estimate.part79 + estimate.part79)) *"
+                " fitted.nest_shuffle_latency + estimate.part75 *"
+                " max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part67) +"
+                " max(estimate.part77 * estimate.part78 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part80) + fitted.nest_not_overlapped *"
+                " (estimate.part68 + estimate.part76 + estimate.part80) if split.j > 1 else 0.0)"
             ),
             terms=(
                 ("stride3.partial_max", "G * R * N if split.j > 1 else 0"),
@@ -405,6 +477,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("stream.decodes", "N <= B and R > 0 and R <= tile.t"),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "(N if stream.decodes else N * R // tile.t + B + 1) * tiles(G, 1) * split.j"),
                 (
                     "stream.redo_launch",
@@ -598,9 +671,10 @@ DESCRIPTION = runtime.Description(
                     "estimate.part25",
                     (
                         "float((tile.t * ((stream.width + tile.j) * (estimate.part24 if estimate.part15 else 1) +"
-                        " (0 if estimate.part15 else stream.query_bytes * estimate.part24 // 4)) + tile.j *"
-                        " (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.key_bytes // 8))) //"
-                        " (config.warps * gpu.warp_size) + (66 if estimate.part15 else 36))"
+                        " (0 if estimate.part15 else min(stream.query_bytes * estimate.part24 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.t))) + tile.j *"
+                        " (2 * estimate.part22 + (0 if config.loads == 'tma' else stream.staged_bytes // 8))) //"
+                        " (config.warps * gpu.warp_size) + (66 if estimate.part15 else 48))"
                     ),
                 ),
                 (
@@ -610,25 +684,25 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part27",
                     (
-                        "max(estimate.part25 - estimate.part26, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part25 - (estimate.part26 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part28",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) *"
-                        " tile.j * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part25, estimate.part26))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.t * stream.query_bytes + tile.j *"
+                        " (max(config.stages - 1, 1) + (1 if estimate.part15 else 0)) * stream.staged_bytes + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) *"
+                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part29",
                     (
-                        "max(float(estimate.part9) / estimate.part28, 1.0) if estimate.part8"
-                        " else cdiv(float(estimate.part9), estimate.part28)"
+                        "max(float(estimate.part9) / (estimate.part28 * float(gpu.sms)), 1.0) if estimate.part8"
+                        " else cdiv(float(estimate.part9), estimate.part28 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -644,80 +718,89 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
                     ),
                 ),
-                ("estimate.part32", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
-                ("estimate.part33", "fit(8, estimate.part32 * fit(E, config.merge) // 1024)"),
-                ("estimate.part34", "float(min(1, B + 1) * 4)"),
-                ("estimate.part35", "split.j * G * R * N"),
-                ("estimate.part36", "float(min(G * R * N * split.j, estimate.part35) * 4)"),
                 (
-                    "estimate.part37",
+                    "estimate.part32",
                     (
-                        "estimate.part36 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part36, 1.0),"
+                        "float(tiles(G, 1) * B * (stream.rows *"
+                        " (estimate.part17 + stream.width * (4 * split.j if split.j > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part33", "8 if split.j <= 8 else 32 if split.j <= 32 else 128"),
+                ("estimate.part34", "fit(E, min(config.merge, 16384 // estimate.part33))"),
+                ("estimate.part35", "fit(8, estimate.part33 * estimate.part34 // 1024)"),
+                ("estimate.part36", "float(min(1, B + 1) * 4)"),
+                ("estimate.part37", "split.j * G * R * N"),
+                ("estimate.part38", "float(min(G * R * N * split.j, estimate.part37) * 4)"),
+                (
+                    "estimate.part39",
+                    (
+                        "estimate.part38 * max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part38, 1.0),"
                         " 0.0)"
                     ),
                 ),
-                ("estimate.part38", "G * R * E * N"),
-                ("estimate.part39", "float(min(estimate.part38 * split.j, estimate.part35 * E) * 4)"),
-                ("estimate.part40", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge))"),
-                ("estimate.part41", "float(max(G * R, 1))"),
-                ("estimate.part42", "float(max(N, 1)) / float(max(N, 1))"),
+                ("estimate.part40", "G * R * E * N"),
+                ("estimate.part41", "float(min(estimate.part40 * split.j, estimate.part37 * E) * 4)"),
+                ("estimate.part42", "tiles(N, 1) * tiles(G * R, 1) * tiles(E, estimate.part34)"),
+                ("estimate.part43", "float(max(G * R, 1))"),
+                ("estimate.part44", "float(max(N, 1)) / float(max(N, 1))"),
                 (
-                    "estimate.part43",
-                    "1.0 * (estimate.part41 / estimate.part41) * estimate.part42 * float(max(split.j, 1)) * 4.0",
+                    "estimate.part45",
+                    "1.0 * (estimate.part43 / estimate.part43) * estimate.part44 * float(max(split.j, 1)) * 4.0",
                 ),
-                ("estimate.part44", "fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0"),
-                ("estimate.part45", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part46", "1.0 * estimate.part45 * (estimate.part41 / estimate.part41) * estimate.part42"),
-                ("estimate.part47", "estimate.part46 * float(max(split.j, 1)) * 4.0"),
-                ("estimate.part48", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
+                ("estimate.part46", "fitted.nest_l1_hit if estimate.part38 <= float(gpu.shared_bytes // 2) else 1.0"),
+                ("estimate.part47", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part34))"),
+                ("estimate.part48", "1.0 * estimate.part47 * (estimate.part43 / estimate.part43) * estimate.part44"),
+                ("estimate.part49", "estimate.part48 * float(max(split.j, 1)) * 4.0"),
+                ("estimate.part50", "gcd(16, stride3.partial_max, stride1.partial_max, G * R)"),
                 (
-                    "estimate.part49",
+                    "estimate.part51",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_max, stride1.partial_max, split.j) < 16"
                         " else gcd(16, stride2.partial_max, stride1.partial_max, split.j), 16, 4)"
-                        " if stride3.partial_max == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+                        " if stride3.partial_max == 1 else 1, estimate.part33),"
+                        " min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
                         " if stride2.partial_max == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_max, stride2.partial_max, N) < 16"
                         " else gcd(16, stride3.partial_max, stride2.partial_max, N), 16, 4)"
                         " if stride1.partial_max == 1 else 1, 1))"
                     ),
                 ),
-                ("estimate.part50", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
-                ("estimate.part51", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
-                ("estimate.part52", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
-                ("estimate.part53", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
+                ("estimate.part52", "gcd(16, stride3.partial_acc, stride2.partial_acc, stride1.partial_acc, split.j)"),
+                ("estimate.part53", "gcd(16, stride4.partial_acc, stride2.partial_acc, stride1.partial_acc, G * R)"),
+                ("estimate.part54", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride1.partial_acc, N)"),
+                ("estimate.part55", "gcd(16, stride4.partial_acc, stride3.partial_acc, stride2.partial_acc, E)"),
                 (
-                    "estimate.part54",
+                    "estimate.part56",
                     (
-                        "max(min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 4)"
-                        " if stride4.partial_acc == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 4)"
-                        " if stride3.partial_acc == 1 else 1, 1),"
-                        " min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
-                        " if stride2.partial_acc == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part52 < 16 else estimate.part52, 16, 4)"
+                        " if stride4.partial_acc == 1 else 1, estimate.part33),"
                         " min(min(1 if estimate.part53 < 16 else estimate.part53, 16, 4)"
-                        " if stride1.partial_acc == 1 else 1, fit(E, config.merge)))"
+                        " if stride3.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part54 < 16 else estimate.part54, 16, 4)"
+                        " if stride2.partial_acc == 1 else 1, 1),"
+                        " min(min(1 if estimate.part55 < 16 else estimate.part55, 16, 4)"
+                        " if stride1.partial_acc == 1 else 1, estimate.part34))"
                     ),
                 ),
                 (
-                    "estimate.part55",
+                    "estimate.part57",
                     (
-                        "max(min(estimate.part54, estimate.part32 * fit(E, config.merge) //"
-                        " (estimate.part33 * gpu.warp_size)), 1)"
+                        "max(min(estimate.part56, estimate.part33 * estimate.part34 //"
+                        " (estimate.part35 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part56", "cdiv(estimate.part33 * gpu.warp_size * estimate.part55, fit(E, config.merge))"),
-                ("estimate.part57", "cdiv(1, min(1, estimate.part56)) * cdiv(1, min(1, estimate.part56))"),
-                ("estimate.part58", "estimate.part57 * cdiv(estimate.part32, min(estimate.part32, estimate.part56))"),
-                ("estimate.part59", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
+                ("estimate.part58", "cdiv(estimate.part35 * gpu.warp_size * estimate.part57, estimate.part34)"),
+                ("estimate.part59", "cdiv(1, min(1, estimate.part58)) * cdiv(1, min(1, estimate.part58))"),
+                ("estimate.part60", "estimate.part59 * cdiv(estimate.part33, min(estimate.part33, estimate.part58))"),
+                ("estimate.part61", "gcd(16, stride3.partial_sum, stride1.partial_sum, G * R)"),
                 (
-                    "estimate.part60",
+                    "estimate.part62",
                     (
                         "max(min(min(1 if gcd(16, stride2.partial_sum, stride1.partial_sum, split.j) < 16"
                         " else gcd(16, stride2.partial_sum, stride1.partial_sum, split.j), 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part33),"
+                        " min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 4)"
                         " if stride2.partial_sum == 1 else 1, 1),"
                         " min(min(1 if gcd(16, stride3.partial_sum, stride2.partial_sum, N) < 16"
                         " else gcd(16, stride3.partial_sum, stride2.partial_sum, N), 16, 4)"
@@ -725,140 +808,137 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 (
-                    "estimate.part61",
-                    (
-                        "cdiv(fit(E, config.merge), min(estimate.part33 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part55))) * cdiv(1, min(1, estimate.part56)) *"
-                        " cdiv(1, min(1, estimate.part56))"
-                    ),
-                ),
-                ("estimate.part62", "estimate.part61 * cdiv(estimate.part32, min(estimate.part32, estimate.part56))"),
-                (
                     "estimate.part63",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part49 > 1 else fitted.nest_scalar_registers) * float(estimate.part58) +"
-                        " (1.0 if estimate.part60 > 1 else fitted.nest_scalar_registers) * float(estimate.part58) +"
-                        " (1.0 if estimate.part54 > 1 else fitted.nest_scalar_registers) * float(estimate.part62) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part58, estimate.part62,"
-                        " estimate.part61))) + 1.0"
+                        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size,"
+                        " cdiv(estimate.part34, estimate.part57))) * cdiv(1, min(1, estimate.part58)) *"
+                        " cdiv(1, min(1, estimate.part58))"
                     ),
                 ),
-                (
-                    "estimate.part64",
-                    "min(min(estimate.part63, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
-                ),
+                ("estimate.part64", "estimate.part63 * cdiv(estimate.part33, min(estimate.part33, estimate.part58))"),
                 (
                     "estimate.part65",
                     (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part51 > 1 else fitted.nest_scalar_registers) * float(estimate.part60) +"
+                        " (1.0 if estimate.part62 > 1 else fitted.nest_scalar_registers) * float(estimate.part60) +"
+                        " (1.0 if estimate.part56 > 1 else fitted.nest_scalar_registers) * float(estimate.part64) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part60, estimate.part64,"
+                        " estimate.part63))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part66",
+                    "min(min(estimate.part65, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part67",
+                    (
                         "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
-                        " estimate.part43 * (1.0 + fitted.nest_load_run /"
+                        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0 +"
+                        " estimate.part45 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_max == 1 else 1.0),"
-                        " estimate.part41 / estimate.part41 *"
-                        " (float(max(split.j, 1)) if estimate.part41 / estimate.part41 >= float(stride3.partial_max)"
-                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part42 >= float(stride2.partial_max)"
-                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 +"
-                        " estimate.part43 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part43 / estimate.part43 *"
+                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride3.partial_max)"
+                        " else 1.0) if stride2.partial_max == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride2.partial_max)"
+                        " else 1.0) if stride1.partial_max == 1 else 1.0) * 4.0)) * estimate.part46 / 1.0 +"
+                        " estimate.part45 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(1.0, float(max(split.j, 1)) if stride3.partial_sum == 1 else 1.0),"
-                        " estimate.part41 / estimate.part41 *"
-                        " (float(max(split.j, 1)) if estimate.part41 / estimate.part41 >= float(stride3.partial_sum)"
-                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part42 >= float(stride2.partial_sum)"
-                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part44 / 1.0 +"
-                        " estimate.part47 * (1.0 + fitted.nest_load_run /"
+                        " estimate.part43 / estimate.part43 *"
+                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride3.partial_sum)"
+                        " else 1.0) if stride2.partial_sum == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride2.partial_sum)"
+                        " else 1.0) if stride1.partial_sum == 1 else 1.0) * 4.0)) * estimate.part46 / 1.0 +"
+                        " estimate.part49 * (1.0 + fitted.nest_load_run /"
                         " (max(max(max(max(1.0, float(max(split.j, 1)) if stride4.partial_acc == 1 else 1.0),"
-                        " estimate.part41 / estimate.part41 *"
-                        " (float(max(split.j, 1)) if estimate.part41 / estimate.part41 >= float(stride4.partial_acc)"
-                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part42 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part42 >= float(stride3.partial_acc)"
-                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part42 if estimate.part45 >= float(stride2.partial_acc) else 1.0)"
-                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part46 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part42 if stride3.o == 1"
-                        " else 1.0), estimate.part41 / estimate.part41 *"
-                        " (estimate.part42 if estimate.part41 / estimate.part41 >= float(stride3.o) else 1.0)"
-                        " if stride2.o == 1 else 1.0), estimate.part45 *"
-                        " (estimate.part41 / estimate.part41 if estimate.part45 >= float(stride2.o) else 1.0)"
+                        " estimate.part43 / estimate.part43 *"
+                        " (float(max(split.j, 1)) if estimate.part43 / estimate.part43 >= float(stride4.partial_acc)"
+                        " else 1.0) if stride3.partial_acc == 1 else 1.0), estimate.part44 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part44 >= float(stride3.partial_acc)"
+                        " else 1.0) if stride2.partial_acc == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part44 if estimate.part47 >= float(stride2.partial_acc) else 1.0)"
+                        " if stride1.partial_acc == 1 else 1.0) * 4.0)) * 1.0 / 1.0 + estimate.part48 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part44 if stride3.o == 1"
+                        " else 1.0), estimate.part43 / estimate.part43 *"
+                        " (estimate.part44 if estimate.part43 / estimate.part43 >= float(stride3.o) else 1.0)"
+                        " if stride2.o == 1 else 1.0), estimate.part47 *"
+                        " (estimate.part43 / estimate.part43 if estimate.part47 >= float(stride2.o) else 1.0)"
                         " if stride1.o == 1 else 1.0) * 2.0))) + fitted.nest_spill_bytes *"
-                        " ((estimate.part63 - estimate.part64) * float(estimate.part33 * gpu.warp_size) * 1.0)) /"
+                        " ((estimate.part65 - estimate.part66) * float(estimate.part35 * gpu.warp_size) * 1.0)) /"
                         " fitted.nest_sm_bytes"
                     ),
                 ),
-                ("estimate.part66", "float(cdiv(estimate.part40, gpu.sms)) * estimate.part65 / rate.clock"),
-                ("estimate.part67", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part58)"),
-                ("estimate.part68", "gcd(16, stride3.o, stride1.o, G * R)"),
-                (
-                    "estimate.part69",
-                    (
-                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
-                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
-                        " min(min(1 if estimate.part68 < 16 else estimate.part68, 16, 8) if stride2.o == 1 else 1, 1),"
-                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
-                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1"
-                        " else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part70",
-                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part55, fit(E, config.merge)))",
-                ),
+                ("estimate.part68", "float(cdiv(estimate.part42, gpu.sms)) * estimate.part67 / rate.clock"),
+                ("estimate.part69", "fitted.nest_conversion + fitted.nest_converted * float(estimate.part60)"),
+                ("estimate.part70", "gcd(16, stride3.o, stride1.o, G * R)"),
                 (
                     "estimate.part71",
                     (
-                        "fitted.nest_shuffle * log2(float(estimate.part70)) +"
-                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part56) > estimate.part70"
-                        " else 0.0)"
+                        "max(min(min(1 if gcd(16, stride2.o, stride1.o, N) < 16"
+                        " else gcd(16, stride2.o, stride1.o, N), 16, 8) if stride3.o == 1 else 1, 1),"
+                        " min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 8) if stride2.o == 1 else 1, 1),"
+                        " min(min(1 if gcd(16, stride3.o, stride2.o, E) < 16"
+                        " else gcd(16, stride3.o, stride2.o, E), 16, 8) if stride1.o == 1 else 1, estimate.part34))"
                     ),
                 ),
-                ("estimate.part72", "float(estimate.part57) * estimate.part71 * 1.0"),
+                ("estimate.part72", "min(estimate.part33, cdiv(gpu.warp_size * estimate.part57, estimate.part34))"),
                 (
                     "estimate.part73",
                     (
+                        "fitted.nest_shuffle * log2(float(estimate.part72)) +"
+                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part58) > estimate.part72"
+                        " else 0.0)"
+                    ),
+                ),
+                ("estimate.part74", "float(estimate.part59) * estimate.part73 * 1.0"),
+                (
+                    "estimate.part75",
+                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part56)) + 1 + estimate.part61 * 10 +"
-                        " estimate.part57 * 2 + estimate.part58 * 16 + estimate.part62 * 4) +"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part58)) + 1 + estimate.part63 * 10 +"
+                        " estimate.part59 * 2 + estimate.part60 * 16 + estimate.part64 * 4) +"
                         " (0.0 + fitted.nest_access * 1.0 / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part58, estimate.part49)) +"
-                        " (0.0 if min(estimate.part49, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == 0"
-                        " else estimate.part67)) / 1.0 + (fitted.nest_access *"
-                        " float(cdiv(estimate.part58, estimate.part60)) +"
-                        " (0.0 if min(estimate.part60, cdiv(estimate.part32, estimate.part33 * gpu.warp_size)) == 0"
-                        " else estimate.part67)) / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part62, estimate.part54)) / 1.0 +"
-                        " (fitted.nest_access * float(cdiv(estimate.part61, estimate.part69)) +"
-                        " (0.0 if min(estimate.part69, cdiv(fit(E, config.merge), estimate.part33 * gpu.warp_size)) =="
-                        " estimate.part55 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part61))) / 1.0) +"
-                        " (0.0 + estimate.part72 + estimate.part72 + float(estimate.part61) * estimate.part71 * 1.0) +"
+                        " (fitted.nest_access * float(cdiv(estimate.part60, estimate.part51)) +"
+                        " (0.0 if min(estimate.part51, cdiv(estimate.part33, estimate.part35 * gpu.warp_size)) == 0"
+                        " else estimate.part69)) / 1.0 + (fitted.nest_access *"
+                        " float(cdiv(estimate.part60, estimate.part62)) +"
+                        " (0.0 if min(estimate.part62, cdiv(estimate.part33, estimate.part35 * gpu.warp_size)) == 0"
+                        " else estimate.part69)) / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part64, estimate.part56)) / 1.0 +"
+                        " (fitted.nest_access * float(cdiv(estimate.part63, estimate.part71)) +"
+                        " (0.0 if min(estimate.part71, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) =="
+                        " estimate.part57 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part63))) / 1.0) +"
+                        " (0.0 + estimate.part74 + estimate.part74 + float(estimate.part63) * estimate.part73 * 1.0) +"
                         " 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part74",
+                    "estimate.part76",
                     (
-                        "float(cdiv(estimate.part40, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part73 /"
+                        "float(cdiv(estimate.part42, gpu.sms) * estimate.part35 * gpu.warp_size) * estimate.part75 /"
                         " rate.lanes / rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part75",
+                    "estimate.part77",
                     (
-                        "max(float(cdiv(estimate.part40, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part64, rate.threads) /"
-                        " float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part43 + estimate.part43 + estimate.part47), 1.0)), 32.0), 1.0),"
+                        "max(float(cdiv(estimate.part42, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part66, rate.threads) /"
+                        " float(estimate.part35 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part45 + estimate.part45 + estimate.part49), 1.0)), 32.0), 1.0),"
                         " 1.0)"
                     ),
                 ),
-                ("estimate.part76", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part77", "log2(float(min(estimate.part32, estimate.part56))) * 1.0"),
-                ("estimate.part78", "float(estimate.part40) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part78", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part79", "log2(float(min(estimate.part33, estimate.part58))) * 1.0"),
+                ("estimate.part80", "float(estimate.part42) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -868,24 +948,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_l1_hit", "0.235"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
@@ -915,7 +995,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "config.loads == 'pointers' or stream.allows_tma",
-                "D <= 1024 and E <= 512 and R > 0",
+                "D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0",
             ),
             sensible=(
                 "tile.t <= max(16, next_power_of_2(stream.rows) * (4 if R < stream.rows else 1))",
@@ -1156,7 +1236,12 @@ DESCRIPTION = runtime.Description(
                         "tiles(G, 1)",
                         "config.group",
                         "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.t < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "2 * config.warps * gpu.warp_size",
                         "gpu.capability == 90 and tile.t >= 64",
                         "stream.head_multiple",
@@ -1243,7 +1328,12 @@ DESCRIPTION = runtime.Description(
                         "N",
                         "L",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.j == 1 and tile.t < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.t), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "R",
                         "tile.t",
@@ -1265,27 +1355,52 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "varlen_attention_stream_merge",
-                    programs="tiles(N, 1) * tiles(G * R, 1) * tiles(E, fit(E, config.merge)) if split.j > 1 else 0",
+                    programs=(
+                        "tiles(N, 1) * tiles(G * R, 1) * tiles(E,"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        " if split.j > 1 else 0"
+                    ),
                     warps=(
-                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) * fit(E, config.merge) // 1024)"
+                        "fit(8, (8 if split.j <= 8 else 32 if split.j <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128))) //"
+                        " 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("cu_q", "o", "partial_max", "partial_sum", "partial_acc"),
                     scalars=(),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(G * R, 1)", "E", "B", "N", "G", "R", "split.j",
-                        "dtype(call.int)", "1", "1", "fit(E, config.merge)", "divides(fit(E, config.merge), E)",
-                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128", "config.overlap", "dtype(T)",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))))"
+                        ),
+                        "tiles(G * R, 1)",
+                        "E",
+                        "B",
+                        "N",
+                        "G",
+                        "R",
+                        "split.j",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.j <= 8 else 32 if split.j <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.j <= 8 else 32 if split.j <= 32 else 128))), E)"
+                        ),
+                        "8 if split.j <= 8 else 32 if split.j <= 32 else 128",
+                        "config.overlap",
+                        "dtype(T)",
                     ),
                 ),
             ),
         ),
         runtime.Variant(
             name="hopper",
-            digest="fe485c8f854d",
+            digest="798d0510ab01",
             applies=(
-                "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                " and E <= 256 and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
+                "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                " and (1 if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
                 " and stride3.q * bytes.q % 16 == 0) else aligned.q)"
                 " and ((1 if cdiv(D, 16) * 16 > 1 else 0)"
                 " if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -1377,7 +1492,8 @@ DESCRIPTION = runtime.Description(
                 " and ((cdiv(E, 16) * 16 if G > 1 else 0)"
                 " if not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
                 " and stride3.v * bytes.v % 16 == 0) else stride2.v) % 8 == 0 and stride3.o % 8 == 0"
-                " and stride2.o % 8 == 0 else 1) > 1) and D <= 1024 and E <= 512 and R > 0"
+                " and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
+                " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
             ),
             preferred="max(cdiv(N * R, max(B, 1)), 1) > 64 and max(L // max(B, 1), 1) > 32",
             knobs=(
@@ -1385,8 +1501,8 @@ DESCRIPTION = runtime.Description(
                     "operands",
                     ("given", "aligned"),
                     (
-                        "'given' if gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256"
-                        " and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
+                        "'given' if gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256"
+                        " and aligned.q and stride1.q == 1"
                         " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
                         " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                         " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
@@ -1401,8 +1517,8 @@ DESCRIPTION = runtime.Description(
                         " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                         " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
                         " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
-                        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024 and E <= 512"
-                        " and R > 0 else 'aligned'"
+                        " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
+                        " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                     ),
                     alternatives=(
                         (
@@ -1411,9 +1527,8 @@ DESCRIPTION = runtime.Description(
                             " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                             " and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride3.v * bytes.v % 16 == 0) else 'given' if gpu.capability == 90"
-                            " and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16 and E <= 256"
-                            " and aligned.q and stride1.q == 1"
+                            " and stride3.v * bytes.v % 16 == 0) else 'given' if gpu.capability == 90 and D >= 16"
+                            " and D <= 256 and E >= 16 and E <= 256 and aligned.q and stride1.q == 1"
                             " and (stride3.q % 16 == 0 and stride2.q % 16 == 0 and D % 16 == 0"
                             " or (8 if not (D % 16 == 0 and E % 16 == 0) and D % 8 == 0 and E % 8 == 0"
                             " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
@@ -1429,7 +1544,7 @@ DESCRIPTION = runtime.Description(
                             " and stride3.q % 8 == 0 and stride2.q % 8 == 0 and stride3.k % 8 == 0"
                             " and stride2.k % 8 == 0 and stride3.v % 8 == 0 and stride2.v % 8 == 0"
                             " and stride3.o % 8 == 0 and stride2.o % 8 == 0 else 1) > 1) and D <= 1024"
-                            " and E <= 512 and R > 0 else 'aligned'"
+                            " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                         ),
                     ),
                 ),
@@ -1451,7 +1566,19 @@ DESCRIPTION = runtime.Description(
                     (2, 3, 4),
                     "3 if stream.key_bytes <= 640 and stream.width <= 128 and tile.j <= 64 else 2",
                 ),
-                runtime.Knob("weights", ("under", "after"), "'under'"),
+                runtime.Knob(
+                    "softmax",
+                    ("speculative", "checked"),
+                    "'speculative' if (6 if given.slope else 0) == 0 else 'checked'",
+                ),
+                runtime.Knob(
+                    "weights",
+                    ("under", "after"),
+                    (
+                        "'under' if config.softmax == 'speculative' and stream.consumers <= 2"
+                        " and stream.width + 2 * tile.j <= 384 else 'after'"
+                    ),
+                ),
                 runtime.Knob("pingpong", ("on", "off"), "'on' if stream.allows_tma else 'off'"),
                 runtime.Knob(
                     "grid",
@@ -1485,17 +1612,19 @@ DESCRIPTION = runtime.Description(
                 " and stride3.v * bytes.v % 16 == 0) else 0.0) +"
                 " ((fitted.stream_hopper_launch + estimate.part5 *"
                 " (fitted.stream_hopper_tile + float(tile.t) *"
-                " (float(stream.width) * fitted.stream_hopper_store + float(tile.j) * fitted.stream_hopper_first_step)"
-                " / rate.lanes) + 3.0 * fitted.stream_search +"
-                " (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) / rate.clock +"
-                " overlapped(0.0 + estimate.part10 * (estimate.part13 * fitted.stream_hopper_wgmma) / rate.clock,"
-                " estimate.part10 * (estimate.part14 * fitted.stream_hopper_lanes) / rate.clock, estimate.part10 *"
-                " ((estimate.part13 * fitted.stream_consumer_mma + estimate.part14 * fitted.stream_consumer_lanes) *"
-                " 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) / rate.clock, estimate.part10 *"
-                " (float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) * rate.clock / rate.l2 *"
-                " (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers)) / rate.clock, estimate.part10 *"
-                " (float(tile.t * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows * (2 * min(D, estimate.part11) + stream.width * 2) +"
+                " (float(stream.width) * (fitted.stream_hopper_tma_store if stream.tma_result"
+                " else fitted.stream_hopper_store) + float(tile.j) * fitted.stream_hopper_first_step) / rate.lanes) +"
+                " 3.0 * fitted.stream_search + (fitted.stream_clear_counter if config.grid == 'dynamic' else 0.0)) /"
+                " rate.clock + overlapped(0.0 + estimate.part10 * (estimate.part13 * fitted.stream_hopper_wgmma) /"
+                " rate.clock, estimate.part10 * (estimate.part14 * fitted.stream_hopper_lanes) / rate.clock,"
+                " estimate.part10 * ((estimate.part13 * fitted.stream_consumer_mma + estimate.part14 *"
+                " fitted.stream_consumer_lanes) * 64.0 / float(tile.t) + fitted.stream_consumer_step + 0.0) /"
+                " rate.clock, estimate.part10 * (float(tile.j * estimate.part15) * fitted.stream_l2 * float(gpu.sms) *"
+                " rate.clock / rate.l2 * (1.0 if config.loads == 'tma' else fitted.stream_hopper_pointers) +"
+                " float(tile.j * stream.widened) * fitted.stream_hopper_widening / rate.lanes) / rate.clock,"
+                " estimate.part10 * (float(tile.t * tile.j) * (0.0 * fitted.stream_unaligned_bias) / rate.lanes) /"
+                " rate.clock, float(tiles(G, 1) * B *"
+                " (stream.rows * (2 * min(D, estimate.part11) + stream.width * 2) +"
                 " min(stream.most_seen + stream.rows, stream.columns) * estimate.part15)) / rate.memory))"
             ),
             terms=(
@@ -1648,7 +1777,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("stream.width", "main_tile(E, 16) + rest_tile(E, 16)"),
                 ("stream.query_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16))"),
-                ("stream.key_bytes", "2 * (main_tile(D, 16) + rest_tile(D, 16) + main_tile(E, 16) + rest_tile(E, 16))"),
+                (
+                    "stream.key_bytes",
+                    "2 * (main_tile(D, 16) + rest_tile(D, 16)) + 2 * (main_tile(E, 16) + rest_tile(E, 16))",
+                ),
                 (
                     "stream.allows_tma",
                     (
@@ -1663,11 +1795,38 @@ DESCRIPTION = runtime.Description(
                         " and (operands.span.v * bytes.v >= 262144 or gpu.capability <= 90)"
                     ),
                 ),
+                ("stream.widened", "0"),
                 (
                     "stream.query_slots",
                     (
-                        "min(2, (gpu.shared_bytes - config.stages * tile.j * stream.key_bytes - tile.t *"
-                        " min(max(next_power_of_2(E), 16), 128) - 2048) // (tile.t * stream.query_bytes))"
+                        "min(2, (gpu.shared_bytes - 2048 - tile.j *"
+                        " (config.stages * stream.key_bytes + 2 * stream.widened) - tile.t *"
+                        " min(max(next_power_of_2(E), 16), 128)) // (tile.t * stream.query_bytes))"
+                    ),
+                ),
+                (
+                    "stream.tma_queries",
+                    (
+                        "config.loads == 'tma' and operands.aligned.q and operands.stride1.q == 1 and D > 0"
+                        " and describable(256, operands.stride3.q, bytes.q)"
+                        " and describable(R, operands.stride2.q, bytes.q)"
+                        " and operands.stride3.q * bytes.q % 16 == 0 and operands.stride2.q * bytes.q % 16 == 0"
+                        " and (operands.span.q + 256 * operands.stride3.q) * bytes.q < 17179869184"
+                        " and (operands.span.q * bytes.q >= 262144 or gpu.capability <= 90) and R > 0"
+                        " and 64 % max(R, 1) == 0 and D * bytes.q % 16 == 0"
+                    ),
+                ),
+                (
+                    "stream.tma_result",
+                    (
+                        "config.loads == 'tma' and aligned.o and stride1.o == 1 and E > 0"
+                        " and describable(256, stride3.o, bytes.o) and describable(R, stride2.o, bytes.o)"
+                        " and stride3.o * bytes.o % 16 == 0 and stride2.o * bytes.o % 16 == 0"
+                        " and (span.o + 256 * stride3.o) * bytes.o < 17179869184"
+                        " and (span.o * bytes.o >= 262144 or gpu.capability <= 90) and R > 0"
+                        " and 64 % max(R, 1) == 0 and E * bytes.o % 16 == 0"
+                        " and tile.t * (stream.query_slots * stream.query_bytes + max(next_power_of_2(E), 16) * 2) <="
+                        " gpu.shared_bytes - 2048 - tile.j * (config.stages * stream.key_bytes + 2 * stream.widened)"
                     ),
                 ),
                 ("stream.consumers", "tile.t // 64"),
@@ -1774,7 +1933,8 @@ DESCRIPTION = runtime.Description(
                     "estimate.part13",
                     (
                         "float(2 * tile.t * (max(tile.j, 32 + tile.j // 2) * estimate.part11 + tile.j *"
-                        " estimate.part12)) / rate.mma"
+                        " estimate.part12)) / rate.mma * float(stream.key_bytes) /"
+                        " float(2 * (estimate.part11 + main_tile(E, 16) + rest_tile(E, 16)))"
                     ),
                 ),
                 (
@@ -1783,47 +1943,51 @@ DESCRIPTION = runtime.Description(
                         "(float(tile.t * tile.j) * (float(7 + (9 if given.cap else 0) if given.slope else 9"
                         " if given.cap else 0) * fitted.stream_score + float(3 + (1 if given.window else 0) + 1) *"
                         " fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) /"
-                        " estimate.part9, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * stream.width)) /"
-                        " rate.lanes"
+                        " estimate.part9, 1.0) + 1.0 + 1.0 * fitted.stream_softmax) + float(tile.t * tile.j) *"
+                        " (0.0 if config.softmax == 'speculative' else fitted.stream_hopper_maximum)) / rate.lanes"
                     ),
                 ),
                 ("estimate.part15", "2 * min(D, estimate.part11) + 2 * min(E, estimate.part12)"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "8780.0"),
-                ("fitted.stream_hopper_tile", "31.9"),
-                ("fitted.stream_hopper_store", "21.8"),
-                ("fitted.stream_hopper_first_step", "0.328"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_hopper_tile", "31.5"),
+                ("fitted.stream_hopper_tma_store", "13.4"),
+                ("fitted.stream_hopper_store", "17.5"),
+                ("fitted.stream_hopper_first_step", "0.336"),
                 ("fitted.stream_search", "1030.0"),
-                ("fitted.stream_clear_counter", "4220.0"),
-                ("fitted.stream_hopper_wgmma", "1.17"),
-                ("fitted.stream_hopper_lanes", "2.61"),
-                ("fitted.stream_consumer_mma", "0.714"),
-                ("fitted.stream_consumer_lanes", "0.918"),
-                ("fitted.stream_consumer_step", "915.0"),
+                ("fitted.stream_clear_counter", "6300.0"),
+                ("fitted.stream_hopper_wgmma", "0.888"),
+                ("fitted.stream_hopper_lanes", "2.44"),
+                ("fitted.stream_consumer_mma", "1.04"),
+                ("fitted.stream_consumer_lanes", "0.93"),
+                ("fitted.stream_consumer_step", "767.0"),
                 ("fitted.stream_l2", "0.514"),
-                ("fitted.stream_hopper_pointers", "2.32"),
+                ("fitted.stream_hopper_pointers", "2.09"),
+                ("fitted.stream_hopper_widening", "15.4"),
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
+                ("fitted.stream_hopper_maximum", "1.05"),
                 ("invariance.batch", "N + G + R + L + B"),
                 ("invariance.is_requested", "False"),
             ),
             legal=(
-                "stream.query_slots >= 1",
+                "1 <= stream.query_slots",
                 "2 * stream.width + 3 * tile.j <= (896 if stream.consumers == 2 else 544)",
                 "config.loads == 'pointers' or stream.allows_tma",
                 (
-                    "gpu.capability == 90 and (T == 'f16' or T == 'bf16') and D >= 16 and D <= 256 and E >= 16"
-                    " and E <= 256 and operands.aligned.q and operands.stride1.q == 1"
-                    " and (operands.stride3.q % 16 == 0 and operands.stride2.q % 16 == 0 and D % 16 == 0"
-                    " or stream.head_multiple > 1) and operands.aligned.k and operands.stride1.k == 1"
+                    "gpu.capability == 90 and D >= 16 and D <= 256 and E >= 16 and E <= 256 and operands.aligned.q"
+                    " and operands.stride1.q == 1 and (operands.stride3.q % 16 == 0"
+                    " and operands.stride2.q % 16 == 0 and D % 16 == 0 or stream.head_multiple > 1)"
+                    " and operands.aligned.k and operands.stride1.k == 1"
                     " and (operands.stride3.k % 16 == 0 and operands.stride2.k % 16 == 0 and D % 16 == 0"
                     " or stream.head_multiple > 1) and operands.aligned.v and operands.stride1.v == 1"
                     " and (operands.stride3.v % 16 == 0 and operands.stride2.v % 16 == 0 and E % 16 == 0"
-                    " or stream.head_multiple > 1) and D <= 1024 and E <= 512 and R > 0"
+                    " or stream.head_multiple > 1) and D <= 1024"
+                    " and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
                 ),
             ),
             sensible=(
@@ -2035,8 +2199,10 @@ DESCRIPTION = runtime.Description(
                     scalars=("window", "ahead", "cap", "scale"),
                     values=(
                         "B",
+                        "operands.stride3.q",
                         "D",
                         "E",
+                        "stride3.o",
                         "N * R // tile.t + B + 1",
                         "tiles(G, 1)",
                         "config.group",
@@ -2054,11 +2220,14 @@ DESCRIPTION = runtime.Description(
                         "stream.query_slots",
                         "64",
                         "main_tile(D, 16)",
+                        "stream.tma_queries",
                         "config.stages",
                         "tile.j",
                         "config.loads == 'tma'",
                         "rest_tile(E, 16)",
                         "main_tile(E, 16)",
+                        "stream.tma_result",
+                        "max(next_power_of_2(E), 16)",
                         "config.overlap",
                         "causal or given.window or given.ahead",
                         "R",
@@ -2072,16 +2241,38 @@ DESCRIPTION = runtime.Description(
                         "main_tile(E, 16) + rest_tile(E, 16) <= E",
                         "8 * gpu.warp_size",
                         "config.pingpong == 'on'",
-                        "max(next_power_of_2(E), 16)",
                         "given.slope",
                         "given.cap",
                         "gpu.capability >= 75",
                         "min(main_tile(E, 16), 1) + min(rest_tile(E, 16), 1)",
+                        "config.softmax == 'speculative'",
                         "config.weights == 'under'",
                         "min(main_tile(D, 16), 1) + min(rest_tile(D, 16), 1)",
                         "max(next_power_of_2(E), 16) <= E",
                     ),
                     descriptors=(
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and main_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "main_tile(D, 16)"),
+                            offset="0",
+                        ),
+                        runtime.Descriptor(
+                            "q_aligned",
+                            when="stream.tma_queries and rest_tile(D, 16) > 0",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "D"),
+                            strides=(
+                                "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride2.q",
+                                "operands.stride1.q",
+                            ),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "rest_tile(D, 16)"),
+                            offset="0",
+                        ),
                         runtime.Descriptor(
                             "k_aligned",
                             when="config.loads == 'tma' and main_tile(D, 16) > 0",
@@ -2122,6 +2313,14 @@ DESCRIPTION = runtime.Description(
                             block=("1", "1", "tile.j", "rest_tile(E, 16)"),
                             offset="0",
                         ),
+                        runtime.Descriptor(
+                            "o",
+                            when="stream.tma_result",
+                            shape=("1073741825", "2147483647", "max(64 // max(R, 1), 1)", "R", "E"),
+                            strides=("17179869168 // bytes.o", "16 // bytes.o", "stride3.o", "stride2.o", "stride1.o"),
+                            block=("1", "1", "max(64 // max(R, 1), 1)", "R", "max(next_power_of_2(E), 16)"),
+                            offset="0",
+                        ),
                     ),
                     options=(
                         ("maxnreg", "168 if stream.consumers == 2 else 128"),
@@ -2135,7 +2334,7 @@ DESCRIPTION = runtime.Description(
         runtime.Variant(
             name="looped",
             digest="645da71c32d4",
-            applies="not (D <= 1024 and E <= 512 and R > 0)",
+            applies="not (D <= 1024 and E <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0)",
             preferred="True",
             knobs=(
                 runtime.Knob(

@@ -965,10 +965,10 @@ def varlen_dropout_attention_stream_merge(
         + e * partial_acc_stride_3
     )
     partial_acc = tl.load(partial_acc_ptrs, j_parts_mask & t_mask & h_mask & e_mask & (t < cu_q))
-    row_max = kl.max(tl.where(j_parts_mask, partial_max, float("-inf")), 0, keep_dims=True)
+    row_max = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max, float("-inf")), 0, kl.max)
     partial_max_exp = tl.exp(partial_max - kl.finite_or_zero(row_max))
-    partial_sum_term = tl.where(j_parts_mask, partial_max_exp * partial_sum, 0.0)
-    total = kl.as_scalar_if_one(tl.sum(partial_sum_term, 0, keep_dims=True))
+    partial_max_times_partial_sum = partial_max_exp * partial_sum
+    total = kl.reduce_to_scalar(tl.where(j_parts_mask, partial_max_times_partial_sum, 0.0), 0, tl.sum)
     total_2 = tl.sum(tl.where(j_parts_mask, partial_max_exp * partial_acc, 0.0), 0, keep_dims=True)
 
     # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, kept * v[j, h // R, e]) / (1 - p)
@@ -1039,16 +1039,18 @@ def varlen_dropout_attention_hopper(
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1,
     o_stride_0, o_stride_1, o_stride_2,
     lse_stride_0, lse_stride_1, redo_flags_stride_0, tile_counter_stride_0,
-    D, E, row_tiles, batch_count, group, B, N, L, dynamic, checkers, checks_end, points,
+    q_position_stride, D, E, o_position_stride, row_tiles, batch_count, group, B, N, L, dynamic, checkers, checks_end,
+    points,
     HEAD_MULTIPLE: tl.constexpr, CONSUMERS: tl.constexpr, INT: tl.constexpr, D_REST: tl.constexpr, T: tl.constexpr,
-    QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, STAGES: tl.constexpr,
-    BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, OVERLAP: tl.constexpr,
-    MAY_LEAK: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr,
-    causal: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
-    EVEN_E_REST: tl.constexpr, BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr, BLOCK_E: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, HAS_TANH: tl.constexpr, J_IN_FOURS: tl.constexpr,
-    E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr, EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
-    k_desc, k_rest_desc, v_desc, v_rest_desc,
+    QUERY_SLOTS: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, TMA_QUERIES: tl.constexpr,
+    STAGES: tl.constexpr, BLOCK_J: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr,
+    TMA_RESULT: tl.constexpr, BLOCK_E: tl.constexpr, OVERLAP: tl.constexpr, MAY_LEAK: tl.constexpr, R: tl.constexpr,
+    BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
+    EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
+    BLOCK_CHECK: tl.constexpr, PINGPONG: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr,
+    HAS_TANH: tl.constexpr, J_IN_FOURS: tl.constexpr, E_PIECES: tl.constexpr, SPECULATES: tl.constexpr,
+    UNDER: tl.constexpr, D_PIECES: tl.constexpr, EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
+    q_desc, q_rest_desc, k_desc, k_rest_desc, v_desc, v_rest_desc, o_desc,
 ):
     """One warp group loads, and the others compute, working out weights while their products run. Writes o, lse."""
     if HEAD_MULTIPLE > 1:
@@ -1066,7 +1068,7 @@ def varlen_dropout_attention_hopper(
             hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_REST)
         )
         if D_REST else (hopper.allocate(T, CONSUMERS * QUERY_SLOTS, BLOCK_ROW, D_MAIN),),
-        False, 1
+        TMA_QUERIES, 1
     )
     k_ring = hopper.make_ring(
         (hopper.allocate(T, STAGES, BLOCK_J, D_MAIN), hopper.allocate(T, STAGES, BLOCK_J, D_REST)) if D_REST
@@ -1078,6 +1080,7 @@ def varlen_dropout_attention_hopper(
         else (hopper.allocate(T, STAGES, BLOCK_J, E_MAIN),),
         TMA, CONSUMERS
     )
+    staging = hopper.allocate(T, CONSUMERS, BLOCK_ROW, BLOCK_E) if TMA_RESULT else ()
     kl.pdl_wait(OVERLAP)
     gl.warp_specialize(
         [
@@ -1086,43 +1089,47 @@ def varlen_dropout_attention_hopper(
                 (
                     flags, work_queue, q_ring, k_ring, v_ring, q_ptr, k_ptr, v_ptr, cu_q_ptr, cu_k_ptr, redo_flags_ptr,
                     tile_counter_ptr, window, ahead, q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1,
-                    k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, D, E, row_tiles,
-                    batch_count, group, B, N, L, dynamic, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW, HAS_AHEAD, causal,
-                    BLOCK_J, CONSUMERS, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE, EVEN_D_MAIN, D_REST, EVEN_D_REST, TMA, E_REST,
-                    E_MAIN, EVEN_E_MAIN, EVEN_E_REST, k_desc, k_rest_desc, v_desc, v_rest_desc
+                    k_stride_2, v_stride_0, v_stride_1, v_stride_2, cu_q_stride_0, cu_k_stride_0, q_position_stride, D,
+                    E, row_tiles, batch_count, group, B, N, L, dynamic, MAY_LEAK, INT, R, BLOCK_T, HAS_WINDOW,
+                    HAS_AHEAD, causal, BLOCK_J, CONSUMERS, TMA_QUERIES, D_REST, BLOCK_ROW, D_MAIN, HEAD_MULTIPLE,
+                    EVEN_D_MAIN, EVEN_D_REST, TMA, QUERY_SLOTS, E_REST, E_MAIN, EVEN_E_MAIN, EVEN_E_REST, q_desc,
+                    q_rest_desc, k_desc, k_rest_desc, v_desc, v_rest_desc
                 )
             ),
             (
                 varlen_dropout_attention_hopper_consumer,
                 (
-                    0, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, seed_ptr, slope_ptr, o_ptr,
-                    lse_ptr, redo_flags_ptr, window, ahead, cap, scale, p, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
-                    slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, E, checkers,
-                    checks_end, points, N, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
-                    BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH,
-                    J_IN_FOURS, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E, HAS_LSE
+                    0, work_queue, q_ring, k_ring, v_ring, staging, flags, cu_q_ptr, cu_k_ptr, seed_ptr, slope_ptr,
+                    o_ptr, lse_ptr, redo_flags_ptr, window, ahead, cap, scale, p, cu_q_stride_0, cu_k_stride_0,
+                    slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1,
+                    o_position_stride, E, checkers, checks_end, points, N, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN,
+                    PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA_QUERIES, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD,
+                    causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, J_IN_FOURS, T, E_PIECES, SPECULATES, UNDER, D_PIECES,
+                    MAY_LEAK, TMA_RESULT, HEAD_MULTIPLE, EVEN_E, HAS_LSE, o_desc
                 )
             ),
             (
                 varlen_dropout_attention_hopper_consumer,
                 (
-                    1, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, seed_ptr, slope_ptr, o_ptr,
-                    lse_ptr, redo_flags_ptr, window, ahead, cap, scale, p, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
-                    slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, E, checkers,
-                    checks_end, points, N, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
-                    BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH,
-                    J_IN_FOURS, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E, HAS_LSE
+                    1, work_queue, q_ring, k_ring, v_ring, staging, flags, cu_q_ptr, cu_k_ptr, seed_ptr, slope_ptr,
+                    o_ptr, lse_ptr, redo_flags_ptr, window, ahead, cap, scale, p, cu_q_stride_0, cu_k_stride_0,
+                    slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1,
+                    o_position_stride, E, checkers, checks_end, points, N, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN,
+                    PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA_QUERIES, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD,
+                    causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, J_IN_FOURS, T, E_PIECES, SPECULATES, UNDER, D_PIECES,
+                    MAY_LEAK, TMA_RESULT, HEAD_MULTIPLE, EVEN_E, HAS_LSE, o_desc
                 )
             ),
             (
                 varlen_dropout_attention_hopper_consumer,
                 (
-                    2, work_queue, q_ring, k_ring, v_ring, flags, cu_q_ptr, cu_k_ptr, seed_ptr, slope_ptr, o_ptr,
-                    lse_ptr, redo_flags_ptr, window, ahead, cap, scale, p, cu_q_stride_0, cu_k_stride_0, slope_stride_0,
-                    slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1, E, checkers,
-                    checks_end, points, N, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN, PINGPONG, CONSUMERS, BLOCK_ROW,
-                    BLOCK_E, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD, causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH,
-                    J_IN_FOURS, T, E_PIECES, UNDER, D_PIECES, MAY_LEAK, HEAD_MULTIPLE, EVEN_E, HAS_LSE
+                    2, work_queue, q_ring, k_ring, v_ring, staging, flags, cu_q_ptr, cu_k_ptr, seed_ptr, slope_ptr,
+                    o_ptr, lse_ptr, redo_flags_ptr, window, ahead, cap, scale, p, cu_q_stride_0, cu_k_stride_0,
+                    slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0, lse_stride_1,
+                    o_position_stride, E, checkers, checks_end, points, N, L, B, INT, BLOCK_CHECK, BLOCK_J, E_MAIN,
+                    PINGPONG, CONSUMERS, BLOCK_ROW, BLOCK_E, TMA_QUERIES, TMA, HAS_WINDOW, BLOCK_T, R, HAS_AHEAD,
+                    causal, HAS_SLOPE, HAS_CAP, E_REST, HAS_TANH, J_IN_FOURS, T, E_PIECES, SPECULATES, UNDER, D_PIECES,
+                    MAY_LEAK, TMA_RESULT, HEAD_MULTIPLE, EVEN_E, HAS_LSE, o_desc
                 )
             ),
         ][: 1 + CONSUMERS],
@@ -1138,17 +1145,22 @@ def varlen_dropout_attention_hopper_producer(
     window, ahead,
     q_stride_0, q_stride_1, q_stride_2, k_stride_0, k_stride_1, k_stride_2, v_stride_0, v_stride_1, v_stride_2,
     cu_q_stride_0, cu_k_stride_0,
-    D, E, row_tiles, batch_count, group, B, N, L, dynamic,
+    q_position_stride, D, E, row_tiles, batch_count, group, B, N, L, dynamic,
     MAY_LEAK: tl.constexpr, INT: tl.constexpr, R: tl.constexpr, BLOCK_T: tl.constexpr, HAS_WINDOW: tl.constexpr,
     HAS_AHEAD: tl.constexpr, causal: tl.constexpr, BLOCK_J: tl.constexpr, CONSUMERS: tl.constexpr,
-    BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr,
-    D_REST: tl.constexpr, EVEN_D_REST: tl.constexpr, TMA: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr,
-    EVEN_E_MAIN: tl.constexpr, EVEN_E_REST: tl.constexpr,
-    k_desc, k_rest_desc, v_desc, v_rest_desc,
+    TMA_QUERIES: tl.constexpr, D_REST: tl.constexpr, BLOCK_ROW: tl.constexpr, D_MAIN: tl.constexpr,
+    HEAD_MULTIPLE: tl.constexpr, EVEN_D_MAIN: tl.constexpr, EVEN_D_REST: tl.constexpr, TMA: tl.constexpr,
+    QUERY_SLOTS: tl.constexpr, E_REST: tl.constexpr, E_MAIN: tl.constexpr, EVEN_E_MAIN: tl.constexpr,
+    EVEN_E_REST: tl.constexpr,
+    q_desc, q_rest_desc, k_desc, k_rest_desc, v_desc, v_rest_desc,
 ):
     """Finds each tile's keys, and keeps the rings full."""
     tiles_done = 0
     steps_done = 0
+    is_behind = False
+    v_offset = tl.cast(0, tl.int64)
+    v_start = tl.cast(0, tl.int64)
+    v_end = tl.cast(0, tl.int64)
     for REDO in tl.static_range(2 if MAY_LEAK else 1):
         if not REDO or hopper.any_flag(flags):
             work = 0 if REDO else tl.program_id(0)
@@ -1206,32 +1218,57 @@ def varlen_dropout_attention_hopper_producer(
                             )
                         )
                         for CONSUMER in tl.static_range(CONSUMERS):
-                            query = CONSUMERS * tiles_done + CONSUMER
-                            hopper.wait_free(q_ring, query)
-                            row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
-                            row = row_start_plus_consumer + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
-                            t = cu_q + row // R
-                            h_member = row % R
-                            h = h_group * R + h_member
-                            d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
-                            q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
-                            row_mask = row < row_count
-                            d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
-                            hopper.gather(hopper.slot(q_ring, query), q_ptrs, row_mask & d_mask)
-                            if D_REST:
+                            if TMA_QUERIES:
+                                query = CONSUMERS * tiles_done + CONSUMER
+                                row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
+                                t = cu_q + row_start_plus_consumer // R
+                                h_member = row_start_plus_consumer % R
+                                h = h_group * R + h_member
+                                q_offset = t * q_stride_0 + h * q_stride_1
+                                q_at = hopper.clipped_positions(
+                                    q_desc, q_offset, q_position_stride, row_start_plus_consumer, row_count, 0
+                                )
+                                hopper.tma_load(
+                                    q_ring, query, (q_desc, q_rest_desc) if D_REST else (q_desc,),
+                                    (
+                                        q_at,
+                                        hopper.clipped_positions(
+                                            q_rest_desc, q_offset, q_position_stride, row_start_plus_consumer,
+                                            row_count, D_MAIN
+                                        )
+                                    )
+                                    if D_REST else (q_at,)
+                                )
+                            else:
+                                query = CONSUMERS * tiles_done + CONSUMER
+                                hopper.wait_free(q_ring, query)
+                                row_start_plus_consumer = row_start + CONSUMER * BLOCK_ROW
                                 row = (
                                     row_start_plus_consumer
-                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
+                                    + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_MAIN), INT)
                                 )
                                 t = cu_q + row // R
                                 h_member = row % R
                                 h = h_group * R + h_member
-                                d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
-                                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
+                                d = hopper.lanes(D_MAIN, 1, hopper.copy_layout(D_MAIN), INT)
+                                q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d * q_stride_2)
                                 row_mask = row < row_count
-                                d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
-                                hopper.gather(hopper.slot(q_ring, query, 1), q_ptrs, row_mask & d_mask_2)
-                            hopper.commit(q_ring, query, False)
+                                d_mask = (d < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_MAIN
+                                hopper.gather(hopper.slot(q_ring, query), q_ptrs, row_mask & d_mask)
+                                if D_REST:
+                                    row = (
+                                        row_start_plus_consumer
+                                        + hopper.lanes(BLOCK_ROW, 0, hopper.copy_layout(D_REST), INT)
+                                    )
+                                    t = cu_q + row // R
+                                    h_member = row % R
+                                    h = h_group * R + h_member
+                                    d_2 = D_MAIN + hopper.lanes(D_REST, 1, hopper.copy_layout(D_REST), INT)
+                                    q_ptrs = q_ptr + (t * q_stride_0 + h * q_stride_1 + d_2 * q_stride_2)
+                                    row_mask = row < row_count
+                                    d_mask_2 = (d_2 < D // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_D_REST
+                                    hopper.gather(hopper.slot(q_ring, query, 1), q_ptrs, row_mask & d_mask_2)
+                                hopper.commit(q_ring, query, False)
                         for step in range(steps):
                             start = j_lo + step * BLOCK_J
                             if TMA:
@@ -1249,20 +1286,38 @@ def varlen_dropout_attention_hopper_producer(
                                     )
                                     if D_REST else (k_at,)
                                 )
-                                v_at = kl.clipped_rows(
-                                    v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L), 0
-                                )
-                                hopper.tma_load(
-                                    v_ring, steps_done, (v_desc, v_rest_desc) if E_REST else (v_desc,),
-                                    (
-                                        v_at,
-                                        kl.clipped_rows(
-                                            v_rest_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L),
-                                            E_MAIN
+                                if TMA and QUERY_SLOTS > 1:
+                                    if is_behind:
+                                        v_at = kl.clipped_rows(v_desc, v_offset, v_stride_0, v_start, v_end, 0)
+                                        hopper.tma_load(
+                                            v_ring, steps_done - 1, (v_desc, v_rest_desc) if E_REST else (v_desc,),
+                                            (
+                                                v_at,
+                                                kl.clipped_rows(
+                                                    v_rest_desc, v_offset, v_stride_0, v_start, v_end, E_MAIN
+                                                )
+                                            )
+                                            if E_REST else (v_at,)
                                         )
+                                    v_offset = tl.cast(h_group * v_stride_1, tl.int64)
+                                    v_start = tl.cast(start, tl.int64)
+                                    v_end = tl.cast(tl.minimum(j_hi, L), tl.int64)
+                                    is_behind = True
+                                else:
+                                    v_at = kl.clipped_rows(
+                                        v_desc, h_group * v_stride_1, v_stride_0, start, tl.minimum(j_hi, L), 0
                                     )
-                                    if E_REST else (v_at,)
-                                )
+                                    hopper.tma_load(
+                                        v_ring, steps_done, (v_desc, v_rest_desc) if E_REST else (v_desc,),
+                                        (
+                                            v_at,
+                                            kl.clipped_rows(
+                                                v_rest_desc, h_group * v_stride_1, v_stride_0, start,
+                                                tl.minimum(j_hi, L), E_MAIN
+                                            )
+                                        )
+                                        if E_REST else (v_at,)
+                                    )
                             else:
                                 hopper.wait_free(k_ring, steps_done)
                                 j_key = start + hopper.lanes(BLOCK_J, 0, hopper.copy_layout(D_MAIN), INT)
@@ -1298,6 +1353,15 @@ def varlen_dropout_attention_hopper_producer(
                         tiles_done += 1
                 turn += 1
                 work = turn if REDO else hopper.next_work(turn, tile_counter_ptr, dynamic)
+            if TMA and QUERY_SLOTS > 1:
+                if is_behind:
+                    v_at = kl.clipped_rows(v_desc, v_offset, v_stride_0, v_start, v_end, 0)
+                    hopper.tma_load(
+                        v_ring, steps_done - 1, (v_desc, v_rest_desc) if E_REST else (v_desc,),
+                        (v_at, kl.clipped_rows(v_rest_desc, v_offset, v_stride_0, v_start, v_end, E_MAIN)) if E_REST
+                        else (v_at,)
+                    )
+            is_behind = False
 
             # No steps: the round ends.
             hopper.post(work_queue, tiles_done + REDO, (0,))
@@ -1305,18 +1369,20 @@ def varlen_dropout_attention_hopper_producer(
 
 @gluon.jit
 def varlen_dropout_attention_hopper_consumer(
-    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, v_ring, flags,
+    CONSUMER: tl.constexpr, work_queue, q_ring, k_ring, v_ring, staging, flags,
     cu_q_ptr, cu_k_ptr, seed_ptr, slope_ptr, o_ptr, lse_ptr, redo_flags_ptr,
     window, ahead, cap, scale, p,
     cu_q_stride_0, cu_k_stride_0, slope_stride_0, slope_stride_1, o_stride_0, o_stride_1, o_stride_2, lse_stride_0,
     lse_stride_1,
-    E, checkers, checks_end, points, N, L, B,
+    o_position_stride, E, checkers, checks_end, points, N, L, B,
     INT: tl.constexpr, BLOCK_CHECK: tl.constexpr, BLOCK_J: tl.constexpr, E_MAIN: tl.constexpr, PINGPONG: tl.constexpr,
-    CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA: tl.constexpr,
-    HAS_WINDOW: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, HAS_AHEAD: tl.constexpr, causal: tl.constexpr,
-    HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, E_REST: tl.constexpr, HAS_TANH: tl.constexpr,
-    J_IN_FOURS: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr, UNDER: tl.constexpr, D_PIECES: tl.constexpr,
-    MAY_LEAK: tl.constexpr, HEAD_MULTIPLE: tl.constexpr, EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
+    CONSUMERS: tl.constexpr, BLOCK_ROW: tl.constexpr, BLOCK_E: tl.constexpr, TMA_QUERIES: tl.constexpr,
+    TMA: tl.constexpr, HAS_WINDOW: tl.constexpr, BLOCK_T: tl.constexpr, R: tl.constexpr, HAS_AHEAD: tl.constexpr,
+    causal: tl.constexpr, HAS_SLOPE: tl.constexpr, HAS_CAP: tl.constexpr, E_REST: tl.constexpr, HAS_TANH: tl.constexpr,
+    J_IN_FOURS: tl.constexpr, T: tl.constexpr, E_PIECES: tl.constexpr, SPECULATES: tl.constexpr, UNDER: tl.constexpr,
+    D_PIECES: tl.constexpr, MAY_LEAK: tl.constexpr, TMA_RESULT: tl.constexpr, HEAD_MULTIPLE: tl.constexpr,
+    EVEN_E: tl.constexpr, HAS_LSE: tl.constexpr,
+    o_desc,
 ):
     """Takes its share of each tile's rows through their keys."""
     if CONSUMER == 0:
@@ -1359,7 +1425,7 @@ def varlen_dropout_attention_hopper_consumer(
         has_nan = gl.zeros((BLOCK_ROW,), tl.int1, gl.SliceLayout(1, RESULT_LAYOUT))
         posted = hopper.read(work_queue, tiles_done + round, 12)
         query_2 = CONSUMERS * tiles_done + CONSUMER
-        hopper.wait_full(q_ring, query_2, False, posted[0] > 0)
+        hopper.wait_full(q_ring, query_2, TMA_QUERIES, posted[0] > 0)
         hopper.wait_full(k_ring, steps_done, TMA, posted[0] > 0)
         q_2 = hopper.tiles(q_ring, query_2)
         k_2 = hopper.tiles(k_ring, steps_done)
@@ -1427,15 +1493,17 @@ def varlen_dropout_attention_hopper_consumer(
                 row_hi_minimum = tl.minimum(row_hi, j_hi)
                 mask = (j_2 >= row_lo if HAS_WINDOW else True) & (j_2 < row_hi_minimum)
                 score_2 = tl.where(mask, score_2, float("-inf"))
-            row_max, rescale, p_3 = kl.online_softmax_rows(row_max, score_2, rate)
-            row_sum = row_sum * rescale + tl.sum(p_3, 1)
+            top = hopper.partial_max(score_2)
+            row_max = hopper.row_maximum(top, SCORE_LAYOUT)
+            p_4 = kl.softmax_weights(score_2, row_max, rate)
+            row_sum = hopper.partial_sum(p_4)
 
             # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
             seed = tl.load(seed_ptr)
             j_2 = j_base_2 + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
             kept_2 = hopper.uniform4x(seed, j_2 - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
-            p_kept_2 = tl.where(kept_2, p_3, 0.0)
-            p_operand = hopper.as_operand(p_kept_2, T, ACC_LAYOUT)
+            p_kept_3 = tl.where(kept_2, p_4, 0.0)
+            p_operand = hopper.as_operand(p_kept_3, T, ACC_LAYOUT)
             query = CONSUMERS * tiles_done + CONSUMER
             q = hopper.tiles(q_ring, query)
             t_minus_cu_q_next = cu_k_next + t + 1 - cu_q_next
@@ -1452,19 +1520,18 @@ def varlen_dropout_attention_hopper_consumer(
             row_hi = row_hi.to(INT)
             row_hi_minimum = tl.minimum(row_hi, j_hi)
             for step in range(1, steps):
+                hopper.wait_full(k_ring, steps_done + 1, TMA)
                 if PINGPONG:
                     hopper.take_turn(CONSUMER)
-                hopper.wait_full(k_ring, steps_done + 1, TMA)
                 k = hopper.tiles(k_ring, steps_done + 1)
                 next_qk = hopper.queries_by_keys(q, k)
                 hopper.wait_full(v_ring, steps_done, TMA)
-                acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
-                if E_REST:
-                    acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
                 pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-                p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
                 if E_REST:
-                    pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
+                    pv_rest = hopper.wgmma(
+                        hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16)),
+                        hopper.slot(v_ring, steps_done, 1), acc_rest
+                    )
                 else:
                     pv_rest = None
                 if PINGPONG:
@@ -1483,70 +1550,140 @@ def varlen_dropout_attention_hopper_consumer(
                     j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
                     mask = (j >= row_lo if HAS_WINDOW else True) & (j < row_hi_minimum)
                     score = tl.where(mask, score, float("-inf"))
-                row_max, rescale, p_2 = kl.online_softmax_rows(row_max, score, rate)
-                row_sum = row_sum * rescale + tl.sum(p_2, 1)
-                if UNDER:
-                    hopper.scheduling_barrier(steps_done)
-                acc = hopper.wait(0, pv, p_operand)
-                if E_REST:
-                    acc_rest = hopper.wait(0, pv_rest)
-                hopper.release(v_ring, steps_done)
-                j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
+                if SPECULATES:
+                    if not UNDER:
+                        acc = hopper.wait(0, pv, p_operand)
+                        if E_REST:
+                            acc_rest = hopper.wait(0, pv_rest)
+                        hopper.release(v_ring, steps_done)
+                    p_left = hopper.half_of_weights(score, row_max, rate, 0)
+                    if UNDER:
+                        hopper.compute_here(p_left, tl.program_id(0))
+                        acc = hopper.wait(0, pv, p_operand)
+                        if E_REST:
+                            acc_rest = hopper.wait(0, pv_rest)
+                        hopper.release(v_ring, steps_done)
+                    p_left_side_by_side = hopper.side_by_side(p_left, hopper.half_of_weights(score, row_max, rate, 1))
+                    p_3 = gl.convert_layout(p_left_side_by_side, SCORE_LAYOUT)
+                    step_sum = hopper.partial_sum(p_3)
+                    j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
 
-                # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
-                kept = hopper.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
-                p_kept = tl.where(kept, p_2, 0.0)
-                p_operand = hopper.as_operand(p_kept, T, ACC_LAYOUT)
+                    # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
+                    kept = hopper.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
+                    p_kept_2 = tl.where(kept, p_3, 0.0)
+                    p_operand = hopper.as_operand(p_kept_2, T, ACC_LAYOUT)
+                    excess = hopper.excess_of_weights(step_sum, row_max)
+                    has_excess = hopper.any_excess(excess)
+                    if has_excess:
+                        score_partial_max = hopper.partial_max(score)
+                        raised = hopper.raised_shift(row_max, score_partial_max, excess)
+                        factors = kl.softmax_rescale(row_max, raised, rate)
+                        row_sum = hopper.scaled_rows(row_sum, factors)
+                        row_max = raised
+                        acc = hopper.scaled_rows(acc, factors)
+                        if E_REST:
+                            acc_rest = hopper.scaled_rows(acc_rest, factors)
+                        p_2 = kl.softmax_weights(score, row_max, rate)
+                        step_sum = hopper.partial_sum(p_2)
+                        p_kept = tl.where(kept, p_2, 0.0)
+                        p_operand = hopper.as_operand(p_kept, T, ACC_LAYOUT)
+                    row_sum += step_sum
+                else:
+                    score_partial_max = hopper.partial_max(score)
+                    top = kl.maximum(top, score_partial_max)
+                    excess = hopper.excess_of_scores(top, row_max, rate)
+                    has_excess = hopper.any_excess(excess)
+                    rescale = gl.full((BLOCK_ROW,), 1.0, tl.float32, gl.SliceLayout(1, SCORE_LAYOUT))
+                    if has_excess:
+                        raised = hopper.raised_shift(row_max, top, excess)
+                        factors = kl.softmax_rescale(row_max, raised, rate)
+                        row_sum = hopper.scaled_rows(row_sum, factors)
+                        row_max = raised
+                        rescale = factors
+                    p_2 = kl.softmax_weights(score, row_max, rate)
+                    row_sum += hopper.partial_sum(p_2)
+                    if UNDER:
+                        hopper.scheduling_barrier(steps_done)
+                    acc = hopper.wait(0, pv, p_operand)
+                    if E_REST:
+                        acc_rest = hopper.wait(0, pv_rest)
+                    hopper.release(v_ring, steps_done)
+                    j = j_base + hopper.column_offset(BLOCK_J, SCORE_LAYOUT)
+
+                    # let kept = uniform(seed, b, h, t - cu_q[b], j - cu_k[b]) >= p
+                    kept = hopper.uniform4x(seed, j - cu_k, (t - cu_q, h, b), 1 if J_IN_FOURS else None) >= p
+                    p_kept = tl.where(kept, p_2, 0.0)
+                    p_operand = hopper.as_operand(p_kept, T, ACC_LAYOUT)
+                    if has_excess:
+                        acc = hopper.scaled_rows(acc, rescale)
+                        if E_REST:
+                            acc_rest = hopper.scaled_rows(acc_rest, rescale)
                 steps_done += 1
             hopper.release(q_ring, query)
-            hopper.wait_full(v_ring, steps_done, TMA)
-            acc *= hopper.as_rows(rescale, ACC_LAYOUT)[:, None]
-            if E_REST:
-                acc_rest *= hopper.as_rows(rescale, hopper.mma_layout(E_REST, 16))[:, None]
-            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
-            p_operand_operand_for = hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16))
-            if E_REST:
-                pv_rest = hopper.wgmma(p_operand_operand_for, hopper.slot(v_ring, steps_done, 1), acc_rest)
-            else:
-                pv_rest = None
             tiles_done += 1
             posted = hopper.read(work_queue, tiles_done + round, 12)
+            if PINGPONG:
+                hopper.take_turn(CONSUMER)
+            hopper.wait_full(v_ring, steps_done, TMA)
+            pv = hopper.wgmma(p_operand, hopper.slot(v_ring, steps_done), acc)
+            if E_REST:
+                pv_rest = hopper.wgmma(
+                    hopper.operand_for(p_operand, hopper.mma_layout(E_REST, 16)), hopper.slot(v_ring, steps_done, 1),
+                    acc_rest
+                )
+            else:
+                pv_rest = None
             query = CONSUMERS * tiles_done + CONSUMER
-            hopper.wait_full(q_ring, query, False, posted[0] > 0)
+            hopper.wait_full(q_ring, query, TMA_QUERIES, posted[0] > 0)
             hopper.wait_full(k_ring, steps_done + 1, TMA, posted[0] > 0)
             q = hopper.tiles(q_ring, query)
             k = hopper.tiles(k_ring, steps_done + 1)
             next_qk = hopper.queries_by_keys(q, k)
+            if PINGPONG:
+                hopper.give_turn((CONSUMER + 1) % CONSUMERS)
             acc = hopper.wait(D_PIECES, pv, p_operand)
             if E_REST:
                 acc_rest = hopper.wait(D_PIECES, pv_rest)
             hopper.release(v_ring, steps_done)
             steps_done += 1
             acc = (hopper.side_by_side(acc, acc_rest) if E_REST else acc)
+            row_sum = tl.sum(row_sum, 1)
             if MAY_LEAK:
-                row_max_as_rows = hopper.as_rows(row_max, RESULT_LAYOUT)
-                may_change = (row_max_as_rows == row_max_as_rows) & (round == 0)
+                row_sum_as_rows = hopper.as_rows(row_sum, RESULT_LAYOUT)
+                may_change = (row_sum_as_rows == row_sum_as_rows) & (round == 0)
                 has_nan |= hopper.flag_nan(acc, may_change, redo_flags_ptr + work)
+            if TMA_RESULT:
+                t = cu_q + first_row // R
+                h_member = first_row % R
+                h = h_group * R + h_member
 
-            # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, kept * v[j, h // R, e]) / (1 - p)
-            row_sum_column = hopper.as_rows(row_sum, RESULT_LAYOUT)[:, None]
-            o = tl.where(row_sum_column == 0.0, 0.0, acc * (1.0 / row_sum_column))
-            o = tl.where(b < B, o / (1.0 - p), 0.0).to(T)
-            STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
-            o = gl.convert_layout(o, STORE_LAYOUT)
-            row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
-            t = cu_q + row // R
-            h_member = row % R
-            h = h_group * R + h_member
-            e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
-            row_mask = row < row_count
-            e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
-            tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o, row_mask & e_mask)
+                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, kept * v[j, h // R, e]) / (1 - p)
+                o_offset = t * o_stride_0 + h * o_stride_1
+                o_at = hopper.clipped_positions(o_desc, o_offset, o_position_stride, first_row, row_count, 0)
+                o = tl.where(b < B, hopper.normalised(acc, row_sum) / (1.0 - p), 0.0).to(T)
+                hopper.tma_store(o_desc, o_at, o, staging.index(CONSUMER))
+            else:
+                # o[t, h, e] = attend(j in cu_k[b]..cu_k[b + 1] if seen: s, kept * v[j, h // R, e]) / (1 - p)
+                o = tl.where(b < B, hopper.normalised(acc, row_sum) / (1.0 - p), 0.0).to(T)
+                STORE_LAYOUT: tl.constexpr = hopper.copy_layout(BLOCK_E)
+                o = gl.convert_layout(o, STORE_LAYOUT)
+                row = first_row + hopper.lanes(BLOCK_ROW, 0, STORE_LAYOUT, INT)
+                t = cu_q + row // R
+                h_member = row % R
+                h = h_group * R + h_member
+                e = hopper.lanes(BLOCK_E, 1, STORE_LAYOUT, INT)
+                row_mask = row < row_count
+                e_mask = (e < E // HEAD_MULTIPLE * HEAD_MULTIPLE) | EVEN_E
+                tl.store(o_ptr + (t * o_stride_0 + h * o_stride_1 + e * o_stride_2), o, row_mask & e_mask)
             if HAS_LSE:
                 # lse[h, t] = logsumexp(j in cu_k[b]..cu_k[b + 1] if seen: s)
                 row_max_as_rows = hopper.as_rows(row_max, RESULT_LAYOUT)
-                max_score = row_max_as_rows[:, None] * kl.size_of_scale(softmax_scale)
-                lse = tl.where(b < B, kl.finite_or_zero(max_score) + tl.log(row_sum_column), 0.0)
+                row_max = row_max_as_rows if SPECULATES else hopper.row_maximum(top, RESULT_LAYOUT)
+                max_score = row_max[:, None] * kl.size_of_scale(softmax_scale)
+                row_sum_as_rows = hopper.as_rows(row_sum, RESULT_LAYOUT)
+                to_max = 1.0 if SPECULATES else kl.softmax_rescale(row_max_as_rows, row_max, rate)[:, None]
+                lse = tl.log(row_sum_as_rows[:, None] * to_max)
+                lse = tl.where(b < B, kl.finite_or_zero(max_score) + lse, 0.0)
                 row = first_row + hopper.lanes(BLOCK_ROW, 0, RESULT_LAYOUT, INT)
                 h_member = row % R
                 h = h_group * R + h_member
@@ -1554,6 +1691,8 @@ def varlen_dropout_attention_hopper_consumer(
                 row_mask = row < row_count
                 tl.store(lse_ptr + (h * lse_stride_0 + t * lse_stride_1), lse, row_mask)
             qk = hopper.wait(0, next_qk)
+        if TMA_RESULT:
+            hopper.finish_stores()
         if MAY_LEAK and round == 0:
             hopper.set_flag(flags, CONSUMER, has_nan)
             rounds += hopper.any_flag(flags).to(tl.int32)
@@ -1766,4 +1905,4 @@ def varlen_dropout_attention_looped(
             tl.store(lse_ptr + h * lse_stride_0 + t * lse_stride_1, lse, t_mask & h_mask, eviction_policy=EVICT_STORES)
 
 
-KERNEL = runtime.Kernel(varlen_dropout_attention, DESCRIPTION, digest="aa68219c7f77")
+KERNEL = runtime.Kernel(varlen_dropout_attention, DESCRIPTION, digest="683f7ec06a7f")

@@ -5,7 +5,7 @@ from kdsl import runtime
 
 DESCRIPTION = runtime.Description(
     name="varlen_dropout_attention_backward_dq_dk_dv",
-    digest="b32ea97cd2a2",
+    digest="c791818a71dd",
     signature=runtime.Signature(
         types=(
             ("T", ("f16", "bf16")),
@@ -53,15 +53,20 @@ DESCRIPTION = runtime.Description(
     variants=(
         runtime.Variant(
             name="stream",
-            digest="a156ee2924d5",
-            applies="max(D, E) <= 1024 and D <= 512 and R > 0 and max(D, E) <= 512",
+            digest="a40d7e684e4d",
+            applies=(
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 and max(D, E) <= 512"
+            ),
             preferred="True",
             knobs=(
                 runtime.Knob("variant_1", ("stream",), "'stream'", group="_1"),
                 runtime.Knob(
                     "operands_1",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -71,8 +76,8 @@ DESCRIPTION = runtime.Description(
                             " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                             " and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride3.v * bytes.v % 16 == 0) else 'given' if max(D, E) <= 1024 and D <= 512"
-                            " and R > 0 else 'aligned'"
+                            " and stride3.v * bytes.v % 16 == 0) else 'given' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                         ),
                     ),
                     group="_1",
@@ -101,7 +106,19 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_1",
                 ),
-                runtime.Knob("group_1", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1", group="_1"),
+                runtime.Knob(
+                    "group_1",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " or R < stream.rows_stream_1) and tiles(G, 1) > 8"
+                        " and float(min(tiles(G, 1) * B, 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(G, 1) > 1 else 1"
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob("merge_1", (8, 16, 32, 64, 128, 256), "128", group="_1"),
                 runtime.Knob(
                     "overlap_1",
@@ -146,6 +163,15 @@ DESCRIPTION = runtime.Description(
                     "warps_1",
                     (1, 2, 4, 8, 16),
                     "8 if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.t_1 == 16"
+                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
+                            " and tile.j_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -175,27 +201,76 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                         " cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                        " cdiv(stream.columns_stream_1, tile.j_1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                        " cdiv(stream.columns_stream_1, tile.j_1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                            " cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                            " cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                            " cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                            " cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                            " cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                            " cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                     ),
                     group="_1",
@@ -206,7 +281,20 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.t_1 == 16"
                         " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.key_bytes_stream_1 <= 32768 else 255"
+                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.t_1 == 64"
+                            " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.t_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.t_1 == 16"
+                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -270,7 +358,20 @@ DESCRIPTION = runtime.Description(
                         ),
                     ),
                 ),
-                runtime.Knob("warps", (1, 2, 4, 8, 16), "8 if tile.j * (stream.width + tile.t_r) > 16384 else 4"),
+                runtime.Knob(
+                    "warps",
+                    (1, 2, 4, 8, 16),
+                    "8 if tile.j * (stream.width + tile.t_r) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and tile.t_r * stream.key_bytes == 32768"
+                            " and stream.staged_bytes == stream.key_bytes else 8"
+                            " if tile.j * (stream.width + tile.t_r) > 16384 else 4"
+                        ),
+                    ),
+                ),
                 runtime.Knob(
                     "stages",
                     (1, 2, 3, 4, 5),
@@ -300,29 +401,86 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.j == 16"
                         " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) > gpu.sms"
-                        " and max(config.stages - 1, 1) * tile.t_r * stream.key_bytes <= 32768 else 255"
+                        " and max(config.stages - 1, 1) * tile.t_r * stream.staged_bytes <= 32768"
+                        " and config.warps == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes > stream.key_bytes and tile.j == 64"
+                            " and config.warps * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.j * stream.query_bytes + tile.t_r *"
+                            " (stream.key_bytes + (config.stages - 1) * stream.key_bytes)) < gpu.shared_bytes"
+                            " else 128 if gpu.capability and tile.j == 16"
+                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and max(config.stages - 1, 1) * tile.t_r * stream.staged_bytes <= 32768"
+                            " and config.warps == 4 else 255"
+                        ),
                     ),
                 ),
-                runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
+                runtime.Knob(
+                    "group",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen + 64 < stream.most_seen or 1 < stream.rows) and tiles(G, 1) > 8"
+                        " and float(min(tiles(G, 1) * B, 64) *"
+                        " (stream.columns * stream.key_bytes + stream.rows * (stream.query_bytes + 2 * stream.width)))"
+                        " <= rate.l2_bytes else 8) if tiles(G, 1) > 1 else 1"
+                    ),
+                ),
                 runtime.Knob(
                     "split.t_r",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                        " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                        " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                        " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
-                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1), 1)"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1),"
+                            " cdiv(stream.columns, tile.t_r) if stream.columns >= 2 * stream.rows else 1) // 8), 1)"
                         ),
                     ),
                 ),
@@ -356,24 +514,25 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part32_stream_1 - 1.0) * estimate.part10_stream_1 + estimate.part32_stream_1 *"
                 " estimate.part16_stream_1 * estimate.part34_stream_1,"
                 " float(cdiv(estimate.part15_stream_1, split.j_1)) * estimate.part34_stream_1) / rate.clock,"
-                " estimate.part17_stream_1 * estimate.part33_stream_1 / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows_stream_1 *"
-                " (estimate.part20_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part20_stream_1)) / rate.memory)) +"
+                " estimate.part17_stream_1 * estimate.part33_stream_1 / rate.clock, estimate.part35_stream_1"
+                " if estimate.part11_stream_1 or estimate.part32_stream_1 <= 1.0"
+                " else max(estimate.part35_stream_1, estimate.part35_stream_1 *"
+                " ((estimate.part32_stream_1 - 1.0) * estimate.part31_stream_1 * float(gpu.sms) /"
+                " float(estimate.part12_stream_1)) + estimate.part16_stream_1 * estimate.part34_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part37_stream_1 + estimate.part39_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39_stream_1, 1.0), 0.0) +"
-                " (0.0 + (float(min(estimate.part38_stream_1, estimate.part2_stream_1) * 2) if want_dq else 0.0))) /"
-                " rate.memory, estimate.part58_stream_1, estimate.part65_stream_1,"
-                " (estimate.part66_stream_1 * (estimate.part67_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35_stream_1, estimate.part52_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part64_stream_1 *"
-                " max(float(estimate.part36_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part57_stream_1) + max(estimate.part66_stream_1 * estimate.part67_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part68_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part58_stream_1 + estimate.part65_stream_1 + estimate.part68_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part39_stream_1 + estimate.part41_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41_stream_1, 1.0), 0.0) +"
+                " (0.0 + (float(min(estimate.part40_stream_1, estimate.part2_stream_1) * 2) if want_dq else 0.0))) /"
+                " rate.memory, estimate.part60_stream_1, estimate.part67_stream_1,"
+                " (estimate.part68_stream_1 * (estimate.part69_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36_stream_1, estimate.part54_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part66_stream_1 *"
+                " max(float(estimate.part38_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part59_stream_1) + max(estimate.part68_stream_1 * estimate.part69_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part70_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part60_stream_1 + estimate.part67_stream_1 + estimate.part70_stream_1)"
                 " if split.j_1 > 1 and want_dq else 0.0) +"
                 " (0.0 + (fitted.planner_copy_launch / rate.clock + 2.0 * fitted.planner_copy *"
                 " (estimate.part1 if abs(estimate.part1) >= 4.611686018427388e+18 else float(L * G * D)) * 2.0 /"
@@ -393,35 +552,35 @@ DESCRIPTION = runtime.Description(
                 " (0.0 * fitted.stream_computed / rate.lanes) / rate.clock + estimate.part15 * estimate.part27 /"
                 " rate.clock, max((estimate.part29 - 1.0) * estimate.part9 + estimate.part29 * estimate.part14 *"
                 " estimate.part31, float(cdiv(estimate.part13, split.t_r)) * estimate.part31) / rate.clock,"
-                " estimate.part15 * estimate.part30 / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows *"
-                " (estimate.part18 + stream.width * (4 * split.t_r if split.t_r > 1 else 2)) +"
-                " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory)) +"
+                " estimate.part15 * estimate.part30 / rate.clock, estimate.part32 if estimate.part10"
+                " or estimate.part29 <= 1.0 else max(estimate.part32, estimate.part32 *"
+                " ((estimate.part29 - 1.0) * estimate.part28 * float(gpu.sms) / float(estimate.part11)) +"
+                " estimate.part14 * estimate.part31 * fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part33)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part34 + estimate.part35 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part35, 1.0), 0.0) +"
-                " (0.0 + (float(min(G * D * L, L * G * D) * 2) if want_dk else 0.0))) / rate.memory, estimate.part56,"
-                " estimate.part64, (estimate.part65 *"
-                " (estimate.part66 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part50))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part63 *"
-                " max(float(estimate.part33) / 4.0, fitted.nest_instruction_latency) + estimate.part55) +"
-                " max(estimate.part65 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part67) + fitted.nest_not_overlapped *"
-                " (estimate.part56 + estimate.part64 + estimate.part67) if split.t_r > 1 and want_dk else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part68)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part34 + estimate.part69 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part69, 1.0), 0.0) +"
-                " (0.0 + (float(min(G * E * L, L * G * E) * 2) if want_dv else 0.0))) / rate.memory, estimate.part86,"
-                " estimate.part93, (estimate.part94 *"
-                " (estimate.part66 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part32, estimate.part80))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part92 *"
-                " max(float(estimate.part68) / 4.0, fitted.nest_instruction_latency) + estimate.part85) +"
-                " max(estimate.part94 * estimate.part66 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
-                " estimate.part95) + fitted.nest_not_overlapped *"
-                " (estimate.part86 + estimate.part93 + estimate.part95) if split.t_r > 1 and want_dv else 0.0))"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part35)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part37 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part37, 1.0), 0.0) +"
+                " (0.0 + (float(min(G * D * L, L * G * D) * 2) if want_dk else 0.0))) / rate.memory, estimate.part58,"
+                " estimate.part66, (estimate.part67 *"
+                " (estimate.part68 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part33, estimate.part52))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part65 *"
+                " max(float(estimate.part35) / 4.0, fitted.nest_instruction_latency) + estimate.part57) +"
+                " max(estimate.part67 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part69) + fitted.nest_not_overlapped *"
+                " (estimate.part58 + estimate.part66 + estimate.part69) if split.t_r > 1 and want_dk else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part71)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part36 + estimate.part72 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part72, 1.0), 0.0) +"
+                " (0.0 + (float(min(G * E * L, L * G * E) * 2) if want_dv else 0.0))) / rate.memory, estimate.part89,"
+                " estimate.part96, (estimate.part97 *"
+                " (estimate.part68 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part33, estimate.part83))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part95 *"
+                " max(float(estimate.part71) / 4.0, fitted.nest_instruction_latency) + estimate.part88) +"
+                " max(estimate.part97 * estimate.part68 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part98) + fitted.nest_not_overlapped *"
+                " (estimate.part89 + estimate.part96 + estimate.part98) if split.t_r > 1 and want_dv else 0.0))"
             ),
             terms=(
                 ("stride4.partial_sum_stream_1", "G * R * N * D if split.j_1 > 1 else 0"),
@@ -650,6 +809,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("stream.decodes_stream_1", "N <= B and R > 0 and R <= tile.t_1"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 (
                     "stream.works_stream_1",
                     "(N if stream.decodes_stream_1 else N * R // tile.t_1 + B + 1) * tiles(G, 1) * split.j_1",
@@ -949,10 +1109,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.t_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
                         " (estimate.part27_stream_1 if estimate.part18_stream_1 else 1) +"
-                        " (0 if estimate.part18_stream_1 else stream.query_bytes_stream_1 * estimate.part27_stream_1"
-                        " // 4)) + tile.j_1 * (2 * estimate.part25_stream_1 +"
-                        " (0 if config.loads_1 == 'tma' else stream.key_bytes_stream_1 // 8))) //"
-                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part18_stream_1 else 36))"
+                        " (0 if estimate.part18_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part27_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.t_1))) + tile.j_1 *"
+                        " (2 * estimate.part25_stream_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part18_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -962,28 +1124,28 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part30_stream_1",
                     (
-                        "max(estimate.part28_stream_1 - estimate.part29_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part28_stream_1 - (estimate.part29_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part31_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part18_stream_1 else 0)) * tile.j_1 *"
-                        " stream.key_bytes_stream_1 + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part28_stream_1, estimate.part29_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.t_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part18_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part28_stream_1, estimate.part29_stream_1)) * 4.0 //"
+                        " float(config.warps_1)), rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part32_stream_1",
                     (
-                        "max(float(estimate.part12_stream_1) / estimate.part31_stream_1, 1.0)"
+                        "max(float(estimate.part12_stream_1) / (estimate.part31_stream_1 * float(gpu.sms)), 1.0)"
                         " if estimate.part11_stream_1 else"
-                        " cdiv(float(estimate.part12_stream_1), estimate.part31_stream_1)"
+                        " cdiv(float(estimate.part12_stream_1), estimate.part31_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -1004,206 +1166,220 @@ DESCRIPTION = runtime.Description(
                         " estimate.part33_stream_1) + 0.0"
                     ),
                 ),
-                ("estimate.part35_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
-                ("estimate.part36_stream_1", "fit(8, estimate.part35_stream_1 * fit(D, config.merge_1) // 1024)"),
-                ("estimate.part37_stream_1", "float(min(1, B + 1) * 4)"),
-                ("estimate.part38_stream_1", "G * R * D * N"),
                 (
-                    "estimate.part39_stream_1",
-                    "float(min(estimate.part38_stream_1 * split.j_1, split.j_1 * G * R * N * D) * 4)",
-                ),
-                ("estimate.part40_stream_1", "tiles(N, 1) * tiles(G * R, 1) * tiles(D, fit(D, config.merge_1))"),
-                ("estimate.part41_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge_1)))"),
-                ("estimate.part42_stream_1", "float(max(G * R, 1))"),
-                ("estimate.part43_stream_1", "float(max(N, 1)) / float(max(N, 1))"),
-                (
-                    "estimate.part44_stream_1",
+                    "estimate.part35_stream_1",
                     (
-                        "1.0 * estimate.part41_stream_1 * (estimate.part42_stream_1 / estimate.part42_stream_1) *"
-                        " estimate.part43_stream_1"
+                        "float(tiles(G, 1) * B * (stream.rows_stream_1 *"
+                        " (estimate.part20_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2))"
+                        " + min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part20_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * float(max(split.j_1, 1)) * 4.0"),
+                ("estimate.part36_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
+                ("estimate.part37_stream_1", "fit(D, min(config.merge_1, 16384 // estimate.part36_stream_1))"),
+                ("estimate.part38_stream_1", "fit(8, estimate.part36_stream_1 * estimate.part37_stream_1 // 1024)"),
+                ("estimate.part39_stream_1", "float(min(1, B + 1) * 4)"),
+                ("estimate.part40_stream_1", "G * R * D * N"),
+                (
+                    "estimate.part41_stream_1",
+                    "float(min(estimate.part40_stream_1 * split.j_1, split.j_1 * G * R * N * D) * 4)",
+                ),
+                ("estimate.part42_stream_1", "tiles(N, 1) * tiles(G * R, 1) * tiles(D, estimate.part37_stream_1)"),
+                ("estimate.part43_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37_stream_1))"),
+                ("estimate.part44_stream_1", "float(max(G * R, 1))"),
+                ("estimate.part45_stream_1", "float(max(N, 1)) / float(max(N, 1))"),
                 (
                     "estimate.part46_stream_1",
+                    (
+                        "1.0 * estimate.part43_stream_1 * (estimate.part44_stream_1 / estimate.part44_stream_1) *"
+                        " estimate.part45_stream_1"
+                    ),
+                ),
+                ("estimate.part47_stream_1", "estimate.part46_stream_1 * float(max(split.j_1, 1)) * 4.0"),
+                (
+                    "estimate.part48_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.j_1)"
                     ),
                 ),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part49_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part48_stream_1",
+                    "estimate.part50_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, N)"
                     ),
                 ),
                 (
-                    "estimate.part49_stream_1",
+                    "estimate.part51_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, D)"
                     ),
                 ),
                 (
-                    "estimate.part50_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part35_stream_1),"
-                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part51_stream_1",
-                    (
-                        "max(min(estimate.part50_stream_1, estimate.part35_stream_1 * fit(D, config.merge_1) //"
-                        " (estimate.part36_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part52_stream_1",
-                    "cdiv(estimate.part36_stream_1 * gpu.warp_size * estimate.part51_stream_1, fit(D, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1),"
+                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part50_stream_1 < 16 else estimate.part50_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part51_stream_1 < 16 else estimate.part51_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part37_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part53_stream_1",
                     (
-                        "cdiv(fit(D, config.merge_1), min(estimate.part36_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge_1), estimate.part51_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part52_stream_1)) * cdiv(1, min(1, estimate.part52_stream_1))"
+                        "max(min(estimate.part52_stream_1, estimate.part36_stream_1 * estimate.part37_stream_1 //"
+                        " (estimate.part38_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part54_stream_1",
                     (
-                        "estimate.part53_stream_1 * cdiv(estimate.part35_stream_1,"
-                        " min(estimate.part35_stream_1, estimate.part52_stream_1))"
+                        "cdiv(estimate.part38_stream_1 * gpu.warp_size * estimate.part53_stream_1,"
+                        " estimate.part37_stream_1)"
                     ),
                 ),
                 (
                     "estimate.part55_stream_1",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part54_stream_1, estimate.part53_stream_1))) + 1.0"
+                        "cdiv(estimate.part37_stream_1, min(estimate.part38_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part37_stream_1, estimate.part53_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part54_stream_1)) * cdiv(1, min(1, estimate.part54_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "min(min(estimate.part55_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part36_stream_1 * gpu.warp_size))"
+                        "estimate.part55_stream_1 * cdiv(estimate.part36_stream_1,"
+                        " min(estimate.part36_stream_1, estimate.part54_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part37_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part45_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part42_stream_1 /"
-                        " estimate.part42_stream_1 * (float(max(split.j_1, 1))"
-                        " if estimate.part42_stream_1 / estimate.part42_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part43_stream_1 *"
-                        " (estimate.part42_stream_1 / estimate.part42_stream_1"
-                        " if estimate.part43_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part41_stream_1 *"
-                        " (estimate.part43_stream_1 if estimate.part41_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part44_stream_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part43_stream_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part42_stream_1 / estimate.part42_stream_1 *"
-                        " (estimate.part43_stream_1 if estimate.part42_stream_1 / estimate.part42_stream_1 >="
-                        " float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0), estimate.part41_stream_1 *"
-                        " (estimate.part42_stream_1 / estimate.part42_stream_1"
-                        " if estimate.part41_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part55_stream_1 - estimate.part56_stream_1) *"
-                        " float(estimate.part36_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part52_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part56_stream_1, estimate.part55_stream_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
-                    "float(cdiv(estimate.part40_stream_1, gpu.sms)) * estimate.part57_stream_1 / rate.clock",
+                    (
+                        "min(min(estimate.part57_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part38_stream_1 * gpu.warp_size))"
+                    ),
                 ),
-                ("estimate.part59_stream_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
+                (
+                    "estimate.part59_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part39_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part47_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part44_stream_1 /"
+                        " estimate.part44_stream_1 * (float(max(split.j_1, 1))"
+                        " if estimate.part44_stream_1 / estimate.part44_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part45_stream_1 *"
+                        " (estimate.part44_stream_1 / estimate.part44_stream_1"
+                        " if estimate.part45_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part43_stream_1 *"
+                        " (estimate.part45_stream_1 if estimate.part43_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part46_stream_1 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part45_stream_1"
+                        " if stride3.dq == 1 else 1.0), estimate.part44_stream_1 / estimate.part44_stream_1 *"
+                        " (estimate.part45_stream_1 if estimate.part44_stream_1 / estimate.part44_stream_1 >="
+                        " float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0), estimate.part43_stream_1 *"
+                        " (estimate.part44_stream_1 / estimate.part44_stream_1"
+                        " if estimate.part43_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part57_stream_1 - estimate.part58_stream_1) *"
+                        " float(estimate.part38_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
                 (
                     "estimate.part60_stream_1",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
+                    "float(cdiv(estimate.part42_stream_1, gpu.sms)) * estimate.part59_stream_1 / rate.clock",
                 ),
-                ("estimate.part61_stream_1", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                ("estimate.part61_stream_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
                 (
                     "estimate.part62_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part59_stream_1 < 16 else estimate.part59_stream_1, 16, 8)"
-                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part60_stream_1 < 16"
-                        " else estimate.part60_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61_stream_1 < 16 else estimate.part61_stream_1, 16, 8)"
-                        " if stride1.dq == 1 else 1, fit(D, config.merge_1)))"
-                    ),
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
                 ),
-                (
-                    "estimate.part63_stream_1",
-                    (
-                        "min(estimate.part35_stream_1, cdiv(gpu.warp_size * estimate.part51_stream_1,"
-                        " fit(D, config.merge_1)))"
-                    ),
-                ),
+                ("estimate.part63_stream_1", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
                 (
                     "estimate.part64_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part52_stream_1)) + 1 +"
-                        " estimate.part53_stream_1 * 2 + estimate.part54_stream_1 * 3) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part54_stream_1, estimate.part50_stream_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part53_stream_1, estimate.part62_stream_1)) +"
-                        " (0.0 if min(estimate.part62_stream_1,"
-                        " cdiv(fit(D, config.merge_1), estimate.part36_stream_1 * gpu.warp_size)) =="
-                        " estimate.part51_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part53_stream_1))) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + float(estimate.part53_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part63_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part35_stream_1, estimate.part52_stream_1) >"
-                        " estimate.part63_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(1 if estimate.part61_stream_1 < 16 else estimate.part61_stream_1, 16, 8)"
+                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part62_stream_1 < 16"
+                        " else estimate.part62_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part63_stream_1 < 16 else estimate.part63_stream_1, 16, 8)"
+                        " if stride1.dq == 1 else 1, estimate.part37_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part65_stream_1",
                     (
-                        "float(cdiv(estimate.part40_stream_1, gpu.sms) * estimate.part36_stream_1 * gpu.warp_size) *"
-                        " estimate.part64_stream_1 / rate.lanes / rate.clock"
+                        "min(estimate.part36_stream_1, cdiv(gpu.warp_size * estimate.part53_stream_1,"
+                        " estimate.part37_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part66_stream_1",
                     (
-                        "max(float(cdiv(estimate.part40_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part56_stream_1, rate.threads) /"
-                        " float(estimate.part36_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part45_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part54_stream_1)) + 1 +"
+                        " estimate.part55_stream_1 * 2 + estimate.part56_stream_1 * 3) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part56_stream_1, estimate.part52_stream_1)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part55_stream_1, estimate.part64_stream_1)) +"
+                        " (0.0 if min(estimate.part64_stream_1,"
+                        " cdiv(estimate.part37_stream_1, estimate.part38_stream_1 * gpu.warp_size)) =="
+                        " estimate.part53_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part55_stream_1))) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + float(estimate.part55_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part65_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part36_stream_1, estimate.part54_stream_1) >"
+                        " estimate.part65_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part67_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part68_stream_1", "float(estimate.part40_stream_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part67_stream_1",
+                    (
+                        "float(cdiv(estimate.part42_stream_1, gpu.sms) * estimate.part38_stream_1 * gpu.warp_size) *"
+                        " estimate.part66_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part68_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part42_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part58_stream_1, rate.threads) /"
+                        " float(estimate.part38_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part47_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part69_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part70_stream_1", "float(estimate.part42_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -1213,24 +1389,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -1464,6 +1640,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("stream.decodes", "L <= B and 1 <= tile.j"),
+                ("stream.staged_bytes", "stream.key_bytes"),
                 ("stream.works", "(L if stream.decodes else L // tile.j + B + 1) * tiles(G, 1) * split.t_r"),
                 (
                     "stream.redo_launch",
@@ -1735,9 +1912,9 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.j * ((stream.width + tile.t_r + tile.t_r // 2 + tile.t_r * 3) *"
                         " (estimate.part24 if estimate.part16 else 1) +"
-                        " (0 if estimate.part16 else stream.query_bytes * estimate.part24 // 4)) + tile.t_r *"
-                        " (2 * estimate.part22 + stream.key_bytes // 8)) // (config.warps * gpu.warp_size) +"
-                        " (66 if estimate.part16 else 36))"
+                        " (0 if estimate.part16 else min(stream.query_bytes * estimate.part24 // 4, 96 * config.warps"
+                        " * gpu.warp_size // tile.j))) + tile.t_r * (2 * estimate.part22 + stream.staged_bytes // 8))"
+                        " // (config.warps * gpu.warp_size) + (66 if estimate.part16 else 48))"
                     ),
                 ),
                 (
@@ -1747,25 +1924,25 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part27",
                     (
-                        "max(estimate.part25 - estimate.part26, 0.0) * float(config.warps * gpu.warp_size) *"
-                        " fitted.stream_spill / rate.lanes"
+                        "max(estimate.part25 - (estimate.part26 + (32.0 if config.registers <= 168 else 0.0)), 0.0) *"
+                        " float(config.warps * gpu.warp_size) * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part28",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.j * stream.query_bytes + (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) *"
-                        " tile.t_r * stream.key_bytes + 1024)), rate.registers //"
-                        " (float(config.warps * gpu.warp_size) * min(estimate.part25, estimate.part26))), rate.threads"
-                        " // float(config.warps * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.j * stream.query_bytes + tile.t_r *"
+                        " (max(config.stages - 1, 1) + (1 if estimate.part16 else 0)) * stream.staged_bytes + 1024)),"
+                        " rate.registers // 4.0 // (float(gpu.warp_size) * min(estimate.part25, estimate.part26)) *"
+                        " 4.0 // float(config.warps)), rate.threads // float(config.warps * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part29",
                     (
-                        "max(float(estimate.part11) / estimate.part28, 1.0) if estimate.part10"
-                        " else cdiv(float(estimate.part11), estimate.part28)"
+                        "max(float(estimate.part11) / (estimate.part28 * float(gpu.sms)), 1.0) if estimate.part10"
+                        " else cdiv(float(estimate.part11), estimate.part28 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -1781,274 +1958,282 @@ DESCRIPTION = runtime.Description(
                         " float(1 if estimate.part22 > 0 else max(config.stages - 1, 1)) + estimate.part30) + 0.0"
                     ),
                 ),
-                ("estimate.part32", "8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128"),
-                ("estimate.part33", "fit(8, estimate.part32 * fit(D, config.merge) // 1024)"),
-                ("estimate.part34", "float(min(1, B + 1) * 4)"),
-                ("estimate.part35", "float(min(G * D * L * split.t_r, split.t_r * G * L * D) * 4)"),
-                ("estimate.part36", "tiles(L, 1) * tiles(G, 1)"),
-                ("estimate.part37", "estimate.part36 * tiles(D, fit(D, config.merge))"),
                 (
-                    "estimate.part38",
+                    "estimate.part32",
+                    (
+                        "float(tiles(G, 1) * B * (stream.rows *"
+                        " (estimate.part18 + stream.width * (4 * split.t_r if split.t_r > 1 else 2)) +"
+                        " min(stream.most_seen + stream.rows, stream.columns) * estimate.part18)) / rate.memory"
+                    ),
+                ),
+                ("estimate.part33", "8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128"),
+                ("estimate.part34", "fit(D, min(config.merge, 16384 // estimate.part33))"),
+                ("estimate.part35", "fit(8, estimate.part33 * estimate.part34 // 1024)"),
+                ("estimate.part36", "float(min(1, B + 1) * 4)"),
+                ("estimate.part37", "float(min(G * D * L * split.t_r, split.t_r * G * L * D) * 4)"),
+                ("estimate.part38", "tiles(L, 1) * tiles(G, 1)"),
+                ("estimate.part39", "cdiv(estimate.part38 * tiles(D, estimate.part34), gpu.sms)"),
+                (
+                    "estimate.part40",
                     (
                         "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part34 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                        " (fitted.nest_l1_hit if estimate.part36 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
                     ),
                 ),
-                ("estimate.part39", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge)))"),
-                ("estimate.part40", "float(max(G, 1)) / float(max(G, 1))"),
-                ("estimate.part41", "float(max(L, 1)) / float(max(L, 1))"),
-                ("estimate.part42", "1.0 * estimate.part39 * estimate.part40 * estimate.part41"),
-                ("estimate.part43", "estimate.part42 * float(max(split.t_r, 1)) * 4.0"),
+                ("estimate.part41", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part34))"),
+                ("estimate.part42", "float(max(G, 1)) / float(max(G, 1))"),
+                ("estimate.part43", "float(max(L, 1)) / float(max(L, 1))"),
+                ("estimate.part44", "1.0 * estimate.part41 * estimate.part42 * estimate.part43"),
+                ("estimate.part45", "estimate.part44 * float(max(split.t_r, 1)) * 4.0"),
                 (
-                    "estimate.part44",
+                    "estimate.part46",
                     "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.t_r)",
                 ),
-                ("estimate.part45", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)"),
-                ("estimate.part46", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, L)"),
-                ("estimate.part47", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
+                ("estimate.part47", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)"),
+                ("estimate.part48", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, L)"),
+                ("estimate.part49", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
                 (
-                    "estimate.part48",
+                    "estimate.part50",
                     (
-                        "max(min(min(1 if estimate.part44 < 16 else estimate.part44, 16, 4)"
-                        " if stride4.partial_sum == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part45 < 16 else estimate.part45, 16, 4)"
-                        " if stride3.partial_sum == 1 else 1, 1),"
-                        " min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
-                        " if stride2.partial_sum == 1 else 1, 1),"
+                        "max(min(min(1 if estimate.part46 < 16 else estimate.part46, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, estimate.part33),"
                         " min(min(1 if estimate.part47 < 16 else estimate.part47, 16, 4)"
-                        " if stride1.partial_sum == 1 else 1, fit(D, config.merge)))"
+                        " if stride3.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part48 < 16 else estimate.part48, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, 1),"
+                        " min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, estimate.part34))"
                     ),
                 ),
-                (
-                    "estimate.part49",
-                    (
-                        "max(min(estimate.part48, estimate.part32 * fit(D, config.merge) //"
-                        " (estimate.part33 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part50", "cdiv(estimate.part33 * gpu.warp_size * estimate.part49, fit(D, config.merge))"),
                 (
                     "estimate.part51",
                     (
-                        "cdiv(fit(D, config.merge), min(estimate.part33 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge), estimate.part49))) * cdiv(1, min(1, estimate.part50)) *"
-                        " cdiv(1, min(1, estimate.part50))"
+                        "max(min(estimate.part50, estimate.part33 * estimate.part34 //"
+                        " (estimate.part35 * gpu.warp_size)), 1)"
                     ),
                 ),
-                ("estimate.part52", "estimate.part51 * cdiv(estimate.part32, min(estimate.part32, estimate.part50))"),
+                ("estimate.part52", "cdiv(estimate.part35 * gpu.warp_size * estimate.part51, estimate.part34)"),
                 (
                     "estimate.part53",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part48 > 1 else fitted.nest_scalar_registers) * float(estimate.part52) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part52, estimate.part51))) + 1.0"
+                        "cdiv(estimate.part34, min(estimate.part35 * gpu.warp_size,"
+                        " cdiv(estimate.part34, estimate.part51))) * cdiv(1, min(1, estimate.part52)) *"
+                        " cdiv(1, min(1, estimate.part52))"
                     ),
                 ),
-                (
-                    "estimate.part54",
-                    "min(min(estimate.part53, 255.0), rate.registers / float(estimate.part33 * gpu.warp_size))",
-                ),
+                ("estimate.part54", "estimate.part53 * cdiv(estimate.part33, min(estimate.part33, estimate.part52))"),
                 (
                     "estimate.part55",
                     (
-                        "(0.0 + 1.0 * (estimate.part38 + estimate.part43 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.t_r, 1))"
-                        " if stride4.partial_sum == 1 else 1.0), estimate.part40 *"
-                        " (float(max(split.t_r, 1)) if estimate.part40 >= float(stride4.partial_sum) else 1.0)"
-                        " if stride3.partial_sum == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part40 if estimate.part41 >= float(stride3.partial_sum) else 1.0)"
-                        " if stride2.partial_sum == 1 else 1.0), estimate.part39 *"
-                        " (estimate.part41 if estimate.part39 >= float(stride2.partial_sum) else 1.0)"
-                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part42 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part41 if stride3.dk == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 if estimate.part40 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
-                        " else 1.0), estimate.part39 * (estimate.part40 if estimate.part39 >= float(stride2.dk)"
-                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part53 - estimate.part54) *"
-                        " float(estimate.part33 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part50 > 1 else fitted.nest_scalar_registers) * float(estimate.part54) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part54, estimate.part53))) + 1.0"
                     ),
                 ),
-                ("estimate.part56", "float(cdiv(estimate.part37, gpu.sms)) * estimate.part55 / rate.clock"),
-                ("estimate.part57", "0.0 + fitted.nest_access * 1.0 / 1.0"),
-                ("estimate.part58", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, L)"),
-                ("estimate.part59", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
-                ("estimate.part60", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
                 (
-                    "estimate.part61",
+                    "estimate.part56",
+                    "min(min(estimate.part55, 255.0), rate.registers / float(estimate.part35 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part57",
                     (
-                        "max(min(min(1 if estimate.part58 < 16 else estimate.part58, 16, 8) if stride3.dk == 1"
-                        " else 1, 1), min(min(1 if estimate.part59 < 16 else estimate.part59, 16, 8)"
-                        " if stride2.dk == 1 else 1, 1), min(min(1 if estimate.part60 < 16"
-                        " else estimate.part60, 16, 8) if stride1.dk == 1 else 1, fit(D, config.merge)))"
+                        "(0.0 + 1.0 * (estimate.part40 + estimate.part45 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.t_r, 1))"
+                        " if stride4.partial_sum == 1 else 1.0), estimate.part42 *"
+                        " (float(max(split.t_r, 1)) if estimate.part42 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part42 if estimate.part43 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part41 *"
+                        " (estimate.part43 if estimate.part41 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part44 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part43 if stride3.dk == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part43 if estimate.part42 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
+                        " else 1.0), estimate.part41 * (estimate.part42 if estimate.part41 >= float(stride2.dk)"
+                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part55 - estimate.part56) *"
+                        " float(estimate.part35 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
                     ),
                 ),
-                (
-                    "estimate.part62",
-                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part49, fit(D, config.merge)))",
-                ),
+                ("estimate.part58", "float(estimate.part39) * estimate.part57 / rate.clock"),
+                ("estimate.part59", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part60", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, L)"),
+                ("estimate.part61", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part62", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
                 (
                     "estimate.part63",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part50)) + 1 + estimate.part51 * 2 +"
-                        " estimate.part52 * 3) + (estimate.part57 + fitted.nest_access *"
-                        " float(cdiv(estimate.part52, estimate.part48)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part51, estimate.part61)) +"
-                        " (0.0 if min(estimate.part61, cdiv(fit(D, config.merge), estimate.part33 * gpu.warp_size)) =="
-                        " estimate.part49 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part51))) / 1.0 if want_dk else 0.0)) +"
-                        " (0.0 + float(estimate.part51) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part62)) +"
-                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part50) > estimate.part62"
-                        " else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(1 if estimate.part60 < 16 else estimate.part60, 16, 8) if stride3.dk == 1"
+                        " else 1, 1), min(min(1 if estimate.part61 < 16 else estimate.part61, 16, 8)"
+                        " if stride2.dk == 1 else 1, 1), min(min(1 if estimate.part62 < 16"
+                        " else estimate.part62, 16, 8) if stride1.dk == 1 else 1, estimate.part34))"
                     ),
                 ),
-                (
-                    "estimate.part64",
-                    (
-                        "float(cdiv(estimate.part37, gpu.sms) * estimate.part33 * gpu.warp_size) * estimate.part63 /"
-                        " rate.lanes / rate.clock"
-                    ),
-                ),
+                ("estimate.part64", "min(estimate.part33, cdiv(gpu.warp_size * estimate.part51, estimate.part34))"),
                 (
                     "estimate.part65",
                     (
-                        "max(float(cdiv(estimate.part37, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part54, rate.threads) /"
-                        " float(estimate.part33 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part43), 1.0)), 32.0), 1.0), 1.0)"
-                    ),
-                ),
-                ("estimate.part66", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part67", "float(estimate.part37) * fitted.nest_dispatch / rate.clock"),
-                ("estimate.part68", "fit(8, estimate.part32 * fit(E, config.merge) // 1024)"),
-                ("estimate.part69", "float(min(G * E * L * split.t_r, split.t_r * G * L * E) * 4)"),
-                ("estimate.part70", "estimate.part36 * tiles(E, fit(E, config.merge))"),
-                ("estimate.part71", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, config.merge)))"),
-                ("estimate.part72", "1.0 * estimate.part71 * estimate.part40 * estimate.part41"),
-                ("estimate.part73", "estimate.part72 * float(max(split.t_r, 1)) * 4.0"),
-                (
-                    "estimate.part74",
-                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.t_r)",
-                ),
-                ("estimate.part75", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, G)"),
-                ("estimate.part76", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, L)"),
-                ("estimate.part77", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, E)"),
-                (
-                    "estimate.part78",
-                    (
-                        "max(min(min(1 if estimate.part74 < 16 else estimate.part74, 16, 4)"
-                        " if stride4.partial_sum_2 == 1 else 1, estimate.part32),"
-                        " min(min(1 if estimate.part75 < 16 else estimate.part75, 16, 4)"
-                        " if stride3.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part76 < 16 else estimate.part76, 16, 4)"
-                        " if stride2.partial_sum_2 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
-                        " if stride1.partial_sum_2 == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part79",
-                    (
-                        "max(min(estimate.part78, estimate.part32 * fit(E, config.merge) //"
-                        " (estimate.part68 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                ("estimate.part80", "cdiv(estimate.part68 * gpu.warp_size * estimate.part79, fit(E, config.merge))"),
-                (
-                    "estimate.part81",
-                    (
-                        "cdiv(fit(E, config.merge), min(estimate.part68 * gpu.warp_size,"
-                        " cdiv(fit(E, config.merge), estimate.part79))) * cdiv(1, min(1, estimate.part80)) *"
-                        " cdiv(1, min(1, estimate.part80))"
-                    ),
-                ),
-                ("estimate.part82", "estimate.part81 * cdiv(estimate.part32, min(estimate.part32, estimate.part80))"),
-                (
-                    "estimate.part83",
-                    (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part78 > 1 else fitted.nest_scalar_registers) * float(estimate.part82) +"
-                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part82, estimate.part81))) + 1.0"
-                    ),
-                ),
-                (
-                    "estimate.part84",
-                    "min(min(estimate.part83, 255.0), rate.registers / float(estimate.part68 * gpu.warp_size))",
-                ),
-                (
-                    "estimate.part85",
-                    (
-                        "(0.0 + 1.0 * (estimate.part38 + estimate.part73 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.t_r, 1))"
-                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part40 *"
-                        " (float(max(split.t_r, 1)) if estimate.part40 >= float(stride4.partial_sum_2) else 1.0)"
-                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part41 *"
-                        " (estimate.part40 if estimate.part41 >= float(stride3.partial_sum_2) else 1.0)"
-                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part71 *"
-                        " (estimate.part41 if estimate.part71 >= float(stride2.partial_sum_2) else 1.0)"
-                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part72 * 2.0 * (1.0 + fitted.nest_store_run /"
-                        " (max(max(max(1.0, estimate.part41 if stride3.dv == 1 else 1.0), estimate.part40 *"
-                        " (estimate.part41 if estimate.part40 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
-                        " else 1.0), estimate.part71 * (estimate.part40 if estimate.part71 >= float(stride2.dv)"
-                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) +"
-                        " fitted.nest_spill_bytes * ((estimate.part83 - estimate.part84) *"
-                        " float(estimate.part68 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
-                    ),
-                ),
-                ("estimate.part86", "float(cdiv(estimate.part70, gpu.sms)) * estimate.part85 / rate.clock"),
-                ("estimate.part87", "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, L)"),
-                ("estimate.part88", "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, G)"),
-                ("estimate.part89", "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"),
-                (
-                    "estimate.part90",
-                    (
-                        "max(min(min(1 if estimate.part87 < 16 else estimate.part87, 16, 8) if stride3.dv == 1"
-                        " else 1, 1), min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 8)"
-                        " if stride2.dv == 1 else 1, 1), min(min(1 if estimate.part89 < 16"
-                        " else estimate.part89, 16, 8) if stride1.dv == 1 else 1, fit(E, config.merge)))"
-                    ),
-                ),
-                (
-                    "estimate.part91",
-                    "min(estimate.part32, cdiv(gpu.warp_size * estimate.part79, fit(E, config.merge)))",
-                ),
-                (
-                    "estimate.part92",
-                    (
                         "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part80)) + 2 + (8 if want_dv else 0) +"
-                        " estimate.part81 * (2 if want_dv else 0) + estimate.part82 * 3) +"
-                        " (estimate.part57 + fitted.nest_access * float(cdiv(estimate.part82, estimate.part78)) / 1.0"
-                        " + ((fitted.nest_access * float(cdiv(estimate.part81, estimate.part90)) +"
-                        " (0.0 if min(estimate.part90, cdiv(fit(E, config.merge), estimate.part68 * gpu.warp_size)) =="
-                        " estimate.part79 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part81))) / 1.0 if want_dv else 0.0)) +"
-                        " (0.0 + float(estimate.part81) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part91)) +"
-                        " (fitted.nest_across_warps if min(estimate.part32, estimate.part80) > estimate.part91"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part52)) + 1 + estimate.part53 * 2 +"
+                        " estimate.part54 * 3) + (estimate.part59 + fitted.nest_access *"
+                        " float(cdiv(estimate.part54, estimate.part50)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part53, estimate.part63)) +"
+                        " (0.0 if min(estimate.part63, cdiv(estimate.part34, estimate.part35 * gpu.warp_size)) =="
+                        " estimate.part51 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part53))) / 1.0 if want_dk else 0.0)) +"
+                        " (0.0 + float(estimate.part53) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part64)) +"
+                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part52) > estimate.part64"
                         " else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
                 (
-                    "estimate.part93",
+                    "estimate.part66",
                     (
-                        "float(cdiv(estimate.part70, gpu.sms) * estimate.part68 * gpu.warp_size) * estimate.part92 /"
-                        " rate.lanes / rate.clock"
+                        "float(estimate.part39 * estimate.part35 * gpu.warp_size) * estimate.part65 / rate.lanes /"
+                        " rate.clock"
                     ),
                 ),
                 (
-                    "estimate.part94",
+                    "estimate.part67",
                     (
-                        "max(float(cdiv(estimate.part70, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part84, rate.threads) /"
-                        " float(estimate.part68 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part73), 1.0)), 32.0), 1.0), 1.0)"
+                        "max(float(estimate.part39) / max(min(min(min(rate.registers / estimate.part56, rate.threads)"
+                        " / float(estimate.part35 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part45), 1.0)), 32.0), 1.0), 1.0)"
                     ),
                 ),
-                ("estimate.part95", "float(estimate.part70) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part68", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                (
+                    "estimate.part69",
+                    "float(estimate.part38 * tiles(D, estimate.part34)) * fitted.nest_dispatch / rate.clock",
+                ),
+                ("estimate.part70", "fit(E, min(config.merge, 16384 // estimate.part33))"),
+                ("estimate.part71", "fit(8, estimate.part33 * estimate.part70 // 1024)"),
+                ("estimate.part72", "float(min(G * E * L * split.t_r, split.t_r * G * L * E) * 4)"),
+                ("estimate.part73", "cdiv(estimate.part38 * tiles(E, estimate.part70), gpu.sms)"),
+                ("estimate.part74", "float(max(E, 1)) / float(cdiv(max(E, 1), estimate.part70))"),
+                ("estimate.part75", "1.0 * estimate.part74 * estimate.part42 * estimate.part43"),
+                ("estimate.part76", "estimate.part75 * float(max(split.t_r, 1)) * 4.0"),
+                (
+                    "estimate.part77",
+                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.t_r)",
+                ),
+                ("estimate.part78", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, G)"),
+                ("estimate.part79", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, L)"),
+                ("estimate.part80", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, E)"),
+                (
+                    "estimate.part81",
+                    (
+                        "max(min(min(1 if estimate.part77 < 16 else estimate.part77, 16, 4)"
+                        " if stride4.partial_sum_2 == 1 else 1, estimate.part33),"
+                        " min(min(1 if estimate.part78 < 16 else estimate.part78, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part79 < 16 else estimate.part79, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part80 < 16 else estimate.part80, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, estimate.part70))"
+                    ),
+                ),
+                (
+                    "estimate.part82",
+                    (
+                        "max(min(estimate.part81, estimate.part33 * estimate.part70 //"
+                        " (estimate.part71 * gpu.warp_size)), 1)"
+                    ),
+                ),
+                ("estimate.part83", "cdiv(estimate.part71 * gpu.warp_size * estimate.part82, estimate.part70)"),
+                (
+                    "estimate.part84",
+                    (
+                        "cdiv(estimate.part70, min(estimate.part71 * gpu.warp_size,"
+                        " cdiv(estimate.part70, estimate.part82))) * cdiv(1, min(1, estimate.part83)) *"
+                        " cdiv(1, min(1, estimate.part83))"
+                    ),
+                ),
+                ("estimate.part85", "estimate.part84 * cdiv(estimate.part33, min(estimate.part33, estimate.part83))"),
+                (
+                    "estimate.part86",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part81 > 1 else fitted.nest_scalar_registers) * float(estimate.part85) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part85, estimate.part84))) + 1.0"
+                    ),
+                ),
+                (
+                    "estimate.part87",
+                    "min(min(estimate.part86, 255.0), rate.registers / float(estimate.part71 * gpu.warp_size))",
+                ),
+                (
+                    "estimate.part88",
+                    (
+                        "(0.0 + 1.0 * (estimate.part40 + estimate.part76 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.t_r, 1))"
+                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part42 *"
+                        " (float(max(split.t_r, 1)) if estimate.part42 >= float(stride4.partial_sum_2) else 1.0)"
+                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part43 *"
+                        " (estimate.part42 if estimate.part43 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part74 *"
+                        " (estimate.part43 if estimate.part74 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part75 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part43 if stride3.dv == 1 else 1.0), estimate.part42 *"
+                        " (estimate.part43 if estimate.part42 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
+                        " else 1.0), estimate.part74 * (estimate.part42 if estimate.part74 >= float(stride2.dv)"
+                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part86 - estimate.part87) *"
+                        " float(estimate.part71 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part89", "float(estimate.part73) * estimate.part88 / rate.clock"),
+                ("estimate.part90", "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, L)"),
+                ("estimate.part91", "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, G)"),
+                ("estimate.part92", "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"),
+                (
+                    "estimate.part93",
+                    (
+                        "max(min(min(1 if estimate.part90 < 16 else estimate.part90, 16, 8) if stride3.dv == 1"
+                        " else 1, 1), min(min(1 if estimate.part91 < 16 else estimate.part91, 16, 8)"
+                        " if stride2.dv == 1 else 1, 1), min(min(1 if estimate.part92 < 16"
+                        " else estimate.part92, 16, 8) if stride1.dv == 1 else 1, estimate.part70))"
+                    ),
+                ),
+                ("estimate.part94", "min(estimate.part33, cdiv(gpu.warp_size * estimate.part82, estimate.part70))"),
+                (
+                    "estimate.part95",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part83)) + 2 + (8 if want_dv else 0) +"
+                        " estimate.part84 * (2 if want_dv else 0) + estimate.part85 * 3) +"
+                        " (estimate.part59 + fitted.nest_access * float(cdiv(estimate.part85, estimate.part81)) / 1.0"
+                        " + ((fitted.nest_access * float(cdiv(estimate.part84, estimate.part93)) +"
+                        " (0.0 if min(estimate.part93, cdiv(estimate.part70, estimate.part71 * gpu.warp_size)) =="
+                        " estimate.part82 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part84))) / 1.0 if want_dv else 0.0)) +"
+                        " (0.0 + float(estimate.part84) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part94)) +"
+                        " (fitted.nest_across_warps if min(estimate.part33, estimate.part83) > estimate.part94"
+                        " else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part96",
+                    (
+                        "float(estimate.part73 * estimate.part71 * gpu.warp_size) * estimate.part95 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part97",
+                    (
+                        "max(float(estimate.part73) / max(min(min(min(rate.registers / estimate.part87, rate.threads)"
+                        " / float(estimate.part71 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part76), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                (
+                    "estimate.part98",
+                    "float(estimate.part38 * tiles(E, estimate.part70)) * fitted.nest_dispatch / rate.clock",
+                ),
                 ("invariance.batch", "L + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N + G"),
@@ -2063,7 +2248,10 @@ DESCRIPTION = runtime.Description(
                 ),
                 "gpu.pdl or config.overlap == 'none'",
                 "max(D, E) <= 1024 and max(D, E) <= 512 and R > 0",
-                "config.variant_1 != 'stream' or max(D, E) <= 1024 and D <= 512 and R > 0",
+                (
+                    "config.variant_1 != 'stream' or max(D, E) <= 1024"
+                    " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                ),
                 "config.variant_1 != 'stream' or tile.t_1 * max(stream.width_stream_1, tile.j_1) <= 65536",
                 "config.variant_1 != 'stream' or tile.j_1 >= 16",
                 "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024",
@@ -2488,7 +2676,12 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "L",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.j_1 == 1 and tile.t_1 < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
+                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
+                            " or config.overlap_1 == 'within' else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "R",
                         "tile.t_1",
@@ -2606,7 +2799,12 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "L",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.j_1 == 1 and tile.t_1 < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
+                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
+                            " or config.overlap_1 == 'within' else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "R",
                         "tile.t_1",
@@ -2635,20 +2833,45 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_merge",
                     programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(D, fit(D, config.merge_1))"
+                        "tiles(N, 1) * tiles(G * R, 1) * tiles(D,"
+                        " fit(D, min(config.merge_1, 16384 //"
+                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.j_1 > 1 and want_dq else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) * fit(D, config.merge_1) //"
-                        " 1024)"
+                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) *"
+                        " fit(D, min(config.merge_1, 16384 //"
+                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("cu_q", "dq", "partial_sum_stream_1"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge_1))", "tiles(G * R, 1)", "N", "G", "R", "D", "split.j_1", "B",
-                        "dtype(call.int)", "1", "1", "fit(D, config.merge_1)", "divides(fit(D, config.merge_1), D)",
-                        "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128", "config.overlap_1", "want_dq",
+                        (
+                            "tiles(D, fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
+                        ),
+                        "tiles(G * R, 1)",
+                        "N",
+                        "G",
+                        "R",
+                        "D",
+                        "split.j_1",
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))), D)"
+                        ),
+                        "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
+                        "config.overlap_1",
+                        "want_dq",
                         "dtype(T)",
                     ),
                 ),
@@ -2849,7 +3072,12 @@ DESCRIPTION = runtime.Description(
                         "config.group",
                         "B",
                         "dtype(call.int)",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.t_r == 1 and tile.j < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "2 * config.warps * gpu.warp_size",
                         "gpu.capability == 90 and tile.j >= 64",
                         "stream.head_multiple",
@@ -2917,7 +3145,12 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "L",
                         "stream.head_multiple",
-                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        (
+                            "'late' if split.t_r == 1 and tile.j < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows, tile.j), 1) > gpu.sms"
+                            " and config.overlap == 'late' else 'early' if config.overlap == 'late'"
+                            " or config.overlap == 'within' else config.overlap"
+                        ),
                         "dtype(call.int)",
                         "tile.j",
                         "main_tile(D, 16)",
@@ -2950,17 +3183,24 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "varlen_dropout_attention_backward_dq_dk_dv_stream_merge",
                     programs=(
-                        "tiles(L, 1) * tiles(G, 1) * tiles(D, fit(D, config.merge)) if split.t_r > 1 and want_dk else 0"
+                        "tiles(L, 1) * tiles(G, 1) * tiles(D,"
+                        " fit(D, min(config.merge, 16384 //"
+                        " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128)))) if split.t_r > 1"
+                        " and want_dk else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128) * fit(D, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128) *"
+                        " fit(D, min(config.merge, 16384 //"
+                        " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("cu_k", "dk", "partial_sum"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge))",
+                        (
+                            "tiles(D, fit(D, min(config.merge, 16384 //"
+                            " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128))))"
+                        ),
                         "tiles(G, 1)",
                         "G",
                         "D",
@@ -2970,8 +3210,11 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "1",
                         "1",
-                        "fit(D, config.merge)",
-                        "divides(fit(D, config.merge), D)",
+                        "fit(D, min(config.merge, 16384 // (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128)))",
+                        (
+                            "divides(fit(D, min(config.merge, 16384 //"
+                            " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128))), D)"
+                        ),
                         "8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128",
                         "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "want_dk",
@@ -2981,19 +3224,41 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "varlen_dropout_attention_backward_dq_dk_dv_stream_merge_2",
                     programs=(
-                        "tiles(L, 1) * tiles(G, 1) * tiles(E, fit(E, config.merge)) if split.t_r > 1 and want_dv else 0"
+                        "tiles(L, 1) * tiles(G, 1) * tiles(E,"
+                        " fit(E, min(config.merge, 16384 //"
+                        " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128)))) if split.t_r > 1"
+                        " and want_dv else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128) * fit(E, config.merge) //"
-                        " 1024)"
+                        "fit(8, (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128) *"
+                        " fit(E, min(config.merge, 16384 //"
+                        " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap != 'none'",
                     tensors=("cu_k", "dv", "partial_sum_2"),
                     scalars=("p",),
                     values=(
-                        "tiles(E, fit(E, config.merge))", "tiles(G, 1)", "G", "E", "L", "split.t_r", "B",
-                        "dtype(call.int)", "1", "1", "fit(E, config.merge)", "divides(fit(E, config.merge), E)",
-                        "8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128", "config.overlap", "want_dv",
+                        (
+                            "tiles(E, fit(E, min(config.merge, 16384 //"
+                            " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128))))"
+                        ),
+                        "tiles(G, 1)",
+                        "G",
+                        "E",
+                        "L",
+                        "split.t_r",
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        "fit(E, min(config.merge, 16384 // (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128)))",
+                        (
+                            "divides(fit(E, min(config.merge, 16384 //"
+                            " (8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128))), E)"
+                        ),
+                        "8 if split.t_r <= 8 else 32 if split.t_r <= 32 else 128",
+                        "config.overlap",
+                        "want_dv",
                         "dtype(T)",
                     ),
                 ),
@@ -3001,9 +3266,10 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="looped",
-            digest="58aba10361c3",
+            digest="bca9bad01f74",
             applies=(
-                "max(D, E) <= 1024 and D <= 512 and R > 0 and not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)"
+                "max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                " and not (max(D, E) <= 1024 and max(D, E) <= 512 and R > 0)"
             ),
             preferred="True",
             knobs=(
@@ -3011,7 +3277,10 @@ DESCRIPTION = runtime.Description(
                 runtime.Knob(
                     "operands_1",
                     ("given", "aligned"),
-                    "'given' if max(D, E) <= 1024 and D <= 512 and R > 0 else 'aligned'",
+                    (
+                        "'given' if max(D, E) <= 1024 and D <= (1024 if gpu.shared_bytes > 200000 else 512)"
+                        " and R > 0 else 'aligned'"
+                    ),
                     alternatives=(
                         (
                             "'aligned' if not (aligned.q and stride1.q == 1 and stride2.q * bytes.q % 16 == 0"
@@ -3021,8 +3290,8 @@ DESCRIPTION = runtime.Description(
                             " or not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
                             " and stride3.k * bytes.k % 16 == 0)"
                             " or not (aligned.v and stride1.v == 1 and stride2.v * bytes.v % 16 == 0"
-                            " and stride3.v * bytes.v % 16 == 0) else 'given' if max(D, E) <= 1024 and D <= 512"
-                            " and R > 0 else 'aligned'"
+                            " and stride3.v * bytes.v % 16 == 0) else 'given' if max(D, E) <= 1024"
+                            " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0 else 'aligned'"
                         ),
                     ),
                     group="_1",
@@ -3051,7 +3320,19 @@ DESCRIPTION = runtime.Description(
                     ),
                     group="_1",
                 ),
-                runtime.Knob("group_1", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1", group="_1"),
+                runtime.Knob(
+                    "group_1",
+                    (1, 8, 64, 512),
+                    (
+                        "(64 if (stream.mean_seen_stream_1 + 64 < stream.most_seen_stream_1"
+                        " or R < stream.rows_stream_1) and tiles(G, 1) > 8"
+                        " and float(min(tiles(G, 1) * B, 64) *"
+                        " (stream.columns_stream_1 * stream.key_bytes_stream_1 + stream.rows_stream_1 *"
+                        " (stream.query_bytes_stream_1 + 2 * stream.width_stream_1))) <= rate.l2_bytes else 8)"
+                        " if tiles(G, 1) > 1 else 1"
+                    ),
+                    group="_1",
+                ),
                 runtime.Knob("merge_1", (8, 16, 32, 64, 128, 256), "128", group="_1"),
                 runtime.Knob(
                     "overlap_1",
@@ -3096,6 +3377,15 @@ DESCRIPTION = runtime.Description(
                     "warps_1",
                     (1, 2, 4, 8, 16),
                     "8 if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4",
+                    alternatives=(
+                        (
+                            "2 if gpu.capability and tile.t_1 == 16"
+                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
+                            " and tile.j_1 * stream.key_bytes_stream_1 == 32768"
+                            " and stream.staged_bytes_stream_1 == stream.key_bytes_stream_1 else 8"
+                            " if tile.t_1 * (stream.width_stream_1 + tile.j_1) > 16384 else 4"
+                        ),
+                    ),
                     group="_1",
                 ),
                 runtime.Knob(
@@ -3125,27 +3415,76 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Knob(
                     "split.j_1",
-                    (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64, 96, 128),
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
                     (
                         "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                         " cdiv(stream.columns_stream_1, tile.j_1)"
-                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                        " cdiv(stream.columns_stream_1, tile.j_1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                        " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                        " cdiv(stream.columns_stream_1, tile.j_1)"
+                        " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                     ),
                     alternatives=(
                         (
                             "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                            " cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                            " cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                            " cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                            " cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                         (
                             "max(min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
                             " cdiv(stream.columns_stream_1, tile.j_1)"
-                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1), 1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(4 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                            " cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(6 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
+                        ),
+                        (
+                            "max(min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1),"
+                            " cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) //"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8) *"
+                            " fit(128, min(8 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1),"
+                            " 1), cdiv(stream.columns_stream_1, tile.j_1)"
+                            " if stream.columns_stream_1 * R >= 2 * stream.rows_stream_1 else 1) // 8), 1)"
                         ),
                     ),
                     group="_1",
@@ -3156,7 +3495,20 @@ DESCRIPTION = runtime.Description(
                     (
                         "128 if gpu.capability and tile.t_1 == 16"
                         " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
-                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.key_bytes_stream_1 <= 32768 else 255"
+                        " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+                        " and config.warps_1 == 4 else 255"
+                    ),
+                    alternatives=(
+                        (
+                            "168 if stream.key_bytes_stream_1 > stream.key_bytes_stream_1 and tile.t_1 == 64"
+                            " and config.warps_1 * gpu.warp_size == 128 and gpu.capability > 0"
+                            " and 3 * (tile.t_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+                            " (stream.key_bytes_stream_1 + (config.stages_1 - 1) * stream.key_bytes_stream_1)) <"
+                            " gpu.shared_bytes else 128 if gpu.capability and tile.t_1 == 16"
+                            " and 4 * max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
+                            " and max(config.stages_1 - 1, 1) * tile.j_1 * stream.staged_bytes_stream_1 <= 32768"
+                            " and config.warps_1 == 4 else 255"
+                        ),
                     ),
                     group="_1",
                 ),
@@ -3301,24 +3653,25 @@ DESCRIPTION = runtime.Description(
                 " max((estimate.part32_stream_1 - 1.0) * estimate.part10_stream_1 + estimate.part32_stream_1 *"
                 " estimate.part16_stream_1 * estimate.part34_stream_1,"
                 " float(cdiv(estimate.part15_stream_1, split.j_1)) * estimate.part34_stream_1) / rate.clock,"
-                " estimate.part17_stream_1 * estimate.part33_stream_1 / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows_stream_1 *"
-                " (estimate.part20_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2)) +"
-                " min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
-                " estimate.part20_stream_1)) / rate.memory)) +"
+                " estimate.part17_stream_1 * estimate.part33_stream_1 / rate.clock, estimate.part35_stream_1"
+                " if estimate.part11_stream_1 or estimate.part32_stream_1 <= 1.0"
+                " else max(estimate.part35_stream_1, estimate.part35_stream_1 *"
+                " ((estimate.part32_stream_1 - 1.0) * estimate.part31_stream_1 * float(gpu.sms) /"
+                " float(estimate.part12_stream_1)) + estimate.part16_stream_1 * estimate.part34_stream_1 *"
+                " fitted.stream_tail / rate.clock))) +"
                 " (fitted.stream_launch / rate.clock if stream.redo_launch_stream_1 else 0.0) +"
-                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part36_stream_1)) / rate.clock +"
-                " overlapped(fitted.nest_dram * (0.0 + estimate.part37_stream_1 + estimate.part39_stream_1 *"
-                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part39_stream_1, 1.0), 0.0) +"
-                " (0.0 + (float(min(estimate.part38_stream_1, estimate.part2_stream_1) * 2) if want_dq else 0.0))) /"
-                " rate.memory, estimate.part58_stream_1, estimate.part65_stream_1,"
-                " (estimate.part66_stream_1 * (estimate.part67_stream_1 * fitted.nest_memory_latency +"
-                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part35_stream_1, estimate.part52_stream_1))) * 1.0)) *"
-                " fitted.nest_shuffle_latency + estimate.part64_stream_1 *"
-                " max(float(estimate.part36_stream_1) / 4.0, fitted.nest_instruction_latency) +"
-                " estimate.part57_stream_1) + max(estimate.part66_stream_1 * estimate.part67_stream_1 - 1.0, 0.0) *"
-                " fitted.nest_queueing) / rate.clock, estimate.part68_stream_1) + fitted.nest_not_overlapped *"
-                " (estimate.part58_stream_1 + estimate.part65_stream_1 + estimate.part68_stream_1)"
+                " ((fitted.nest_launch + fitted.nest_warp_start * float(estimate.part38_stream_1)) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part39_stream_1 + estimate.part41_stream_1 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part41_stream_1, 1.0), 0.0) +"
+                " (0.0 + (float(min(estimate.part40_stream_1, estimate.part2_stream_1) * 2) if want_dq else 0.0))) /"
+                " rate.memory, estimate.part60_stream_1, estimate.part67_stream_1,"
+                " (estimate.part68_stream_1 * (estimate.part69_stream_1 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(min(estimate.part36_stream_1, estimate.part54_stream_1))) * 1.0)) *"
+                " fitted.nest_shuffle_latency + estimate.part66_stream_1 *"
+                " max(float(estimate.part38_stream_1) / 4.0, fitted.nest_instruction_latency) +"
+                " estimate.part59_stream_1) + max(estimate.part68_stream_1 * estimate.part69_stream_1 - 1.0, 0.0) *"
+                " fitted.nest_queueing) / rate.clock, estimate.part70_stream_1) + fitted.nest_not_overlapped *"
+                " (estimate.part60_stream_1 + estimate.part67_stream_1 + estimate.part70_stream_1)"
                 " if split.j_1 > 1 and want_dq else 0.0) +"
                 " (0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps)) / rate.clock +"
                 " overlapped(fitted.nest_dram * (0.0 +"
@@ -3571,6 +3924,7 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("stream.decodes_stream_1", "N <= B and R > 0 and R <= tile.t_1"),
+                ("stream.staged_bytes_stream_1", "stream.key_bytes_stream_1"),
                 (
                     "stream.works_stream_1",
                     "(N if stream.decodes_stream_1 else N * R // tile.t_1 + B + 1) * tiles(G, 1) * split.j_1",
@@ -3870,10 +4224,12 @@ DESCRIPTION = runtime.Description(
                     (
                         "float((tile.t_1 * ((stream.width_stream_1 + tile.j_1 + tile.j_1 // 2) *"
                         " (estimate.part27_stream_1 if estimate.part18_stream_1 else 1) +"
-                        " (0 if estimate.part18_stream_1 else stream.query_bytes_stream_1 * estimate.part27_stream_1"
-                        " // 4)) + tile.j_1 * (2 * estimate.part25_stream_1 +"
-                        " (0 if config.loads_1 == 'tma' else stream.key_bytes_stream_1 // 8))) //"
-                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part18_stream_1 else 36))"
+                        " (0 if estimate.part18_stream_1 else"
+                        " min(stream.query_bytes_stream_1 * estimate.part27_stream_1 // 4, 96 * config.warps_1 *"
+                        " gpu.warp_size // tile.t_1))) + tile.j_1 *"
+                        " (2 * estimate.part25_stream_1 +"
+                        " (0 if config.loads_1 == 'tma' else stream.staged_bytes_stream_1 // 8))) //"
+                        " (config.warps_1 * gpu.warp_size) + (66 if estimate.part18_stream_1 else 48))"
                     ),
                 ),
                 (
@@ -3883,28 +4239,28 @@ DESCRIPTION = runtime.Description(
                 (
                     "estimate.part30_stream_1",
                     (
-                        "max(estimate.part28_stream_1 - estimate.part29_stream_1, 0.0) *"
-                        " float(config.warps_1 * gpu.warp_size) * fitted.stream_spill / rate.lanes"
+                        "max(estimate.part28_stream_1 - (estimate.part29_stream_1 +"
+                        " (32.0 if config.registers_1 <= 168 else 0.0)), 0.0) * float(config.warps_1 * gpu.warp_size)"
+                        " * fitted.stream_spill / rate.lanes"
                     ),
                 ),
                 (
                     "estimate.part31_stream_1",
                     (
                         "max(min(min(float((gpu.shared_bytes + 1024) //"
-                        " (tile.t_1 * stream.query_bytes_stream_1 +"
-                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part18_stream_1 else 0)) * tile.j_1 *"
-                        " stream.key_bytes_stream_1 + 1024)), rate.registers //"
-                        " (float(config.warps_1 * gpu.warp_size) *"
-                        " min(estimate.part28_stream_1, estimate.part29_stream_1))), rate.threads //"
-                        " float(config.warps_1 * gpu.warp_size)), 1.0) * float(gpu.sms)"
+                        " (tile.t_1 * stream.query_bytes_stream_1 + tile.j_1 *"
+                        " (max(config.stages_1 - 1, 1) + (1 if estimate.part18_stream_1 else 0)) *"
+                        " stream.staged_bytes_stream_1 + 1024)), rate.registers // 4.0 //"
+                        " (float(gpu.warp_size) * min(estimate.part28_stream_1, estimate.part29_stream_1)) * 4.0 //"
+                        " float(config.warps_1)), rate.threads // float(config.warps_1 * gpu.warp_size)), 1.0)"
                     ),
                 ),
                 (
                     "estimate.part32_stream_1",
                     (
-                        "max(float(estimate.part12_stream_1) / estimate.part31_stream_1, 1.0)"
+                        "max(float(estimate.part12_stream_1) / (estimate.part31_stream_1 * float(gpu.sms)), 1.0)"
                         " if estimate.part11_stream_1 else"
-                        " cdiv(float(estimate.part12_stream_1), estimate.part31_stream_1)"
+                        " cdiv(float(estimate.part12_stream_1), estimate.part31_stream_1 * float(gpu.sms))"
                     ),
                 ),
                 (
@@ -3925,206 +4281,220 @@ DESCRIPTION = runtime.Description(
                         " estimate.part33_stream_1) + 0.0"
                     ),
                 ),
-                ("estimate.part35_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
-                ("estimate.part36_stream_1", "fit(8, estimate.part35_stream_1 * fit(D, config.merge_1) // 1024)"),
-                ("estimate.part37_stream_1", "float(min(1, B + 1) * 4)"),
-                ("estimate.part38_stream_1", "G * R * D * N"),
                 (
-                    "estimate.part39_stream_1",
-                    "float(min(estimate.part38_stream_1 * split.j_1, split.j_1 * G * R * N * D) * 4)",
-                ),
-                ("estimate.part40_stream_1", "tiles(N, 1) * tiles(G * R, 1) * tiles(D, fit(D, config.merge_1))"),
-                ("estimate.part41_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, config.merge_1)))"),
-                ("estimate.part42_stream_1", "float(max(G * R, 1))"),
-                ("estimate.part43_stream_1", "float(max(N, 1)) / float(max(N, 1))"),
-                (
-                    "estimate.part44_stream_1",
+                    "estimate.part35_stream_1",
                     (
-                        "1.0 * estimate.part41_stream_1 * (estimate.part42_stream_1 / estimate.part42_stream_1) *"
-                        " estimate.part43_stream_1"
+                        "float(tiles(G, 1) * B * (stream.rows_stream_1 *"
+                        " (estimate.part20_stream_1 + stream.width_stream_1 * (4 * split.j_1 if split.j_1 > 1 else 2))"
+                        " + min(stream.most_seen_stream_1 + stream.rows_stream_1, stream.columns_stream_1) *"
+                        " estimate.part20_stream_1)) / rate.memory"
                     ),
                 ),
-                ("estimate.part45_stream_1", "estimate.part44_stream_1 * float(max(split.j_1, 1)) * 4.0"),
+                ("estimate.part36_stream_1", "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128"),
+                ("estimate.part37_stream_1", "fit(D, min(config.merge_1, 16384 // estimate.part36_stream_1))"),
+                ("estimate.part38_stream_1", "fit(8, estimate.part36_stream_1 * estimate.part37_stream_1 // 1024)"),
+                ("estimate.part39_stream_1", "float(min(1, B + 1) * 4)"),
+                ("estimate.part40_stream_1", "G * R * D * N"),
+                (
+                    "estimate.part41_stream_1",
+                    "float(min(estimate.part40_stream_1 * split.j_1, split.j_1 * G * R * N * D) * 4)",
+                ),
+                ("estimate.part42_stream_1", "tiles(N, 1) * tiles(G * R, 1) * tiles(D, estimate.part37_stream_1)"),
+                ("estimate.part43_stream_1", "float(max(D, 1)) / float(cdiv(max(D, 1), estimate.part37_stream_1))"),
+                ("estimate.part44_stream_1", "float(max(G * R, 1))"),
+                ("estimate.part45_stream_1", "float(max(N, 1)) / float(max(N, 1))"),
                 (
                     "estimate.part46_stream_1",
+                    (
+                        "1.0 * estimate.part43_stream_1 * (estimate.part44_stream_1 / estimate.part44_stream_1) *"
+                        " estimate.part45_stream_1"
+                    ),
+                ),
+                ("estimate.part47_stream_1", "estimate.part46_stream_1 * float(max(split.j_1, 1)) * 4.0"),
+                (
+                    "estimate.part48_stream_1",
                     (
                         "gcd(16, stride3.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, split.j_1)"
                     ),
                 ),
                 (
-                    "estimate.part47_stream_1",
+                    "estimate.part49_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride2.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, G * R)"
                     ),
                 ),
                 (
-                    "estimate.part48_stream_1",
+                    "estimate.part50_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride1.partial_sum_stream_1, N)"
                     ),
                 ),
                 (
-                    "estimate.part49_stream_1",
+                    "estimate.part51_stream_1",
                     (
                         "gcd(16, stride4.partial_sum_stream_1, stride3.partial_sum_stream_1,"
                         " stride2.partial_sum_stream_1, D)"
                     ),
                 ),
                 (
-                    "estimate.part50_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part46_stream_1 < 16 else estimate.part46_stream_1, 16, 4)"
-                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part35_stream_1),"
-                        " min(min(1 if estimate.part47_stream_1 < 16 else estimate.part47_stream_1, 16, 4)"
-                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
-                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
-                        " if stride1.partial_sum_stream_1 == 1 else 1, fit(D, config.merge_1)))"
-                    ),
-                ),
-                (
-                    "estimate.part51_stream_1",
-                    (
-                        "max(min(estimate.part50_stream_1, estimate.part35_stream_1 * fit(D, config.merge_1) //"
-                        " (estimate.part36_stream_1 * gpu.warp_size)), 1)"
-                    ),
-                ),
-                (
                     "estimate.part52_stream_1",
-                    "cdiv(estimate.part36_stream_1 * gpu.warp_size * estimate.part51_stream_1, fit(D, config.merge_1))",
+                    (
+                        "max(min(min(1 if estimate.part48_stream_1 < 16 else estimate.part48_stream_1, 16, 4)"
+                        " if stride4.partial_sum_stream_1 == 1 else 1, estimate.part36_stream_1),"
+                        " min(min(1 if estimate.part49_stream_1 < 16 else estimate.part49_stream_1, 16, 4)"
+                        " if stride3.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part50_stream_1 < 16 else estimate.part50_stream_1, 16, 4)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1, 1),"
+                        " min(min(1 if estimate.part51_stream_1 < 16 else estimate.part51_stream_1, 16, 4)"
+                        " if stride1.partial_sum_stream_1 == 1 else 1, estimate.part37_stream_1))"
+                    ),
                 ),
                 (
                     "estimate.part53_stream_1",
                     (
-                        "cdiv(fit(D, config.merge_1), min(estimate.part36_stream_1 * gpu.warp_size,"
-                        " cdiv(fit(D, config.merge_1), estimate.part51_stream_1))) *"
-                        " cdiv(1, min(1, estimate.part52_stream_1)) * cdiv(1, min(1, estimate.part52_stream_1))"
+                        "max(min(estimate.part52_stream_1, estimate.part36_stream_1 * estimate.part37_stream_1 //"
+                        " (estimate.part38_stream_1 * gpu.warp_size)), 1)"
                     ),
                 ),
                 (
                     "estimate.part54_stream_1",
                     (
-                        "estimate.part53_stream_1 * cdiv(estimate.part35_stream_1,"
-                        " min(estimate.part35_stream_1, estimate.part52_stream_1))"
+                        "cdiv(estimate.part38_stream_1 * gpu.warp_size * estimate.part53_stream_1,"
+                        " estimate.part37_stream_1)"
                     ),
                 ),
                 (
                     "estimate.part55_stream_1",
                     (
-                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
-                        " (1.0 if estimate.part50_stream_1 > 1 else fitted.nest_scalar_registers) *"
-                        " float(estimate.part54_stream_1) + 0.0 + fitted.nest_registers *"
-                        " float(max(1, estimate.part54_stream_1, estimate.part53_stream_1))) + 1.0"
+                        "cdiv(estimate.part37_stream_1, min(estimate.part38_stream_1 * gpu.warp_size,"
+                        " cdiv(estimate.part37_stream_1, estimate.part53_stream_1))) *"
+                        " cdiv(1, min(1, estimate.part54_stream_1)) * cdiv(1, min(1, estimate.part54_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part56_stream_1",
                     (
-                        "min(min(estimate.part55_stream_1, 255.0), rate.registers /"
-                        " float(estimate.part36_stream_1 * gpu.warp_size))"
+                        "estimate.part55_stream_1 * cdiv(estimate.part36_stream_1,"
+                        " min(estimate.part36_stream_1, estimate.part54_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part57_stream_1",
                     (
-                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
-                        " (fitted.nest_l1_hit if estimate.part37_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
-                        " 1.0 + estimate.part45_stream_1 *"
-                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
-                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part42_stream_1 /"
-                        " estimate.part42_stream_1 * (float(max(split.j_1, 1))"
-                        " if estimate.part42_stream_1 / estimate.part42_stream_1 >="
-                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
-                        " else 1.0), estimate.part43_stream_1 *"
-                        " (estimate.part42_stream_1 / estimate.part42_stream_1"
-                        " if estimate.part43_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
-                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part41_stream_1 *"
-                        " (estimate.part43_stream_1 if estimate.part41_stream_1 >= float(stride2.partial_sum_stream_1)"
-                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
-                        " (estimate.part44_stream_1 * 2.0 *"
-                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part43_stream_1"
-                        " if stride3.dq == 1 else 1.0), estimate.part42_stream_1 / estimate.part42_stream_1 *"
-                        " (estimate.part43_stream_1 if estimate.part42_stream_1 / estimate.part42_stream_1 >="
-                        " float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0), estimate.part41_stream_1 *"
-                        " (estimate.part42_stream_1 / estimate.part42_stream_1"
-                        " if estimate.part41_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
-                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
-                        " ((estimate.part55_stream_1 - estimate.part56_stream_1) *"
-                        " float(estimate.part36_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part52_stream_1 > 1 else fitted.nest_scalar_registers) *"
+                        " float(estimate.part56_stream_1) + 0.0 + fitted.nest_registers *"
+                        " float(max(1, estimate.part56_stream_1, estimate.part55_stream_1))) + 1.0"
                     ),
                 ),
                 (
                     "estimate.part58_stream_1",
-                    "float(cdiv(estimate.part40_stream_1, gpu.sms)) * estimate.part57_stream_1 / rate.clock",
+                    (
+                        "min(min(estimate.part57_stream_1, 255.0), rate.registers /"
+                        " float(estimate.part38_stream_1 * gpu.warp_size))"
+                    ),
                 ),
-                ("estimate.part59_stream_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
+                (
+                    "estimate.part59_stream_1",
+                    (
+                        "(0.0 + 1.0 * (0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part39_stream_1 <= float(gpu.shared_bytes // 2) else 1.0) /"
+                        " 1.0 + estimate.part47_stream_1 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.j_1, 1))"
+                        " if stride4.partial_sum_stream_1 == 1 else 1.0), estimate.part44_stream_1 /"
+                        " estimate.part44_stream_1 * (float(max(split.j_1, 1))"
+                        " if estimate.part44_stream_1 / estimate.part44_stream_1 >="
+                        " float(stride4.partial_sum_stream_1) else 1.0) if stride3.partial_sum_stream_1 == 1"
+                        " else 1.0), estimate.part45_stream_1 *"
+                        " (estimate.part44_stream_1 / estimate.part44_stream_1"
+                        " if estimate.part45_stream_1 >= float(stride3.partial_sum_stream_1) else 1.0)"
+                        " if stride2.partial_sum_stream_1 == 1 else 1.0), estimate.part43_stream_1 *"
+                        " (estimate.part45_stream_1 if estimate.part43_stream_1 >= float(stride2.partial_sum_stream_1)"
+                        " else 1.0) if stride1.partial_sum_stream_1 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part46_stream_1 * 2.0 *"
+                        " (1.0 + fitted.nest_store_run / (max(max(max(1.0, estimate.part45_stream_1"
+                        " if stride3.dq == 1 else 1.0), estimate.part44_stream_1 / estimate.part44_stream_1 *"
+                        " (estimate.part45_stream_1 if estimate.part44_stream_1 / estimate.part44_stream_1 >="
+                        " float(stride3.dq) else 1.0) if stride2.dq == 1 else 1.0), estimate.part43_stream_1 *"
+                        " (estimate.part44_stream_1 / estimate.part44_stream_1"
+                        " if estimate.part43_stream_1 >= float(stride2.dq) else 1.0) if stride1.dq == 1 else 1.0) *"
+                        " 2.0)) if want_dq else 0.0)) + fitted.nest_spill_bytes *"
+                        " ((estimate.part57_stream_1 - estimate.part58_stream_1) *"
+                        " float(estimate.part38_stream_1 * gpu.warp_size) * 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
                 (
                     "estimate.part60_stream_1",
-                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
+                    "float(cdiv(estimate.part42_stream_1, gpu.sms)) * estimate.part59_stream_1 / rate.clock",
                 ),
-                ("estimate.part61_stream_1", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
+                ("estimate.part61_stream_1", "gcd(16, stride2.dq if want_dq else 0, stride1.dq if want_dq else 0, N)"),
                 (
                     "estimate.part62_stream_1",
-                    (
-                        "max(min(min(1 if estimate.part59_stream_1 < 16 else estimate.part59_stream_1, 16, 8)"
-                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part60_stream_1 < 16"
-                        " else estimate.part60_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
-                        " min(min(1 if estimate.part61_stream_1 < 16 else estimate.part61_stream_1, 16, 8)"
-                        " if stride1.dq == 1 else 1, fit(D, config.merge_1)))"
-                    ),
+                    "gcd(16, stride3.dq if want_dq else 0, stride1.dq if want_dq else 0, G * R)",
                 ),
-                (
-                    "estimate.part63_stream_1",
-                    (
-                        "min(estimate.part35_stream_1, cdiv(gpu.warp_size * estimate.part51_stream_1,"
-                        " fit(D, config.merge_1)))"
-                    ),
-                ),
+                ("estimate.part63_stream_1", "gcd(16, stride3.dq if want_dq else 0, stride2.dq if want_dq else 0, D)"),
                 (
                     "estimate.part64_stream_1",
                     (
-                        "fitted.nest_prologue + (0.0 + 1.0 *"
-                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part52_stream_1)) + 1 +"
-                        " estimate.part53_stream_1 * 2 + estimate.part54_stream_1 * 3) +"
-                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
-                        " float(cdiv(estimate.part54_stream_1, estimate.part50_stream_1)) / 1.0 +"
-                        " ((fitted.nest_access * float(cdiv(estimate.part53_stream_1, estimate.part62_stream_1)) +"
-                        " (0.0 if min(estimate.part62_stream_1,"
-                        " cdiv(fit(D, config.merge_1), estimate.part36_stream_1 * gpu.warp_size)) =="
-                        " estimate.part51_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
-                        " float(estimate.part53_stream_1))) / 1.0 if want_dq else 0.0)) +"
-                        " (0.0 + float(estimate.part53_stream_1) *"
-                        " (fitted.nest_shuffle * log2(float(estimate.part63_stream_1)) +"
-                        " (fitted.nest_across_warps if min(estimate.part35_stream_1, estimate.part52_stream_1) >"
-                        " estimate.part63_stream_1 else 0.0)) * 1.0) + 0.0))"
+                        "max(min(min(1 if estimate.part61_stream_1 < 16 else estimate.part61_stream_1, 16, 8)"
+                        " if stride3.dq == 1 else 1, 1), min(min(1 if estimate.part62_stream_1 < 16"
+                        " else estimate.part62_stream_1, 16, 8) if stride2.dq == 1 else 1, 1),"
+                        " min(min(1 if estimate.part63_stream_1 < 16 else estimate.part63_stream_1, 16, 8)"
+                        " if stride1.dq == 1 else 1, estimate.part37_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part65_stream_1",
                     (
-                        "float(cdiv(estimate.part40_stream_1, gpu.sms) * estimate.part36_stream_1 * gpu.warp_size) *"
-                        " estimate.part64_stream_1 / rate.lanes / rate.clock"
+                        "min(estimate.part36_stream_1, cdiv(gpu.warp_size * estimate.part53_stream_1,"
+                        " estimate.part37_stream_1))"
                     ),
                 ),
                 (
                     "estimate.part66_stream_1",
                     (
-                        "max(float(cdiv(estimate.part40_stream_1, gpu.sms)) /"
-                        " max(min(min(min(rate.registers / estimate.part56_stream_1, rate.threads) /"
-                        " float(estimate.part36_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
-                        " max(0.0 * (4.0 + estimate.part45_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(cdiv(1, min(1, estimate.part54_stream_1)) + 1 +"
+                        " estimate.part55_stream_1 * 2 + estimate.part56_stream_1 * 3) +"
+                        " (0.0 + fitted.nest_access * 1.0 / 1.0 + fitted.nest_access *"
+                        " float(cdiv(estimate.part56_stream_1, estimate.part52_stream_1)) / 1.0 +"
+                        " ((fitted.nest_access * float(cdiv(estimate.part55_stream_1, estimate.part64_stream_1)) +"
+                        " (0.0 if min(estimate.part64_stream_1,"
+                        " cdiv(estimate.part37_stream_1, estimate.part38_stream_1 * gpu.warp_size)) =="
+                        " estimate.part53_stream_1 else fitted.nest_conversion + fitted.nest_converted *"
+                        " float(estimate.part55_stream_1))) / 1.0 if want_dq else 0.0)) +"
+                        " (0.0 + float(estimate.part55_stream_1) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part65_stream_1)) +"
+                        " (fitted.nest_across_warps if min(estimate.part36_stream_1, estimate.part54_stream_1) >"
+                        " estimate.part65_stream_1 else 0.0)) * 1.0) + 0.0))"
                     ),
                 ),
-                ("estimate.part67_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
-                ("estimate.part68_stream_1", "float(estimate.part40_stream_1) * fitted.nest_dispatch / rate.clock"),
+                (
+                    "estimate.part67_stream_1",
+                    (
+                        "float(cdiv(estimate.part42_stream_1, gpu.sms) * estimate.part38_stream_1 * gpu.warp_size) *"
+                        " estimate.part66_stream_1 / rate.lanes / rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part68_stream_1",
+                    (
+                        "max(float(cdiv(estimate.part42_stream_1, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part58_stream_1, rate.threads) /"
+                        " float(estimate.part38_stream_1 * gpu.warp_size), float(gpu.shared_bytes) /"
+                        " max(0.0 * (4.0 + estimate.part47_stream_1), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part69_stream_1", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part70_stream_1", "float(estimate.part42_stream_1) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_computed", "4.37"),
+                ("fitted.stream_tail", "0.733"),
                 ("fitted.nest_launch", "964.0"),
                 ("fitted.nest_warp_start", "4.06"),
                 ("fitted.nest_dram", "1.08"),
@@ -4134,24 +4504,24 @@ DESCRIPTION = runtime.Description(
                 ("fitted.nest_instruction_latency", "2.87"),
                 ("fitted.nest_queueing", "126.0"),
                 ("fitted.nest_not_overlapped", "0.0927"),
-                ("fitted.stream_program", "1830.0"),
+                ("fitted.stream_program", "1800.0"),
                 ("fitted.stream_narrow", "123.0"),
                 ("fitted.stream_store", "65.1"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_imbalance", "0.13"),
                 ("fitted.stream_wgmma", "1.35"),
-                ("fitted.stream_mma_sync", "4.84"),
+                ("fitted.stream_mma_sync", "4.79"),
                 ("fitted.stream_score", "0.421"),
                 ("fitted.stream_mask", "1.31"),
                 ("fitted.stream_softmax", "3.43"),
-                ("fitted.stream_step", "25.7"),
-                ("fitted.stream_prologue", "977.0"),
-                ("fitted.stream_pointers", "1.29"),
+                ("fitted.stream_step", "55.0"),
+                ("fitted.stream_prologue", "770.0"),
+                ("fitted.stream_pointers", "0.534"),
                 ("fitted.stream_spill", "14.1"),
                 ("fitted.stream_l2", "0.514"),
                 ("fitted.stream_alone", "0.523"),
-                ("fitted.stream_step_latency", "559.0"),
-                ("fitted.stream_load_latency", "992.0"),
+                ("fitted.stream_step_latency", "714.0"),
+                ("fitted.stream_load_latency", "1130.0"),
                 ("fitted.nest_scalar_registers", "1.6"),
                 ("fitted.nest_registers", "1.03"),
                 ("fitted.nest_load_run", "52.6"),
@@ -4686,7 +5056,10 @@ DESCRIPTION = runtime.Description(
                 "max(launch.elements, 1) <= 65536",
                 "config.warps * gpu.warp_size <= 1024",
                 "gpu.pdl or config.overlap == 'none'",
-                "config.variant_1 != 'stream' or max(D, E) <= 1024 and D <= 512 and R > 0",
+                (
+                    "config.variant_1 != 'stream' or max(D, E) <= 1024"
+                    " and D <= (1024 if gpu.shared_bytes > 200000 else 512) and R > 0"
+                ),
                 "config.variant_1 != 'stream' or tile.t_1 * max(stream.width_stream_1, tile.j_1) <= 65536",
                 "config.variant_1 != 'stream' or tile.j_1 >= 16",
                 "config.variant_1 != 'stream' or config.warps_1 * gpu.warp_size <= 1024",
@@ -5025,7 +5398,12 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "L",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.j_1 == 1 and tile.t_1 < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
+                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
+                            " or config.overlap_1 == 'within' else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "R",
                         "tile.t_1",
@@ -5143,7 +5521,12 @@ DESCRIPTION = runtime.Description(
                         "B",
                         "L",
                         "stream.head_multiple_stream_1",
-                        "'early' if config.overlap_1 == 'late' or config.overlap_1 == 'within' else config.overlap_1",
+                        (
+                            "'late' if split.j_1 == 1 and tile.t_1 < 64"
+                            " and max(tiles(G, 1) * B * tiles(stream.rows_stream_1, tile.t_1), 1) > gpu.sms"
+                            " and config.overlap_1 == 'late' else 'early' if config.overlap_1 == 'late'"
+                            " or config.overlap_1 == 'within' else config.overlap_1"
+                        ),
                         "dtype(call.int)",
                         "R",
                         "tile.t_1",
@@ -5172,20 +5555,45 @@ DESCRIPTION = runtime.Description(
                 runtime.Launch(
                     "varlen_dropout_attention_backward_dq_dk_dv_dq_stream_merge",
                     programs=(
-                        "tiles(N, 1) * tiles(G * R, 1) * tiles(D, fit(D, config.merge_1))"
+                        "tiles(N, 1) * tiles(G * R, 1) * tiles(D,"
+                        " fit(D, min(config.merge_1, 16384 //"
+                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
                         " if config.variant_1 == 'stream' and split.j_1 > 1 and want_dq else 0"
                     ),
                     warps=(
-                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) * fit(D, config.merge_1) //"
-                        " 1024)"
+                        "fit(8, (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128) *"
+                        " fit(D, min(config.merge_1, 16384 //"
+                        " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))) // 1024)"
                     ),
                     pdl="config.overlap_1 != 'none'",
                     tensors=("cu_q", "dq", "partial_sum_stream_1"),
                     scalars=("scale",),
                     values=(
-                        "tiles(D, fit(D, config.merge_1))", "tiles(G * R, 1)", "N", "G", "R", "D", "split.j_1", "B",
-                        "dtype(call.int)", "1", "1", "fit(D, config.merge_1)", "divides(fit(D, config.merge_1), D)",
-                        "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128", "config.overlap_1", "want_dq",
+                        (
+                            "tiles(D, fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))))"
+                        ),
+                        "tiles(G * R, 1)",
+                        "N",
+                        "G",
+                        "R",
+                        "D",
+                        "split.j_1",
+                        "B",
+                        "dtype(call.int)",
+                        "1",
+                        "1",
+                        (
+                            "fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128)))"
+                        ),
+                        (
+                            "divides(fit(D, min(config.merge_1, 16384 //"
+                            " (8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128))), D)"
+                        ),
+                        "8 if split.j_1 <= 8 else 32 if split.j_1 <= 32 else 128",
+                        "config.overlap_1",
+                        "want_dq",
                         "dtype(T)",
                     ),
                 ),
@@ -5266,7 +5674,7 @@ DESCRIPTION = runtime.Description(
         ),
         runtime.Variant(
             name="hopper",
-            digest="0f2890672220",
+            digest="6f575a217cee",
             applies=(
                 "want_dq and want_dk and gpu.capability == 90 and (T == 'f16' or T == 'bf16') and max(D, E) <= 128"
                 " and R > 0 and (1 if not (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -5668,7 +6076,41 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 runtime.Knob("group", (1, 8, 64, 512), "8 if tiles(G, 1) > 1 else 1"),
-                runtime.Knob("overlap", ("none", "late", "early"), "'late' if gpu.pdl else 'none'"),
+                runtime.Knob(
+                    "split.t_r",
+                    (
+                        1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 22, 24, 26, 28, 30, 32, 36, 40,
+                        44, 48, 52, 56, 60, 64, 72, 80, 88, 96, 104, 112, 120, 128,
+                    ),
+                    (
+                        "max(min(0 // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
+                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
+                        " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
+                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
+                        " fit(128, min(0 // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
+                        " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
+                    ),
+                    alternatives=(
+                        (
+                            "max(min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
+                            " fit(128, min(gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
+                        ),
+                        (
+                            "max(min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) //"
+                            " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8) *"
+                            " fit(128, min(2 * gpu.sms // max(tiles(G, 1) * B * tiles(stream.rows, 128), 1),"
+                            " cdiv(stream.columns, 128 if stream.padded < 128 else 64)) // 8), 1)"
+                        ),
+                    ),
+                ),
+                runtime.Knob("merge", (8, 16, 32, 64, 128, 256), "128"),
+                runtime.Knob("overlap", ("none", "within", "late", "early"), "'late' if gpu.pdl else 'none'"),
             ),
             estimate=(
                 "(0.0 + ((fitted.nest_launch + fitted.nest_warp_start * float(config.warps_1)) / rate.clock +"
@@ -5744,19 +6186,42 @@ DESCRIPTION = runtime.Description(
                 " (estimate.part8 if abs(estimate.part8) >= 4.611686018427388e+18 else float(4 * estimate.part6)) /"
                 " rate.memory * rate.clock) + estimate.part11 *"
                 " (fitted.stream_backward_tile + 3.0 * fitted.stream_search)) / rate.clock +"
-                " overlapped(0.0 + estimate.part15 *"
-                " (float(R) * (1.25 * (float(256 * (max(8192 // stream.padded, 32 + 8192 // stream.padded // 2) *"
-                " (stream.padded + stream.padded) + 8192 // stream.padded * (stream.padded + stream.padded))) /"
-                " rate.mma) * fitted.stream_backward_wgmma)) / rate.clock + estimate.part15 *"
-                " (float(R) * (estimate.part16 * (float(31 +"
-                " (7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) + (16 if given.cap else 4))"
-                " * fitted.stream_score + float(3 + (1 if causal or given.ahead else 0) + 1) * fitted.stream_mask *"
-                " min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part14, 1.0) + 2.0 + 0.0 *"
-                " fitted.stream_softmax) / rate.lanes * fitted.stream_backward_lanes)) / rate.clock + estimate.part15"
-                " * (float(R) * (estimate.part16 * (0.0 * fitted.stream_unaligned_bias) / rate.lanes)) / rate.clock,"
-                " float(tiles(G, 1) * B * (stream.rows * (estimate.part17 + stream.width * 2) +"
+                " overlapped(0.0 + estimate.part16 *"
+                " (float(R) * (1.25 * (float(256 * (max(estimate.part12, 32 + estimate.part12 // 2) *"
+                " (stream.padded + stream.padded) + estimate.part12 * (stream.padded + stream.padded))) / rate.mma) *"
+                " fitted.stream_backward_wgmma)) / rate.clock + estimate.part16 *"
+                " (float(R) * (float(128 * estimate.part12) *"
+                " (float(31 + (7 + (9 if given.cap else 0) if given.slope else 9 if given.cap else 0) +"
+                " (16 if given.cap else 4)) * fitted.stream_score + float(3 + (1 if causal or given.ahead else 0) + 1)"
+                " * fitted.stream_mask * min((2.0 if stream.most_seen < stream.columns else 1.0) / estimate.part15,"
+                " 1.0) + 2.0 + 0.0 * fitted.stream_softmax) / rate.lanes * fitted.stream_backward_lanes)) / rate.clock"
+                " + estimate.part16 * (float(R) * (float(128 * estimate.part12) * (0.0 * fitted.stream_unaligned_bias)"
+                " / rate.lanes)) / rate.clock, float(tiles(G, 1) * B *"
+                " (stream.rows * (estimate.part17 + stream.width * (4 * split.t_r if split.t_r > 1 else 2)) +"
                 " min(stream.most_seen + stream.rows, stream.columns) *"
                 " (estimate.part17 + 2 * min(D, stream.padded) + 2 * min(E, stream.padded)))) / rate.memory)) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part22) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part23 + estimate.part24 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part24, 1.0), 0.0) +"
+                " (0.0 + (float(min(G * D * L, L * G * D) * 2) if want_dk else 0.0))) / rate.memory, estimate.part47,"
+                " estimate.part55, (estimate.part56 *"
+                " (estimate.part57 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part42)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part54 * max(estimate.part22 / 4.0, fitted.nest_instruction_latency) + estimate.part46) +"
+                " max(estimate.part56 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part58) + fitted.nest_not_overlapped *"
+                " (estimate.part47 + estimate.part55 + estimate.part58) if split.t_r > 1 and want_dk else 0.0) +"
+                " ((fitted.nest_launch + fitted.nest_warp_start * estimate.part62) / rate.clock +"
+                " overlapped(fitted.nest_dram * (0.0 + estimate.part23 + estimate.part63 *"
+                " max(1.0 - fitted.nest_l2_share * rate.l2_bytes / max(estimate.part63, 1.0), 0.0) +"
+                " (0.0 + (float(min(G * E * L, L * G * E) * 2) if want_dv else 0.0))) / rate.memory, estimate.part85,"
+                " estimate.part92, (estimate.part93 *"
+                " (estimate.part57 * fitted.nest_memory_latency +"
+                " (0.0 + 1.0 * (0.0 + log2(float(estimate.part80)) * 1.0)) * fitted.nest_shuffle_latency +"
+                " estimate.part91 * max(estimate.part62 / 4.0, fitted.nest_instruction_latency) + estimate.part84) +"
+                " max(estimate.part93 * estimate.part57 - 1.0, 0.0) * fitted.nest_queueing) / rate.clock,"
+                " estimate.part94) + fitted.nest_not_overlapped *"
+                " (estimate.part85 + estimate.part92 + estimate.part94) if split.t_r > 1 and want_dv else 0.0) +"
                 " (fitted.stream_launch / rate.clock if want_dq else 0.0) +"
                 " (fitted.stream_launch / rate.clock if want_dk or want_dv else 0.0))"
             ),
@@ -6415,6 +6880,14 @@ DESCRIPTION = runtime.Description(
                     ),
                 ),
                 ("estimate.part27_looped_1", "float(estimate.part1_looped_1) * fitted.nest_dispatch / rate.clock"),
+                ("stride4.partial_sum", "G * L * D if split.t_r > 1 else 0"),
+                ("stride3.partial_sum", "L * D if G > 1 else 0"),
+                ("stride2.partial_sum", "D if L > 1 else 0"),
+                ("stride1.partial_sum", "1 if D > 1 else 0"),
+                ("stride4.partial_sum_2", "G * L * E if split.t_r > 1 else 0"),
+                ("stride3.partial_sum_2", "L * E if G > 1 else 0"),
+                ("stride2.partial_sum_2", "E if L > 1 else 0"),
+                ("stride1.partial_sum_2", "1 if E > 1 else 0"),
                 ("aligned.k_aligned", "True"),
                 ("bytes.k_aligned", "2"),
                 ("stride3.k_aligned", "G * cdiv(D, 16) * 16 if L > 1 else 0"),
@@ -6726,7 +7199,7 @@ DESCRIPTION = runtime.Description(
                 ),
                 ("estimate.part8", "4.0 * (estimate.part5 * float(D))"),
                 ("estimate.part9", "stream.mean_seen + 64 < stream.most_seen or 1 < stream.rows"),
-                ("estimate.part10", "max(tiles(G, 1) * B * tiles(stream.rows, 128), 1)"),
+                ("estimate.part10", "max(tiles(G, 1) * B * tiles(stream.rows, 128), 1) * split.t_r"),
                 (
                     "estimate.part11",
                     (
@@ -6734,33 +7207,328 @@ DESCRIPTION = runtime.Description(
                         " else float(cdiv(estimate.part10, gpu.sms))"
                     ),
                 ),
-                ("estimate.part12", "min(128, stream.rows) if stream.most_seen < stream.columns else 0"),
-                (
-                    "estimate.part13",
-                    "float(cdiv(min(stream.most_seen + estimate.part12, stream.columns), 8192 // stream.padded))",
-                ),
-                (
-                    "estimate.part14",
-                    (
-                        "max(min((float(stream.mean_seen) +"
-                        " float(max(min(128, stream.rows), 8192 // stream.padded) + estimate.part12) / 2.0) /"
-                        " float(8192 // stream.padded), estimate.part13) / 1.0, 1.0) if estimate.part9"
-                        " else estimate.part13"
-                    ),
-                ),
+                ("estimate.part12", "128 if stream.padded < 128 else 64"),
+                ("estimate.part13", "min(128, stream.rows) if stream.most_seen < stream.columns else 0"),
+                ("estimate.part14", "cdiv(min(stream.most_seen + estimate.part13, stream.columns), estimate.part12)"),
                 (
                     "estimate.part15",
                     (
-                        "max((estimate.part11 + (fitted.stream_imbalance if estimate.part9 else 0.0)) *"
-                        " estimate.part14, estimate.part13)"
+                        "max(min((float(stream.mean_seen) +"
+                        " float(max(min(128, stream.rows), estimate.part12) + estimate.part13) / 2.0) /"
+                        " (128.0 if stream.padded < 128 else 64.0), float(estimate.part14)) / float(split.t_r), 1.0)"
+                        " if estimate.part9 else float(cdiv(estimate.part14, split.t_r))"
                     ),
                 ),
-                ("estimate.part16", "float(128 * (8192 // stream.padded))"),
+                (
+                    "estimate.part16",
+                    (
+                        "max((estimate.part11 + (fitted.stream_imbalance if estimate.part9 else 0.0)) *"
+                        " estimate.part15, float(cdiv(estimate.part14, split.t_r)))"
+                    ),
+                ),
                 ("estimate.part17", "2 * min(D, stream.padded) + 2 * min(E, stream.padded)"),
+                ("estimate.part18", "min(4096 // next_power_of_2(split.t_r), config.merge)"),
+                ("estimate.part19", "fit(G, 4096 // (next_power_of_2(split.t_r) * fit(D, estimate.part18)))"),
+                (
+                    "estimate.part20",
+                    "fit(L, 4096 // (next_power_of_2(split.t_r) * estimate.part19 * fit(D, estimate.part18)))",
+                ),
+                (
+                    "estimate.part21",
+                    "next_power_of_2(split.t_r) * estimate.part20 * estimate.part19 * fit(D, estimate.part18)",
+                ),
+                ("estimate.part22", "float(fit(8, estimate.part21 // 512))"),
+                ("estimate.part23", "float(min(1, B + 1) * 4)"),
+                ("estimate.part24", "float(min(G * D * L * split.t_r, split.t_r * G * L * D) * 4)"),
+                (
+                    "estimate.part25",
+                    "tiles(L, estimate.part20) * tiles(G, estimate.part19) * tiles(D, fit(D, estimate.part18))",
+                ),
+                (
+                    "estimate.part26",
+                    (
+                        "0.0 + 4.0 * (1.0 + fitted.nest_load_run / 4.0) *"
+                        " (fitted.nest_l1_hit if estimate.part23 <= float(gpu.shared_bytes // 2) else 1.0) / 1.0"
+                    ),
+                ),
+                ("estimate.part27", "float(max(D, 1)) / float(cdiv(max(D, 1), fit(D, estimate.part18)))"),
+                ("estimate.part28", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part19))"),
+                ("estimate.part29", "float(max(L, 1)) / float(cdiv(max(L, 1), estimate.part20))"),
+                ("estimate.part30", "1.0 * estimate.part27 * estimate.part28 * estimate.part29"),
+                ("estimate.part31", "estimate.part30 * float(max(split.t_r, 1)) * 4.0"),
+                (
+                    "estimate.part32",
+                    "gcd(16, stride3.partial_sum, stride2.partial_sum, stride1.partial_sum, split.t_r)",
+                ),
+                ("estimate.part33", "gcd(16, stride4.partial_sum, stride2.partial_sum, stride1.partial_sum, G)"),
+                ("estimate.part34", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride1.partial_sum, L)"),
+                ("estimate.part35", "gcd(16, stride4.partial_sum, stride3.partial_sum, stride2.partial_sum, D)"),
+                (
+                    "estimate.part36",
+                    (
+                        "max(min(min(1 if estimate.part32 < 16 else estimate.part32, 16, 4)"
+                        " if stride4.partial_sum == 1 else 1, next_power_of_2(split.t_r)),"
+                        " min(min(1 if estimate.part33 < 16 else estimate.part33, 16, 4)"
+                        " if stride3.partial_sum == 1 else 1, estimate.part19),"
+                        " min(min(1 if estimate.part34 < 16 else estimate.part34, 16, 4)"
+                        " if stride2.partial_sum == 1 else 1, estimate.part20),"
+                        " min(min(1 if estimate.part35 < 16 else estimate.part35, 16, 4)"
+                        " if stride1.partial_sum == 1 else 1, fit(D, estimate.part18)))"
+                    ),
+                ),
+                ("estimate.part37", "fit(8, estimate.part21 // 512) * gpu.warp_size"),
+                ("estimate.part38", "max(min(estimate.part36, estimate.part21 // estimate.part37), 1)"),
+                (
+                    "estimate.part39",
+                    (
+                        "cdiv(estimate.part20, min(estimate.part20,"
+                        " cdiv(estimate.part37 * estimate.part38, estimate.part19 * fit(D, estimate.part18))))"
+                    ),
+                ),
+                (
+                    "estimate.part40",
+                    (
+                        "cdiv(fit(D, estimate.part18), min(estimate.part37,"
+                        " cdiv(fit(D, estimate.part18), estimate.part38))) *"
+                        " cdiv(estimate.part19, min(estimate.part19,"
+                        " cdiv(estimate.part37 * estimate.part38, fit(D, estimate.part18)))) * estimate.part39"
+                    ),
+                ),
+                ("estimate.part41", "estimate.part20 * estimate.part19 * fit(D, estimate.part18)"),
+                (
+                    "estimate.part42",
+                    "min(next_power_of_2(split.t_r), cdiv(estimate.part37 * estimate.part38, estimate.part41))",
+                ),
+                ("estimate.part43", "estimate.part40 * cdiv(next_power_of_2(split.t_r), estimate.part42)"),
+                (
+                    "estimate.part44",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part36 > 1 else fitted.nest_scalar_registers) * float(estimate.part43) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part43, estimate.part40))) + 1.0"
+                    ),
+                ),
+                ("estimate.part45", "min(min(estimate.part44, 255.0), rate.registers / float(estimate.part37))"),
+                (
+                    "estimate.part46",
+                    (
+                        "(0.0 + 1.0 * (estimate.part26 + estimate.part31 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.t_r, 1))"
+                        " if stride4.partial_sum == 1 else 1.0), estimate.part28 *"
+                        " (float(max(split.t_r, 1)) if estimate.part28 >= float(stride4.partial_sum) else 1.0)"
+                        " if stride3.partial_sum == 1 else 1.0), estimate.part29 *"
+                        " (estimate.part28 if estimate.part29 >= float(stride3.partial_sum) else 1.0)"
+                        " if stride2.partial_sum == 1 else 1.0), estimate.part27 *"
+                        " (estimate.part29 if estimate.part27 >= float(stride2.partial_sum) else 1.0)"
+                        " if stride1.partial_sum == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part30 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part29 if stride3.dk == 1 else 1.0), estimate.part28 *"
+                        " (estimate.part29 if estimate.part28 >= float(stride3.dk) else 1.0) if stride2.dk == 1"
+                        " else 1.0), estimate.part27 * (estimate.part28 if estimate.part27 >= float(stride2.dk)"
+                        " else 1.0) if stride1.dk == 1 else 1.0) * 2.0)) if want_dk else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part44 - estimate.part45) * float(estimate.part37) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part47", "float(cdiv(estimate.part25, gpu.sms)) * estimate.part46 / rate.clock"),
+                ("estimate.part48", "0.0 + fitted.nest_access * 1.0 / 1.0"),
+                ("estimate.part49", "gcd(16, stride2.dk if want_dk else 0, stride1.dk if want_dk else 0, L)"),
+                ("estimate.part50", "gcd(16, stride3.dk if want_dk else 0, stride1.dk if want_dk else 0, G)"),
+                ("estimate.part51", "gcd(16, stride3.dk if want_dk else 0, stride2.dk if want_dk else 0, D)"),
+                (
+                    "estimate.part52",
+                    (
+                        "max(min(min(1 if estimate.part49 < 16 else estimate.part49, 16, 8) if stride3.dk == 1"
+                        " else 1, estimate.part20), min(min(1 if estimate.part50 < 16 else estimate.part50, 16, 8)"
+                        " if stride2.dk == 1 else 1, estimate.part19),"
+                        " min(min(1 if estimate.part51 < 16 else estimate.part51, 16, 8) if stride1.dk == 1"
+                        " else 1, fit(D, estimate.part18)))"
+                    ),
+                ),
+                (
+                    "estimate.part53",
+                    "min(next_power_of_2(split.t_r), cdiv(gpu.warp_size * estimate.part38, estimate.part41))",
+                ),
+                (
+                    "estimate.part54",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part39 + 1 + estimate.part40 * 2 + estimate.part43 * 3)"
+                        " + (estimate.part48 + fitted.nest_access * float(cdiv(estimate.part43, estimate.part36)) /"
+                        " 1.0 + ((fitted.nest_access * float(cdiv(estimate.part40, estimate.part52)) +"
+                        " (0.0 if min(estimate.part52, cdiv(fit(D, estimate.part18) * estimate.part19 *"
+                        " estimate.part20, estimate.part37)) == estimate.part38"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part40))) / 1.0"
+                        " if want_dk else 0.0)) + (0.0 + float(estimate.part40) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part53)) +"
+                        " (fitted.nest_across_warps if estimate.part42 > estimate.part53 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part55",
+                    (
+                        "float(cdiv(estimate.part25, gpu.sms) * estimate.part37) * estimate.part54 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part56",
+                    (
+                        "max(float(cdiv(estimate.part25, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part45, rate.threads) / float(estimate.part37),"
+                        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part31), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part57", "0.0 + 1.0 * (1.0 / (1.0 * (1.0 + fitted.nest_pipelined * 0.0)))"),
+                ("estimate.part58", "float(estimate.part25) * fitted.nest_dispatch / rate.clock"),
+                ("estimate.part59", "fit(G, 4096 // (next_power_of_2(split.t_r) * fit(E, estimate.part18)))"),
+                (
+                    "estimate.part60",
+                    "fit(L, 4096 // (next_power_of_2(split.t_r) * estimate.part59 * fit(E, estimate.part18)))",
+                ),
+                (
+                    "estimate.part61",
+                    "next_power_of_2(split.t_r) * estimate.part60 * estimate.part59 * fit(E, estimate.part18)",
+                ),
+                ("estimate.part62", "float(fit(8, estimate.part61 // 512))"),
+                ("estimate.part63", "float(min(G * E * L * split.t_r, split.t_r * G * L * E) * 4)"),
+                (
+                    "estimate.part64",
+                    "tiles(L, estimate.part60) * tiles(G, estimate.part59) * tiles(E, fit(E, estimate.part18))",
+                ),
+                ("estimate.part65", "float(max(E, 1)) / float(cdiv(max(E, 1), fit(E, estimate.part18)))"),
+                ("estimate.part66", "float(max(G, 1)) / float(cdiv(max(G, 1), estimate.part59))"),
+                ("estimate.part67", "float(max(L, 1)) / float(cdiv(max(L, 1), estimate.part60))"),
+                ("estimate.part68", "1.0 * estimate.part65 * estimate.part66 * estimate.part67"),
+                ("estimate.part69", "estimate.part68 * float(max(split.t_r, 1)) * 4.0"),
+                (
+                    "estimate.part70",
+                    "gcd(16, stride3.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, split.t_r)",
+                ),
+                ("estimate.part71", "gcd(16, stride4.partial_sum_2, stride2.partial_sum_2, stride1.partial_sum_2, G)"),
+                ("estimate.part72", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride1.partial_sum_2, L)"),
+                ("estimate.part73", "gcd(16, stride4.partial_sum_2, stride3.partial_sum_2, stride2.partial_sum_2, E)"),
+                (
+                    "estimate.part74",
+                    (
+                        "max(min(min(1 if estimate.part70 < 16 else estimate.part70, 16, 4)"
+                        " if stride4.partial_sum_2 == 1 else 1, next_power_of_2(split.t_r)),"
+                        " min(min(1 if estimate.part71 < 16 else estimate.part71, 16, 4)"
+                        " if stride3.partial_sum_2 == 1 else 1, estimate.part59),"
+                        " min(min(1 if estimate.part72 < 16 else estimate.part72, 16, 4)"
+                        " if stride2.partial_sum_2 == 1 else 1, estimate.part60),"
+                        " min(min(1 if estimate.part73 < 16 else estimate.part73, 16, 4)"
+                        " if stride1.partial_sum_2 == 1 else 1, fit(E, estimate.part18)))"
+                    ),
+                ),
+                ("estimate.part75", "fit(8, estimate.part61 // 512) * gpu.warp_size"),
+                ("estimate.part76", "max(min(estimate.part74, estimate.part61 // estimate.part75), 1)"),
+                (
+                    "estimate.part77",
+                    (
+                        "cdiv(estimate.part60, min(estimate.part60,"
+                        " cdiv(estimate.part75 * estimate.part76, estimate.part59 * fit(E, estimate.part18))))"
+                    ),
+                ),
+                (
+                    "estimate.part78",
+                    (
+                        "cdiv(fit(E, estimate.part18), min(estimate.part75,"
+                        " cdiv(fit(E, estimate.part18), estimate.part76))) *"
+                        " cdiv(estimate.part59, min(estimate.part59,"
+                        " cdiv(estimate.part75 * estimate.part76, fit(E, estimate.part18)))) * estimate.part77"
+                    ),
+                ),
+                ("estimate.part79", "estimate.part60 * estimate.part59 * fit(E, estimate.part18)"),
+                (
+                    "estimate.part80",
+                    "min(next_power_of_2(split.t_r), cdiv(estimate.part75 * estimate.part76, estimate.part79))",
+                ),
+                ("estimate.part81", "estimate.part78 * cdiv(next_power_of_2(split.t_r), estimate.part80)"),
+                (
+                    "estimate.part82",
+                    (
+                        "16.0 + (0.0 + fitted.nest_scalar_registers * 1.0 +"
+                        " (1.0 if estimate.part74 > 1 else fitted.nest_scalar_registers) * float(estimate.part81) +"
+                        " 0.0 + fitted.nest_registers * float(max(1, estimate.part81, estimate.part78))) + 1.0"
+                    ),
+                ),
+                ("estimate.part83", "min(min(estimate.part82, 255.0), rate.registers / float(estimate.part75))"),
+                (
+                    "estimate.part84",
+                    (
+                        "(0.0 + 1.0 * (estimate.part26 + estimate.part69 *"
+                        " (1.0 + fitted.nest_load_run / (max(max(max(max(1.0, float(max(split.t_r, 1))"
+                        " if stride4.partial_sum_2 == 1 else 1.0), estimate.part66 *"
+                        " (float(max(split.t_r, 1)) if estimate.part66 >= float(stride4.partial_sum_2) else 1.0)"
+                        " if stride3.partial_sum_2 == 1 else 1.0), estimate.part67 *"
+                        " (estimate.part66 if estimate.part67 >= float(stride3.partial_sum_2) else 1.0)"
+                        " if stride2.partial_sum_2 == 1 else 1.0), estimate.part65 *"
+                        " (estimate.part67 if estimate.part65 >= float(stride2.partial_sum_2) else 1.0)"
+                        " if stride1.partial_sum_2 == 1 else 1.0) * 4.0)) * 1.0 / 1.0 +"
+                        " (estimate.part68 * 2.0 * (1.0 + fitted.nest_store_run /"
+                        " (max(max(max(1.0, estimate.part67 if stride3.dv == 1 else 1.0), estimate.part66 *"
+                        " (estimate.part67 if estimate.part66 >= float(stride3.dv) else 1.0) if stride2.dv == 1"
+                        " else 1.0), estimate.part65 * (estimate.part66 if estimate.part65 >= float(stride2.dv)"
+                        " else 1.0) if stride1.dv == 1 else 1.0) * 2.0)) if want_dv else 0.0)) +"
+                        " fitted.nest_spill_bytes * ((estimate.part82 - estimate.part83) * float(estimate.part75) *"
+                        " 1.0)) / fitted.nest_sm_bytes"
+                    ),
+                ),
+                ("estimate.part85", "float(cdiv(estimate.part64, gpu.sms)) * estimate.part84 / rate.clock"),
+                ("estimate.part86", "gcd(16, stride2.dv if want_dv else 0, stride1.dv if want_dv else 0, L)"),
+                ("estimate.part87", "gcd(16, stride3.dv if want_dv else 0, stride1.dv if want_dv else 0, G)"),
+                ("estimate.part88", "gcd(16, stride3.dv if want_dv else 0, stride2.dv if want_dv else 0, E)"),
+                (
+                    "estimate.part89",
+                    (
+                        "max(min(min(1 if estimate.part86 < 16 else estimate.part86, 16, 8) if stride3.dv == 1"
+                        " else 1, estimate.part60), min(min(1 if estimate.part87 < 16 else estimate.part87, 16, 8)"
+                        " if stride2.dv == 1 else 1, estimate.part59),"
+                        " min(min(1 if estimate.part88 < 16 else estimate.part88, 16, 8) if stride1.dv == 1"
+                        " else 1, fit(E, estimate.part18)))"
+                    ),
+                ),
+                (
+                    "estimate.part90",
+                    "min(next_power_of_2(split.t_r), cdiv(gpu.warp_size * estimate.part76, estimate.part79))",
+                ),
+                (
+                    "estimate.part91",
+                    (
+                        "fitted.nest_prologue + (0.0 + 1.0 *"
+                        " (fitted.nest_issue * float(estimate.part77 + 2 + (8 if want_dv else 0) + estimate.part78 *"
+                        " (2 if want_dv else 0) + estimate.part81 * 3) +"
+                        " (estimate.part48 + fitted.nest_access * float(cdiv(estimate.part81, estimate.part74)) / 1.0"
+                        " + ((fitted.nest_access * float(cdiv(estimate.part78, estimate.part89)) +"
+                        " (0.0 if min(estimate.part89, cdiv(fit(E, estimate.part18) * estimate.part59 *"
+                        " estimate.part60, estimate.part75)) == estimate.part76"
+                        " else fitted.nest_conversion + fitted.nest_converted * float(estimate.part78))) / 1.0"
+                        " if want_dv else 0.0)) + (0.0 + float(estimate.part78) *"
+                        " (fitted.nest_shuffle * log2(float(estimate.part90)) +"
+                        " (fitted.nest_across_warps if estimate.part80 > estimate.part90 else 0.0)) * 1.0) + 0.0))"
+                    ),
+                ),
+                (
+                    "estimate.part92",
+                    (
+                        "float(cdiv(estimate.part64, gpu.sms) * estimate.part75) * estimate.part91 / rate.lanes /"
+                        " rate.clock"
+                    ),
+                ),
+                (
+                    "estimate.part93",
+                    (
+                        "max(float(cdiv(estimate.part64, gpu.sms)) /"
+                        " max(min(min(min(rate.registers / estimate.part83, rate.threads) / float(estimate.part75),"
+                        " float(gpu.shared_bytes) / max(0.0 * (4.0 + estimate.part69), 1.0)), 32.0), 1.0), 1.0)"
+                    ),
+                ),
+                ("estimate.part94", "float(estimate.part64) * fitted.nest_dispatch / rate.clock"),
                 ("fitted.planner_copy_launch", "2500.0"),
                 ("fitted.planner_copy", "1.25"),
-                ("fitted.stream_hopper_launch", "8780.0"),
-                ("fitted.stream_clear_counter", "4220.0"),
+                ("fitted.stream_hopper_launch", "6880.0"),
+                ("fitted.stream_clear_counter", "6300.0"),
                 ("fitted.stream_backward_tile", "5000.0"),
                 ("fitted.stream_search", "1030.0"),
                 ("fitted.stream_backward_wgmma", "1.2"),
@@ -6771,6 +7539,8 @@ DESCRIPTION = runtime.Description(
                 ("fitted.stream_unaligned_bias", "62.0"),
                 ("fitted.stream_launch", "710.0"),
                 ("fitted.stream_imbalance", "0.13"),
+                ("fitted.nest_shuffle", "0.876"),
+                ("fitted.nest_across_warps", "25.9"),
                 ("invariance.batch", "L + B"),
                 ("invariance.is_requested", "False"),
                 ("invariance.columns", "N + G"),
@@ -6826,6 +7596,7 @@ DESCRIPTION = runtime.Description(
             ),
             sensible=(
                 "config.group == 1 or config.group < 8 * tiles(G, 1)",
+                "split.t_r == 1 or split.t_r * (128 if stream.padded < 128 else 64) <= stream.columns",
                 (
                     "config.operands == 'given' or not"
                     " (aligned.k and stride1.k == 1 and stride2.k * bytes.k % 16 == 0"
@@ -6968,6 +7739,20 @@ DESCRIPTION = runtime.Description(
                     strides=("G * R * cdiv(D, 16) * 16", "cdiv(D, 16) * 16", "1"),
                 ),
                 runtime.Tensor("progress", "i32", ("2",), role="scratch", cleared="True"),
+                runtime.Tensor(
+                    "partial_sum",
+                    "f32",
+                    ("split.t_r", "G", "L", "D"),
+                    role="scratch",
+                    exists="split.t_r > 1",
+                ),
+                runtime.Tensor(
+                    "partial_sum_2",
+                    "f32",
+                    ("split.t_r", "G", "L", "E"),
+                    role="scratch",
+                    exists="split.t_r > 1",
+                ),
             ),
             launches=(
                 runtime.Launch(
@@ -7138,12 +7923,12 @@ DESCRIPTION = runtime.Description(
                 ),
                 runtime.Launch(
                     "varlen_dropout_attention_backward_dq_dk_dv_hopper",
-                    programs="min((L // 128 + B + 1) * tiles(G, 1), gpu.sms)",
+                    programs="min((L // 128 + B + 1) * tiles(G, 1) * split.t_r, gpu.sms)",
                     warps="4",
                     pdl="config.overlap != 'none' and config.overlap != 'within'",
                     tensors=(
                         "do_aligned", "lse", "delta", "q_aligned", "k_aligned", "v_aligned", "cu_q", "cu_k", "seed",
-                        "slope", "dk", "dv", "progress", "dq_sum",
+                        "slope", "dk", "dv", "progress", "partial_sum", "partial_sum_2", "dq_sum",
                     ),
                     scalars=("ahead", "window", "p", "cap", "scale"),
                     values=(
@@ -7153,6 +7938,7 @@ DESCRIPTION = runtime.Description(
                         "E",
                         "L // 128 + B + 1",
                         "tiles(G, 1)",
+                        "split.t_r",
                         "config.group",
                         "B",
                         "L",
@@ -7164,9 +7950,9 @@ DESCRIPTION = runtime.Description(
                         "dtype(T)",
                         "128",
                         "stream.padded",
-                        "8192 // stream.padded",
+                        "128 if stream.padded < 128 else 64",
                         "64",
-                        "config.overlap",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
                         "given.ahead",
                         "causal",
                         "given.window",
@@ -7176,32 +7962,33 @@ DESCRIPTION = runtime.Description(
                         "8 * gpu.warp_size",
                         "given.cap",
                         "gpu.capability >= 75",
-                        "want_dk",
+                        "split.t_r > 1",
                         "stream.padded <= D",
-                        "want_dv",
                         "stream.padded",
                         "stream.padded <= E",
+                        "want_dk",
+                        "want_dv",
                     ),
                     descriptors=(
                         runtime.Descriptor(
                             "q_aligned",
                             when="True",
-                            shape=("1073741825", "2147483647", "8192 // stream.padded", "D"),
+                            shape=("1073741825", "2147483647", "128 if stream.padded < 128 else 64", "D"),
                             strides=(
                                 "17179869168 // bytes.q", "16 // bytes.q", "operands.stride3.q", "operands.stride1.q",
                             ),
-                            block=("1", "1", "8192 // stream.padded", "stream.padded"),
+                            block=("1", "1", "128 if stream.padded < 128 else 64", "stream.padded"),
                             offset="0",
                         ),
                         runtime.Descriptor(
                             "do_aligned",
                             when="True",
-                            shape=("1073741825", "2147483647", "8192 // stream.padded", "E"),
+                            shape=("1073741825", "2147483647", "128 if stream.padded < 128 else 64", "E"),
                             strides=(
                                 "17179869168 // bytes.do", "16 // bytes.do", "operands.stride3.do",
                                 "operands.stride1.do",
                             ),
-                            block=("1", "1", "8192 // stream.padded", "stream.padded"),
+                            block=("1", "1", "128 if stream.padded < 128 else 64", "stream.padded"),
                             offset="0",
                         ),
                         runtime.Descriptor(
@@ -7239,6 +8026,98 @@ DESCRIPTION = runtime.Description(
                         ("maxnreg", "168"),
                         ("debug", "True"),
                         ("sanitize_overflow", "False"),
+                    ),
+                ),
+                runtime.Launch(
+                    "varlen_dropout_attention_backward_dq_dk_dv_hopper_merge",
+                    programs=(
+                        "tiles(L, fit(L, 4096 // (next_power_of_2(split.t_r) *"
+                        " fit(G, 4096 // (next_power_of_2(split.t_r) *"
+                        " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge)))) *"
+                        " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge))))) *"
+                        " tiles(G, fit(G, 4096 // (next_power_of_2(split.t_r) *"
+                        " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge))))) *"
+                        " tiles(D, fit(D, min(4096 // next_power_of_2(split.t_r), config.merge))) if split.t_r > 1"
+                        " and want_dk else 0"
+                    ),
+                    warps="1",
+                    pdl="config.overlap != 'none'",
+                    tensors=("cu_k", "dk", "partial_sum"),
+                    scalars=("scale",),
+                    values=(
+                        "tiles(D, fit(D, min(4096 // next_power_of_2(split.t_r), config.merge)))",
+                        (
+                            "tiles(G, fit(G, 4096 // (next_power_of_2(split.t_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge)))))"
+                        ),
+                        "G",
+                        "D",
+                        "L",
+                        "split.t_r",
+                        "B",
+                        "dtype(call.int)",
+                        (
+                            "fit(L, 4096 // (next_power_of_2(split.t_r) *"
+                            " fit(G, 4096 // (next_power_of_2(split.t_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge)))) *"
+                            " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge))))"
+                        ),
+                        (
+                            "fit(G, 4096 // (next_power_of_2(split.t_r) *"
+                            " fit(D, min(4096 // next_power_of_2(split.t_r), config.merge))))"
+                        ),
+                        "fit(D, min(4096 // next_power_of_2(split.t_r), config.merge))",
+                        "divides(fit(D, min(4096 // next_power_of_2(split.t_r), config.merge)), D)",
+                        "next_power_of_2(split.t_r)",
+                        "'early' if config.overlap == 'late' or config.overlap == 'within' else config.overlap",
+                        "want_dk",
+                        "dtype(T)",
+                    ),
+                ),
+                runtime.Launch(
+                    "varlen_dropout_attention_backward_dq_dk_dv_hopper_merge_2",
+                    programs=(
+                        "tiles(L, fit(L, 4096 // (next_power_of_2(split.t_r) *"
+                        " fit(G, 4096 // (next_power_of_2(split.t_r) *"
+                        " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge)))) *"
+                        " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge))))) *"
+                        " tiles(G, fit(G, 4096 // (next_power_of_2(split.t_r) *"
+                        " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge))))) *"
+                        " tiles(E, fit(E, min(4096 // next_power_of_2(split.t_r), config.merge))) if split.t_r > 1"
+                        " and want_dv else 0"
+                    ),
+                    warps="1",
+                    pdl="config.overlap != 'none'",
+                    tensors=("cu_k", "dv", "partial_sum_2"),
+                    scalars=("p",),
+                    values=(
+                        "tiles(E, fit(E, min(4096 // next_power_of_2(split.t_r), config.merge)))",
+                        (
+                            "tiles(G, fit(G, 4096 // (next_power_of_2(split.t_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge)))))"
+                        ),
+                        "G",
+                        "E",
+                        "L",
+                        "split.t_r",
+                        "B",
+                        "dtype(call.int)",
+                        (
+                            "fit(L, 4096 // (next_power_of_2(split.t_r) *"
+                            " fit(G, 4096 // (next_power_of_2(split.t_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge)))) *"
+                            " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge))))"
+                        ),
+                        (
+                            "fit(G, 4096 // (next_power_of_2(split.t_r) *"
+                            " fit(E, min(4096 // next_power_of_2(split.t_r), config.merge))))"
+                        ),
+                        "fit(E, min(4096 // next_power_of_2(split.t_r), config.merge))",
+                        "divides(fit(E, min(4096 // next_power_of_2(split.t_r), config.merge)), E)",
+                        "next_power_of_2(split.t_r)",
+                        "config.overlap",
+                        "want_dv",
+                        "dtype(T)",
                     ),
                 ),
                 runtime.Launch(
@@ -7491,7 +8370,6 @@ DESCRIPTION = runtime.Description(
                         "dtype(call.int)",
                         "R",
                         "64",
-                        "64",
                         "main_tile(D, 16)",
                         "main_tile(D, 16) <= D",
                         "rest_tile(D, 16)",
@@ -7504,7 +8382,6 @@ DESCRIPTION = runtime.Description(
                         "want_dq",
                         "32",
                         "max(next_power_of_2(D), 16)",
-                        "32",
                         "given.cap",
                         "given.slope",
                         "False if given.window else True",
@@ -7544,7 +8421,6 @@ DESCRIPTION = runtime.Description(
                         "config.overlap",
                         "dtype(call.int)",
                         "64",
-                        "64",
                         "main_tile(D, 16)",
                         "main_tile(D, 16) <= D",
                         "rest_tile(D, 16)",
@@ -7560,7 +8436,6 @@ DESCRIPTION = runtime.Description(
                         "32",
                         "max(next_power_of_2(D), 16)",
                         "max(next_power_of_2(E), 16)",
-                        "32",
                         "given.cap",
                         "given.slope",
                         "max(next_power_of_2(D), 16) == main_tile(D, 16) and D == min(D, main_tile(D, 16))",

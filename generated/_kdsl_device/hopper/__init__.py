@@ -6,4 +6,8 @@ from ..._kdsl_device.hopper.handoff import *
 from ..._kdsl_device.hopper.mma import *
 from ..._kdsl_device.hopper.random import *
 from ..._kdsl_device.hopper.ring import *
+from ..._kdsl_device.hopper.row_tiles import *
+from ..._kdsl_device.hopper.scan import *
+from ..._kdsl_device.hopper.softmax import *
+from ..._kdsl_device.hopper.widening import *
 from ..._kdsl_device.hopper.work_queue import *

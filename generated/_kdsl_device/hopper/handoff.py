@@ -1,10 +1,11 @@
-"""How one warp group hands tiles and rows of its registers to others, through a ring."""
+"""How one warp group hands tiles and rows of its registers to others through a ring, and how those store theirs."""
 
 from typing import Any
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..._kdsl_device.hopper.ring import slot, slot_and_phase, wait_free
 from kdsl.runtime.internals.gluon_names import barrier
@@ -18,11 +19,10 @@ def allocate_rows(SLOTS: gl.constexpr, ROWS: gl.constexpr) -> Any:
 
 @gluon.jit
 def hand_over(ring: gl.tuple, number: gl.tensor, values: gl.tuple) -> None:
-    """Fills a slot, with a value for each buffer."""
+    """Fills a slot, with a value for each buffer. The proxy fence is left to its readers, who have time to spare."""
     wait_free(ring, number)
     for n in gl.static_range(len(values)):
         slot(ring, number, n).store(values[n])
-    fence_async_shared()  # the tensor cores may read it
     barrier()
     mbarrier.arrive(ring[1].index(slot_and_phase(ring, number)[0]))
 
@@ -45,10 +45,9 @@ def wait_for_signal(barriers: gl.base_value, number: gl.tensor) -> None:
     mbarrier.wait(barriers.index(at), phase)
 
 
-@gluon.jit
-def in_registers(tiles: gl.tuple, AT: gl.constexpr, LAYOUT: gl.constexpr) -> Any:
-    """The left operands of an accumulator with this layout, one of which no longer comes from shared memory."""
-    operands = ()
-    for n in gl.static_range(len(tiles)):
-        operands += (tiles[n].load(gl.DotOperandLayout(0, LAYOUT, 2)) if n == AT else tiles[n],)  # type: ignore[assignment]
-    return operands
+@triton.constexpr_function
+def sector_layout(width: int) -> Any:
+    """An accumulator's, after one exchange among a row's threads. Each store of 16-bit results then fills a sector."""
+    columns = [[0, 1 << bit] for bit in range(4, width.bit_length() - 1)]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout([[0, 1], [0, 2], [8, 0], *columns], lanes, [[16, 0], [32, 0]], [], [64, width])

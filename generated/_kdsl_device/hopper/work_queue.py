@@ -6,9 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ..._kdsl_device.hopper.mma import FLAT_LAYOUT
+from ..._kdsl_device.hopper.mma import FLAT_LAYOUT, as_rows
 from ..._kdsl_device.hopper.ring import make_barriers, slot_and_phase
 from kdsl.runtime.internals.gluon_names import barrier
+
+STEPS_LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [2, 2], [1, 0]))  # of a block mask's rows by 64 steps
 
 
 @gluon.jit
@@ -29,9 +31,10 @@ def take_work(counter: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def make_work_queue(INT: gl.constexpr, FIELDS: gl.constexpr) -> Any:
-    """A ring of work descriptors. It needs no `free` barriers, since the ring of queries holds the producer back."""
-    return gl.allocate_shared_memory(INT, [4, FIELDS], gl.SwizzledSharedLayout(1, 1, 1, [0])), make_barriers(4, 1)
+def make_work_queue(INT: gl.constexpr, FIELDS: gl.constexpr, SLOTS: gl.constexpr = 4) -> Any:
+    """A ring of work descriptors. It needs no `free` barriers: a shorter ring of tiles holds the producer back."""
+    descriptors = gl.allocate_shared_memory(INT, [SLOTS, FIELDS], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    return descriptors, make_barriers(SLOTS, 1)
 
 
 @gluon.jit
@@ -86,8 +89,10 @@ def any_flag(flags: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def flag_nan(sums: gl.tensor, is_wanted: gl.tensor, flag: gl.tensor) -> gl.tensor:
-    """Which of the wanted rows have a NaN. If any has, `flag` gets this program's number."""
-    total = gl.sum(sums, 1)
+    """Which of the wanted rows may have a NaN. If any, `flag` gets this program's number."""
+    even, odd = gl.split(sums.reshape(sums.shape[0], sums.shape[1] // 2, 2))
+    LAYOUT: gl.constexpr = sums.type.layout
+    total = as_rows(gl.sum(even * odd, 1), LAYOUT)  # one instruction for two elements
     has_nan = (total != total) & is_wanted
     gl.store(flag + has_nan.to(gl.int32) * 0, gl.program_id(0), has_nan)
     return has_nan

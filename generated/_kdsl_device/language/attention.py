@@ -35,14 +35,24 @@ def sign_and_rate(scale: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def online_softmax_rows(
     row_max: tl.tensor, score: tl.tensor, rate: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`online_softmax` along the rows of `score * rate`, in base 2, with one multiply-add for each element."""
+    """`online_softmax` along the rows of `score * rate`, in base 2."""
     new_max = maximum(row_max, tl.reduce(score, 1, maximum))
-    shift = finite_or_zero(new_max)
-    rescale = tl.exp2(tl.minimum(row_max - shift, 0.0) * rate)
+    return new_max, softmax_rescale(row_max, new_max, rate), softmax_weights(score, new_max, rate)
+
+
+@triton.jit
+def softmax_rescale(old_max: tl.tensor, new_max: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    return tl.exp2(tl.minimum(old_max - finite_or_zero(new_max), 0.0) * rate)
+
+
+@triton.jit
+def softmax_weights(score: tl.tensor, row_max: tl.tensor, rate: tl.tensor) -> tl.tensor:
+    """`exp2((score - row_max) * rate)`, with one multiply-add for each element."""
+    shift = finite_or_zero(row_max)
     # Rounding a huge maximum times the rate could alone overflow the exponential. Times a power of two, it is exact.
     power_of_two = (tl.cast(rate, tl.float32).to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
     rates = tl.where(tl.abs(shift * rate) < 2.0**24, rate, power_of_two)
-    return new_max, rescale, tl.exp2(score * rates[:, None] - (shift * rates)[:, None])
+    return tl.exp2(score * rates[:, None] - (shift * rates)[:, None])
 
 
 @triton.jit
@@ -198,9 +208,9 @@ def some_and_every(some: tl.tensor, every: tl.tensor, holds: tl.tensor) -> tuple
 
 
 @triton.jit
-def as_bits(flags: tl.tensor) -> tl.tensor:
-    """A row of up to 64, the first lowest."""
-    return tl.sum(flags.to(tl.uint64) << tl.arange(0, flags.shape[1]).to(tl.uint64)[None, :])
+def as_bits(flags: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """A row of up to 64."""
+    return tl.sum(tl.sum(flags.to(tl.uint64) << places.to(tl.uint64), 1), 0)
 
 
 @triton.jit

@@ -3,6 +3,23 @@
 import triton
 import triton.language as tl
 
+from ..._kdsl_device.language.arithmetic import _exactly
+
+
+@triton.jit
+def promote(a: tl.tensor, b: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Operands that do not share a narrow type go through f32. Either half type holds every value of 8 bits."""
+    if a.dtype.primitive_bitwidth == 8 and (b.dtype.is_fp16() or b.dtype.is_bf16()):
+        return _exactly(a, b.dtype), b
+    elif b.dtype.primitive_bitwidth == 8 and (a.dtype.is_fp16() or a.dtype.is_bf16()):
+        return a, _exactly(b, a.dtype)
+    elif (a.dtype.is_fp8() and b.dtype.is_fp8()) or (
+        a.dtype == b.dtype and (a.dtype.is_floating() or a.dtype.is_int8())
+    ):
+        return a, b
+    else:
+        return a.to(tl.float32), b.to(tl.float32)
+
 
 @triton.jit
 def wait_for_dot(total: tl.tensor, WAIT: tl.constexpr) -> tl.tensor:
@@ -10,6 +27,14 @@ def wait_for_dot(total: tl.tensor, WAIT: tl.constexpr) -> tl.tensor:
     if WAIT and total.shape[0] >= 64:  # it changes nothing, but any use of the sum makes the dot finish first
         total = tl.inline_asm_elementwise("// $0", "=r,0", [total], total.dtype, is_pure=True, pack=1)
     return total
+
+
+@triton.constexpr_function
+def weight_dtype(values: tl.dtype, is_scaled: bool) -> tl.dtype:
+    """What attention's weights may be rounded to. With a scale they may be of any size, so f16 cannot hold them."""
+    if is_scaled:
+        return tl.bfloat16 if values.is_fp8() or values.is_bf16() else tl.float32
+    return tl.float16 if values.is_fp8() else values if values.is_floating() else tl.float32
 
 
 @triton.jit

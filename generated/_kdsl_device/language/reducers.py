@@ -16,6 +16,16 @@ def as_scalar_if_one(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def reduce_to_scalar(x: tl.tensor, axis: tl.constexpr, reduce: tl.constexpr) -> tl.tensor:
+    """Where the other dimensions are 1. The terms keep a layout of their own, or else each thread would load all."""
+    result = reduce(x, axis, keep_dims=True)
+    if result.numel == 1:
+        return tl.broadcast_to(reduce(x.reshape(x.numel, can_reorder=True), 0), result.shape)
+    else:
+        return result
+
+
+@triton.jit
 def _add_both(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return a + c, b + d
 
@@ -26,16 +36,6 @@ def sum_both(a: tl.tensor, b: tl.tensor, axis: tl.constexpr) -> tuple[tl.tensor,
     a, b = tl.broadcast(a, b)
     a, b = tl.reduce((a, b), axis, _add_both, keep_dims=True)
     return a, b
-
-
-@triton.jit
-def _multiply(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a * b
-
-
-@triton.jit
-def prod(x: tl.tensor, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tensor:
-    return tl.reduce(x, axis, _multiply, keep_dims=keep_dims)
 
 
 @triton.jit
