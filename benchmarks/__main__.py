@@ -26,6 +26,7 @@ _RACES: dict[str, dict[str, str]] = {
     "gemm": {"DeepGEMM": "sgl-deep-gemm", "Humming": "humming-kernels"},
     "rows": {"Liger-Kernel": "liger-kernel"},
     "gradients": {"FlashAttention-3": "flash_attn_3"},
+    "row_gradients": {},
     "selection": {"FlashInfer": "flashinfer-python"},
     "defaults": {},
     "decoder": {},
