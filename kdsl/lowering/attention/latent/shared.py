@@ -33,18 +33,15 @@ class Shared:
 
     def __init__(self, scope: Scope, body: LatentStream) -> None:
         self.scope, self.body, self.stream, builder = scope, body, body.stream, scope.builder
-        (self.weights,), (self.product,), (self.feature,) = (
-            body.stream.weights,
-            body.stream.products,
-            body.stream.features,
-        )
+        (self.weights,), (self.product,) = self.stream.weights, self.stream.products
+        (self.feature,) = self.stream.features
         self.dtype = element_type(element_in_attention(body.queries[0].operand))
         self.rows, self.columns = scope.block(self.stream.row), scope.block(self.stream.column)
         self.tma = flag("TMA", uses_tma(body.tma_loads))
         self._allocate()
         scope.wait_for_previous_launch()
         parts = self.stream.split_kv
-        start, end = rows.locate(scope, self.stream, ops.program_id(INT), parts and parts.index, False)
+        start, end = rows.locate(scope, self.stream, ops.program_id(INT), parts.index if parts else None, False)
         self.start = start.value
         self.end = builder.define("row_end", rows.tile_end(scope, self.stream.rows.each, start.value, end.value))
         if not self.stream.row.is_rectangular:
