@@ -197,6 +197,7 @@ KERNELS: dict[str, tuple[str, Callable[[_Draw], Values]]] = {
     "rotary": ("", lambda d: {"B": d.count(1, 4), "L": d.length(), "H": d.model.heads, "R": d.model.head_size // 2}),
     "linear_cross_entropy": ("", _loss),
     "linear_distillation": ("", _loss),
+    "rescale": ("", lambda d: {"M": d.trained(), "N": d.model.hidden}),
     "gated_experts": ("", _routed),
     "grouped_linear": ("", lambda d: _without(_routed(d), "M")),
     "combine_experts": ("", lambda d: _without(_routed(d), "E", "K")),

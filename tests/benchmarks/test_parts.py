@@ -64,10 +64,13 @@ def test_peers_agree_with_kdsl_and_are_raced(part, label, peers):
     assert {OURS, *peers} <= set(contest.race()), contest.not_run
 
 
-@pytest.mark.parametrize(("label", "peer"), [("Causal", "FlashAttention-2"), ("`rms_norm`", "hand-written")])
+@pytest.mark.parametrize(
+    ("part", "label", "peer"),
+    [("gradients", "Causal", "FlashAttention-2"), ("row_gradients", "`rms_norm`", "hand-written")],
+)
 @pytest.mark.sampled(1)
-def test_peers_agree_with_derived_gradients_and_are_raced(label, peer):
-    contest = tiny_contest("gradients", label)
+def test_peers_agree_with_derived_gradients_and_are_raced(part, label, peer):
+    contest = tiny_contest(part, label)
     contest.warm_up()
     contest.check()
     assert peer in contest.figures()["Peak MB"]

@@ -79,7 +79,7 @@ def test_prefill_and_decode_both_run_on_kernels_and_only_in_the_patched_model(fa
         wanted = generate(own, batch("cpu", padded=False), 2)
         assert not watch.seen
         torch.testing.assert_close(generate(patched, batch("cpu", padded=False), 2), wanted, rtol=1e-4, atol=1e-4)
-    assert watch.seen[kernel] == 2
+    assert watch.seen[kernel] + watch.seen["gathered_gated"] == 2  # a lone token needs no sort by expert
 
 
 @pytest.mark.parametrize(

@@ -222,7 +222,7 @@ def test_values_that_are_too_wide_for_a_stream_take_gemms(build, device):
         kernel wide(q: f16[I, D], k: f16[J, D], v: f16[J, E]) -> (o: f16[I, E]):
             o[i, e] = attend(j: sum(d: q[i, d] * k[j, d]), v[j, e])
     """)
-    q, k, v = (torch.randn(shape, dtype=torch.float16) for shape in ((5, 9), (7, 9), (7, 520)))
+    q, k, v = (torch.randn(shape, dtype=torch.float16) for shape in ((5, 9), (7, 9), (7, 1032)))
     trial = built.trial("wide", on(device, {"q": q, "k": k, "v": v}))
     variant = configs.variant_of({"variant": "staged_softmax_product"}, trial.built.variants)
     assert trial.mismatch(configs.variant_default(variant, trial.binding.known)) is None
