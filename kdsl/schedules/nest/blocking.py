@@ -13,10 +13,10 @@ from kdsl.schedules.plan import Fusion
 from kdsl.semantics import build
 from kdsl.semantics.expr import ZERO, Expr, Index, Reduce, conjuncts
 from kdsl.semantics.kernel import Equation
+from kdsl.semantics.polynomial import Polynomial
 from kdsl.transforms.rewriter import Equations, Rewriter
 
 _ROWS, _RESAMPLED_ROWS = 4, 8  # the first have a vector each, and the second an element
-_STRIDES = (1, 2)  # with more, short windows hardly overlap
 _NESTING = ("sum", "prod", "max", "min")
 
 
@@ -24,7 +24,7 @@ def blocked(fusion: Fusion, rewriter: Rewriter) -> Equations | None:
     """None unless the fusion is one equation, with a window that slides across rows."""
     if len(fusion.equations) != 1 or (window := next(_windows(fusion), None)) is None:
         return None
-    index, tap, stride = window
+    index, tap = window
     rows = _RESAMPLED_ROWS if resamples_rows(fusion) else _ROWS
     blocks = Index(index.name, ZERO, build.op("cdiv", index.hi, build.as_node(rows)), index.tag)
 
@@ -42,8 +42,8 @@ def blocked(fusion: Fusion, rewriter: Rewriter) -> Equations | None:
     def copy(equation: Equation, offset: int) -> Equation:
         def with_the_tap(old: Expr, new: Expr) -> Expr:
             """Triton adds up two constants only where they meet."""
-            is_sum = old.is_integer and (_step(old, index), _step(old, tap)) == (stride, 1)
-            return rewriter.substitute(old, {index: rows * blocks, tap: tap + stride * offset}) if is_sum else new
+            is_sum = old.is_integer and _moves_with(old, index) and _moves_with(old, tap)
+            return rewriter.substitute(old, {index: rows * blocks, tap: tap + offset}) if is_sum else new
 
         (equation,), row = rewriter.rewrite((equation,), with_the_tap), rows * blocks + offset
         indices = tuple(blocks if each is index else each for each in equation.indices)
@@ -54,17 +54,16 @@ def blocked(fusion: Fusion, rewriter: Rewriter) -> Equations | None:
     return tuple(copy(equation, offset) for offset in range(rows))
 
 
-def _step(node: Expr, index: Index) -> int:
-    """How far it moves with each point of the index. 0 unless that is a whole number."""
-    slope = linear[0] if index in node.axes and (linear := linear_in(node, index)) else None
-    return int(slope.offset) if slope is not None and slope.is_integral and not slope.atoms else 0
+def _moves_with(node: Expr, index: Index) -> bool:
+    """Whether it is the index, plus what does not depend on that."""
+    linear = linear_in(node, index) if index in node.axes else None
+    return linear is not None and linear[0] == Polynomial.constant(1)
 
 
-def _windows(fusion: Fusion) -> Iterator[tuple[Index, Index, int]]:
-    """An index of the grid and a tap that move one subscript, and the stride. The last subscript is the lanes'."""
+def _windows(fusion: Fusion) -> Iterator[tuple[Index, Index]]:
+    """An index of the grid and a tap that move one subscript alike. The last subscript is left to the lanes."""
     reduced = {index for reducer in fusion.reducers for index in reducer.indices}
-    rows = [each for each in fusion.indices if each in fusion.grid and each.lo is ZERO and each not in reduced]
     for subscript in (each for load in largest_loads(fusion) for each in reversed(load.subscripts[:-1])):
-        taps = [tap for tap in taps_of(fusion) if _step(subscript, tap) == 1 and tap.lo is ZERO]
-        strides = {index: _step(subscript, index) for index in rows}
-        yield from ((index, tap, stride) for index, stride in strides.items() if stride in _STRIDES for tap in taps)
+        along = [index for index in fusion.indices if _moves_with(subscript, index)]
+        rows = (each for each in along if each in fusion.grid and each.lo is ZERO and each not in reduced)
+        yield from ((index, tap) for index in rows for tap in taps_of(fusion) if tap in along and tap.lo is ZERO)

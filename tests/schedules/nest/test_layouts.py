@@ -161,11 +161,6 @@ def test_few_taps_are_unrolled(build, device, variant, size):
     assert launch["UNROLL_I" if variant == "blocked" else "UNROLL_J"] == size
 
 
-def test_a_strided_window_is_blocked(build, device):
-    built = build(LAYOUTS)
-    check(built, "pool_planes", inputs_of(built, "pool_planes", device, H=19, W=6), device, "blocked")
-
-
 def test_resampled_rows_may_start_below_zero(build, device):
     built = build("""
         kernel f(x: f32[*M, L], w: f32[L]?, const pad = 2) -> (y: f32[*M, L + pad]):
