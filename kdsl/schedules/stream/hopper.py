@@ -78,7 +78,8 @@ def hopper_variant(stream: Stream, rewriter: Rewriter) -> Variant | None:
     terms = geometry.terms(stream, tiles, by_tma, with_rest=False) | _memory_terms(body, tiles, types)
     terms |= {WIDTH: _width(values), CONSUMERS: rows // _CONSUMER_ROWS, WORKS: works}
     registers = where(equal(CONSUMERS, 2), 168, 128)
-    has_room = (CONSUMERS <= 2) & (WIDTH + 2 * columns <= 384)  # for half of a step's weights beside its scores
+    # For half of a step's weights beside its scores. A mask that is loaded takes registers too.
+    has_room = (CONSUMERS <= 2) & (WIDTH + 2 * columns <= 384) & (not stream.spans.has_left_overs)
     is_under = speculates & has_room if stream.weights[0].row_max else TRUE
     estimate = hopper_estimate(body, tiles, _WIDENED, TMA_RESULT)
     return Variant(

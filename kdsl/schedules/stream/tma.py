@@ -10,6 +10,7 @@ reads there in place of what is outside a view. `kl.clipped_rows` gives the coor
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from kdsl.analysis.operands import stored_operand
 from kdsl.analysis.range_tests import range_tests
@@ -19,12 +20,19 @@ from kdsl.schedules.tma import View, fact, keeps_alignment, stride_of
 from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, TRUE, ZERO, Const, Expr, Index, Load, Op, Tensor, conjuncts, rewrite
 from kdsl.semantics.formula import Formula, equal, gpu, maximum
-from kdsl.semantics.polynomial import Polynomial
+from kdsl.semantics.polynomial import Polynomial, polynomial
 from kdsl.semantics.prover import Prover
 
 _REACH = 2**34  # bytes
 _MOST_ROWS = Const(256)  # in a tile
 _STAND_INS = 131072  # after Hopper, the bytes from the base that TMA may read for what is outside a view
+
+
+class _FirstFeature(NamedTuple):
+    """Its subscript, as a sum. The `moving` part is a number of whole heads, as in `h * D + d`."""
+
+    fixed: Formula
+    moving: Expr
 
 
 def find_tma_loads(stream: Stream, tiles: Mapping[Index, Formula], with_rest: bool) -> dict[Expr, TmaLoad]:
@@ -40,52 +48,57 @@ def tma_load(
     """For a tile whose rows run along `key`."""
     if (load := stored_operand(operand)) is None:
         return None
-    tensor, (*outer, last) = load.tensor, load.subscripts
+    tensor, outer = load.tensor, load.subscripts[:-1]
     along = [place for place, each in enumerate(outer) if key in each.axes]
     if len(along) != 1 or any(feature in each.axes for each in outer):
         return None
     (place,) = along
-    shift, start = _shift(outer[place], key), _shift(last, feature)
-    if shift is None or start is None or not start.is_static or not prover.nonnegative(outer[place]):
-        return None
-    if not _can_move(tensor):
+    shift, first = _shift(outer[place], key), _first_feature(load, feature, prover)
+    if shift is None or first is None or key in first.moving.axes or not prover.nonnegative(outer[place]):
         return None
     others = {at: each for at, each in enumerate(outer) if at != place}
     rows = [(tiles[key], stride_of(tensor, place))]
-    sliding, legal = _sliding_view(tensor, rows, others, feature, start, tiles[feature])
+    sliding, legal = _sliding_view(tensor, rows, others, feature, first, tiles[feature])
     is_inside: Expr = TRUE
     for at, each in others.items():
         is_inside &= TRUE if prover.nonnegative(each) else each >= 0
         is_inside &= TRUE if prover.less(each, tensor.shape[at]) else each < tensor.shape[at]
-    return TmaLoad(sliding, legal, others, build.all_of(conjuncts(is_inside)), place, shift)
+    subscripts = others if first.moving is ZERO else others | {len(outer): first.moving}
+    return TmaLoad(sliding, legal, subscripts, build.all_of(conjuncts(is_inside)), place, shift)
 
 
 def row_view(place: Load, feature: Index, width: Formula, stream: Stream, height: int) -> RowView | None:
     """For tiles of so many rows, each of which starts at a position's first head."""
-    tensor, (*outer, last), row, heads = place.tensor, place.subscripts, stream.row, stream.rows_per_step
+    tensor, row, heads = place.tensor, stream.row, stream.rows_per_step
     prover = stream.rows.prover.assuming([], place.reach)
     if any(range_tests(*each, prover) for each in zip(place.subscripts, tensor.shape, strict=True)):
         return None
-    if not _can_move(tensor) or stream.rows_alike is not heads or any(feature in each.axes for each in outer):
-        return None
     position, head = replace(row, name="position"), replace(row, name="head")
     parts: dict[Expr, Expr] = {row: position} if heads is ONE else {row // heads: position, row % heads: head}
-    *outer, last = (rewrite(each, lambda old, new: parts.get(old, new)) for each in place.subscripts)
-    start, by_position, by_head = (
-        _shift(last, feature),
-        _step_of(position, tensor, outer),
-        _step_of(head, tensor, outer),
-    )
-    if start is None or not start.is_static or by_position is None or by_head is None:
+    outer = [rewrite(each, lambda old, new: parts.get(old, new)) for each in place.subscripts[:-1]]
+    if stream.rows_alike is not heads or any(each.axes & {row, feature} for each in outer):
         return None
-    if any(row in each.axes for each in outer):
+    first = _first_feature(place, feature, prover)
+    by_position, by_head = _step_of(position, tensor, outer), _step_of(head, tensor, outer)
+    if first is None or row in first.moving.axes or by_position is None or by_head is None:
         return None
-    rows = [(maximum(height // maximum(heads, 1), 1), by_position), (heads, by_head)]
-    view, legal = _sliding_view(tensor, rows, range(len(outer)), feature, start, width)
-    is_whole = (
-        (heads > 0) & equal(Const(height) % maximum(heads, 1), 0) & keeps_alignment(build.length(feature), tensor)
-    )
-    return RowView(place, view, legal & is_whole, by_position)
+    divisor = maximum(heads, 1)
+    rows = [(maximum(height // divisor, 1), by_position), (heads, by_head)]
+    view, legal = _sliding_view(tensor, rows, range(len(outer)), feature, first, width)
+    legal &= (heads > 0) & equal(Const(height) % divisor, 0) & keeps_alignment(build.length(feature), tensor)
+    return RowView(place, view, legal, by_position, first.moving)
+
+
+def _first_feature(place: Load, feature: Index, prover: Prover) -> _FirstFeature | None:
+    """None if TMA cannot move the tensor's type, or the features do not run along its last dimension."""
+    tensor, last = place.tensor, place.subscripts[-1]
+    if not {"i64", "bool"}.isdisjoint(tensor.element.choices) or (start := _shift(last, feature)) is None:
+        return None
+    if start.is_static:
+        return _FirstFeature(start + feature.lo, ZERO)
+    is_whole_head = feature.lo is ZERO and polynomial(start).is_multiple_of(polynomial(feature.hi))
+    is_inside = not range_tests(last, tensor.shape[-1], prover.assuming([], last.reach))
+    return _FirstFeature(ZERO, start) if is_whole_head and is_inside else None
 
 
 def _step_of(index: Index, tensor: Tensor, subscripts: list[Expr]) -> Formula | None:
@@ -97,16 +110,12 @@ def _step_of(index: Index, tensor: Tensor, subscripts: list[Expr]) -> Formula | 
     return build.total(stride_of(tensor, at) for at in moved)
 
 
-def _can_move(tensor: Tensor) -> bool:
-    return {"i64", "bool"}.isdisjoint(tensor.element.choices)
-
-
 def _sliding_view(
     tensor: Tensor,
     rows: Sequence[tuple[Formula, Formula]],
     fixed: Iterable[int],
     feature: Index,
-    start: Expr,
+    first: _FirstFeature,
     width: Formula,
 ) -> tuple[View, Formula]:
     """And when it is legal. `rows` are a tile's extents with their strides, and it slides along the first of them.
@@ -116,9 +125,10 @@ def _sliding_view(
     size, span, length = fact("bytes", tensor), fact("span", tensor), build.length(feature)
     extents, steps = zip(*rows, strict=True)
     strides, block = (*steps, stride_of(tensor, len(tensor.shape) - 1)), (*extents, width)
-    tile = View(tensor, (_MOST_ROWS, *extents[1:], length), strides, block, start + feature.lo)
+    tile = View(tensor, (_MOST_ROWS, *extents[1:], length), strides, block, first.fixed)
     legal = [
         tile.legal,
+        keeps_alignment(ZERO if first.moving is ZERO else length, tensor),
         *(keeps_alignment(stride_of(tensor, at), tensor) for at in fixed),
         (span + _MOST_ROWS * steps[0]) * size < _REACH,
         (span * size >= 2 * _STAND_INS) | (gpu.capability <= 90),

@@ -159,7 +159,8 @@ class Consumer:
         return scope, sums
 
     def _lazy_softmax(self, scope: Scope) -> LazySoftmax:
-        return LazySoftmax(scope, self._stream, self._score_layout, flag("SPECULATES", self._shared.body.speculates))
+        speculates = flag("SPECULATES", self._shared.body.speculates)
+        return LazySoftmax(scope, self._stream, self._score_layout, self._shared.dtype, speculates)
 
     def _loop_over_keys(self, outer: Scope, work: Work, sums: RowSums, qk: Variable) -> Variable:
         """All but a tile's last wgmma. Returns the weights for that one."""

@@ -31,10 +31,11 @@ def scaled_rows(tile: Variable, factors: Value) -> Value:
 class LazySoftmax(RowSums):
     """`row_max` holds the shift. A call that `speculates` never finds the maximum, and so must not need it."""
 
-    def __init__(self, scope: Scope, stream: Stream, layout: Value, speculates: Value) -> None:
+    def __init__(self, scope: Scope, stream: Stream, layout: Value, dtype: Value, speculates: Value) -> None:
         super().__init__(scope, stream, stream.weights[0])
         assert self.row_max is not None
         self.speculates, self._layout, self._shift = speculates, layout, self.row_max
+        self._headroom = ops.named("HEADROOM", ops.constexpr("hopper.headroom", dtype))
         (self._total,) = (each for each in self.sums if each.feature is None)
         self._row_sum = self.sums[self._total]
         self._partial = Type(F32, (scope.block(stream.row), lift(8)), _PARTIAL_LAYOUT)
@@ -57,7 +58,8 @@ class LazySoftmax(RowSums):
         """Gives a step's weights. The block must wait for the accumulators, which are rescaled after it."""
         builder, top = self._builder, self._top
         builder.assign(top, ops.apply("kl.maximum", top, self._partial_max(score)))
-        excess = builder.let("excess", ops.call(self._partial, "hopper.excess_of_scores", top, self._shift, self._rate))
+        excess = ops.call(self._partial, "hopper.excess_of_scores", top, self._shift, self._rate, self._headroom)
+        excess = builder.let("excess", excess)
         has_excess = self._any(excess)
         factors = builder.variable("rescale", ops.full(self._shift.value.shape, 1.0, F32, by_rows(self._layout)))
         with builder.only_if(has_excess):
@@ -88,7 +90,8 @@ class LazySoftmax(RowSums):
         p = builder.define("p", ops.call(both.type, "gl.convert_layout", both, self._layout))
         own = builder.variable("step_sum", self._partial_sum(p))
         keep(p)
-        excess = builder.let("excess", ops.call(self._partial, "hopper.excess_of_weights", own, self._shift))
+        excess = ops.call(self._partial, "hopper.excess_of_weights", own, self._shift, self._headroom)
+        excess = builder.let("excess", excess)
         with builder.only_if(self._any(excess)):
             rescale(self._raise_shift(self._partial_max(score), excess))
             builder.assign(own, self._partial_sum(p := self._weights(score)))

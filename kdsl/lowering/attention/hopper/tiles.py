@@ -79,7 +79,7 @@ def tma_positions(
     """The coordinates of the rows from `start`, which are outside the view from `end` on."""
     scope, tensor = outer.inner(), tile.place.tensor
     scope.bind(stream.row, start)
-    offset = ops.hinted(f"{tensor.name}_offset", row_offset(scope, tile.place))
+    offset = ops.hinted(f"{tensor.name}_offset", row_offset(scope, tile.place) + scope(tile.first_feature))
     step = size(f"{tensor.name}_position_stride", tile.stride)
     at = ops.call(Type(), "hopper.clipped_positions", view, offset, step, start, end, feature)
     return ops.hinted(f"{tensor.name}_at", at)
