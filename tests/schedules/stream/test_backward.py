@@ -61,6 +61,11 @@ kernel f(q: bf16[B, L, H, D], k: bf16[B, L, G, D], v: bf16[B, L, G, D]) -> (o: b
     o[b, i, h, e] = attend(j <= i: sum(d: q[b, i, h, d] * k[b, j, g, d]) * D ** -0.5, v[b, j, g, e])
 grad f
 """,
+    "heads that take turns": """
+kernel f<T: half>(q: T[B, G * R, L, D], k: T[B, G, L, D], v: T[B, G, L, D]) -> (o: T[B, G * R, L, D]):
+    o[b, h, i, e] = attend(j <= i: sum(d: q[b, h, i, d] * k[b, h % G, j, d]) / sqrt(D), v[b, h % G, j, e])
+grad f
+""",
     "one key head, and lengths": """
 kernel f<T: half>(q: T[B, H, L, D], k: T[B, L, D], v: T[B, L, D], lens: i32[B] in 0..L + 1) -> (o: T[B, H, L, D]):
     o[b, h, i, e] = attend(j < lens[b]: sum(d: q[b, h, i, d] * k[b, j, d]) / sqrt(D), v[b, j, e])
