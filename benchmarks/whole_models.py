@@ -47,11 +47,12 @@ class ExpertLayer(Contest):
         return call
 
     def check(self) -> None:
-        exact = plain_llama.feed_forward(
-            self._config, llama.Layer(*(each.float() for each in self._layer)), self.inputs["x"].float()
-        )
-        for name in self.contenders:
-            errors = (self.run(name)[0] - exact).norm(dim=1) / exact.norm(dim=1)
+        """By the median token, since a near tie may send one to another expert."""
+        sets, weights = self.input_sets(), llama.Layer(*(each.float() for each in self._layer))
+        exact = plain_llama.feed_forward(self._config, weights, torch.cat([each["x"] for each in sets]).float())
+        for name, contender in self.contenders.items():
+            got = torch.cat([contender(each)() for each in sets])
+            errors = (got - exact).norm(dim=1) / exact.norm(dim=1)
             if not errors.median() < 0.02:
                 raise WrongResult(f"half of {name}'s tokens are off by {errors.median():.3g} or more")
 

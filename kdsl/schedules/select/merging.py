@@ -12,7 +12,7 @@ from kdsl.schedules.select.steps import I64, Steps, Table, in_caches, rows_of
 from kdsl.semantics import build
 from kdsl.semantics.dtypes import INT_ELEMENT
 from kdsl.semantics.expr import INT, ONE, TRUE, ZERO, Cast, Const, Expr, Index, Knob, Load, Op, Selection, substitute
-from kdsl.semantics.formula import Formula, equal, maximum, minimum
+from kdsl.semantics.formula import Formula, equal, fit, maximum, minimum
 from kdsl.transforms.segments import Segments, segments_of
 from kdsl.transforms.selection import NO_KEY, Nth, as_own_type, order_key
 
@@ -99,15 +99,15 @@ def _merged(steps: Steps, even: Table, typical: Formula, bounds: _Bounds) -> Sor
     probes = _BITS * minimum(build.as_float(typical) / build.op("<<", ONE, _BITS), 1)
     cycles = length * (fitted.select_merge_key + probes * fitted.select_merge_probe)
     estimate = in_caches(even.rows, fitted.select_merge_cycles, cycles)
-    odd = steps.table("merged", even.tensor.element, even.rows, length)
+    odd, at = steps.table("merged", even.tensor.element, even.rows, length), steps.index("sorted", length)
 
     def each_level(launch: Launch) -> Iterator[Launch]:
         swapped = {even.tensor.name: odd.tensor.name, odd.tensor.name: even.tensor.name}
+        launch = replace(launch, warps=fit(8, launch.tiles[at] // 128), estimate=estimate)  # few searches in a thread
         for level, bits in enumerate(levels):
             passed = swapped if level % 2 else {}
-            yield replace(launch, when=length > 2**bits, renames={_BITS: Const(bits)}, passed=passed, estimate=estimate)
+            yield replace(launch, when=length > 2**bits, renames={_BITS: Const(bits)}, passed=passed)
 
-    at = steps.index("sorted", length)
     merged = Op("merged_place", (even(at), *bounds(at), _BITS))
     steps.launch(steps.store(odd(merged), even(at), (*even.rows, at)), then=each_level)
     launches = steps.size("merges", build.total(build.as_number(length > 2**bits) for bits in levels))
