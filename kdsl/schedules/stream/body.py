@@ -88,6 +88,7 @@ class RowView:
     view: View
     legal: Formula
     stride: Formula  # from one position to the next
+    first_feature: Expr  # the part of the last subscript that changes from tile to tile
 
 
 @dataclass(frozen=True)
