@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from kdsl.analysis.subscripts import as_division, expression_of, is_dense, linear_in
+from kdsl.analysis.subscripts import as_division, exact_quotient, expression_of, is_dense, linear_in
 from kdsl.diagnostics import Span
 from kdsl.gradients.ranges import in_range, segment_around
 from kdsl.gradients.rewriting import Names, unlike
@@ -233,9 +233,11 @@ class _Solver:
             whole = value * divisor + open_part
         elif len(unknown) == 1 and unknown[0].is_rectangular and (start := self._start(dividend, unknown[0])):
             self.term = self.term.where(build.all_of(in_range(value, Index("", ZERO, divisor), self._prover)))
-            turns = Index("turn", ZERO, build.op("cdiv", build.length(unknown[0]), divisor), _FIRST_TAG - 1)
+            length = build.length(unknown[0])
+            count = exact_quotient(length, divisor) or build.op("cdiv", length, divisor)
+            turns = Index("turn", ZERO, count, _FIRST_TAG - 1)
             whole, open_part = value if start is ZERO else start + _less(value, start) % divisor, None
-            if not is_proved(build.length(unknown[0]) <= divisor, self._prover):
+            if not is_proved(length <= divisor, self._prover):
                 whole += (open_part := unlike(turns, *self.term.indices)) * divisor
         else:
             return False
