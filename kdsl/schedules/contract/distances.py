@@ -26,9 +26,11 @@ def with_distances(equations: Equations, rewriter: Rewriter) -> Equations:
         around = (each for each in reducers if node in walk(each.body, *filter(None, [each.value])))
         return any(not each.reach <= node.reach for each in around)
 
-    found: dict[Expr, Expr] = {e: new for e in reducers if (new := _as_distance(e)) and not weighs_values(e)}
-    for old, new in found.items():
-        rewriter.moved(old, new)
+    found: dict[Expr, Expr] = {}
+    for reducer in reducers:
+        if (distance := _as_distance(reducer)) and not weighs_values(reducer):
+            found[reducer] = distance
+            rewriter.moved(reducer, distance)
     return rewriter.replace(equations, found) if found else equations
 
 

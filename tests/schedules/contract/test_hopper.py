@@ -66,7 +66,8 @@ def config_of(trial, tile, knobs):
     variant, known = configs.variant_of({"variant": "hopper"}, trial.built.variants), trial.binding.known
     tiles, (split,) = ([k.name for k in variant.knobs if k.name.startswith(kind)] for kind in ("tile.", "split."))
     chosen = dict(zip(tiles, tile, strict=False)) | knobs | {split: knobs.get("split", 1), "stages": 3}
-    assert configs.is_legal(variant, config := configs.with_defaults(variant, chosen, known), known)
+    config = configs.with_defaults(variant, chosen, known)
+    assert configs.is_legal(variant, config, known)
     return config
 
 

@@ -12,7 +12,6 @@ from kdsl.lowering.scope import Scope
 from kdsl.schedules.contract.hopper.model import CONSUMERS, HopperGemm
 from kdsl.schedules.contract.packing import Repeat
 from kdsl.semantics.expr import Expr
-from kdsl.semantics.formula import where
 
 
 def lower_scales(scope: Scope, node: Expr) -> Value:
@@ -27,8 +26,7 @@ def lower_scales(scope: Scope, node: Expr) -> Value:
 def lower_hopper_gemm(scope: Scope, gemm: HopperGemm) -> None:
     shared = Shared(scope, gemm)
     scope.wait_for_previous_launch()
-    paired, alone = (96, 216) if gemm.gathers else (104, 232)  # the producer has the rest
-    registers = constant("REGISTERS", where(gemm.contraction.settings.resident > 1, paired, alone))
+    registers = constant("REGISTERS", gemm.consumer_registers)
     producer = "Keeps the ring full.", partial(produce, shared)
     consumer = "Works out half of each tile, or every second tile.", partial(consume, shared)
     scope.builder.pipeline([shared.ring], producer, consumer, CONSUMERS, lift((registers,) * CONSUMERS))

@@ -38,21 +38,16 @@ class Shared:
         self.pingpong = flag("PINGPONG", gemm.geometry.pingpong)
         self.parts = constant("PARTS", gemm.geometry.parts)
         self.widths = tuple(map(constant, ("MAIN", "REST"), gemm.geometry.widths))
-        self.tiles: dict[Buffer, Value] = {}
-        for buffer, operand in gemm.buffers.items():
-            shape = self.sizes(operand), self.depth_of(buffer), self.transposed(buffer)
-            allocated = ops.effect(
-                "hopper.allocate_parts", element_type(buffer.element), constant("STAGES", s.stages), *shape
-            )
-            self.tiles[buffer] = builder.define(f"{buffer.load.tensor.name}_tiles", allocated)
-        by_tma = not gemm.operands[0].is_gathered
-        buffers = reduce(Value.__add__, self.tiles.values())
-        self.ring = builder.variable(
-            "ring",
-            ops.effect(
-                "hopper.make_operand_ring", buffers, by_tma, gemm.gathers, ops.choose(self.pingpong, 1, CONSUMERS)
-            ),
-        )
+        self.tiles = {buffer: self._allocate(buffer, operand) for buffer, operand in gemm.buffers.items()}
+        sources = not gemm.operands[0].is_gathered, gemm.gathers
+        buffers, readers = reduce(Value.__add__, self.tiles.values()), ops.choose(self.pingpong, 1, CONSUMERS)
+        self.ring = builder.variable("ring", ops.effect("hopper.make_operand_ring", buffers, *sources, readers))
+
+    def _allocate(self, buffer: Buffer, operand: Operand) -> Value:
+        dtype, stages = element_type(buffer.element), constant("STAGES", self.body.settings.stages)
+        shape = self.sizes(operand), self.depth_of(buffer), self.transposed(buffer)
+        allocated = ops.effect("hopper.allocate_parts", dtype, stages, *shape)
+        return self.scope.builder.define(f"{buffer.load.tensor.name}_tiles", allocated)
 
     def is_first(self, operand: Operand) -> Value:
         return ops.negated(self.swap) if operand.is_left else self.swap

@@ -15,7 +15,7 @@ from kdsl.schedules.contract.hopper.space import SCALED_COLUMNS, SWIZZLE_BYTES, 
 from kdsl.schedules.contract.launches import launches_of, with_partials
 from kdsl.schedules.contract.loops import arrange
 from kdsl.schedules.contract.matmul import matmuls_in
-from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, TmaAccess, points
+from kdsl.schedules.contract.model import TUNED, BlockLoop, Contraction, Dot, TmaAccess, points
 from kdsl.schedules.contract.partition import Job
 from kdsl.schedules.contract.tma import tma_store
 from kdsl.schedules.nest.knobs import overlap_knob
@@ -64,7 +64,7 @@ def hopper_variant(job: Job, portable: Contraction, rewriter: Rewriter) -> Varia
         (main, *merge),
         tuple(Scratch(load.tensor) for load in body.partials[:1]),
         (*space.knobs(), overlap_knob()),
-        space.terms() | cost.terms() | {HOPPER.promotes: _promotes(body)},
+        space.terms() | cost.terms() | {HOPPER.promotes: _promotes(body, body.dots[0])},
         tuple(space.legal()),
         tuple(space.sensible()),
         preferred=TRUE if gemm.in_registers else TUNED.height > (_FEW_IN_A_SEGMENT if body.owner else _FEW_ROWS),
@@ -91,20 +91,21 @@ def _as_hopper_gemm(body: Contraction, prover: Prover) -> HopperGemm | None:
         if len(dots) != 1 or (operands := operands_of(body, dots[0], prover)) is None:
             return None
         sums.append(Sum(total, dots[0], *operands, term))
-    kinds = {(e.left.in_registers, e.right.in_registers, _promotes(body, e.dot.fast)) for e in sums}
+    (*_, promotes), *others = {(e.left.in_registers, e.right.in_registers, _promotes(body, e.dot)) for e in sums}
+    if others:  # the sums share one loop
+        return None
     geometry = Geometry(body.settings, FALSE if body.block_loops else equal(config.pingpong, "yes"))
     stores = tuple(_stores(each, body, geometry, prover) for each in body.equations)
-    promotes = known if (known := _promotes(body)) in (TRUE, FALSE) else HOPPER.promotes > 0
-    gemm = HopperGemm(body, geometry, tuple(sums), stores, promotes)
-    return gemm if len(kinds) == 1 else None
+    return HopperGemm(
+        body, geometry, tuple(sums), stores, promotes if promotes in (TRUE, FALSE) else HOPPER.promotes > 0
+    )
 
 
-def _promotes(body: Contraction, fast: Expr | None = None) -> Formula:
+def _promotes(body: Contraction, dot: Dot) -> Formula:
     if body.block_loops:
         return TRUE
-    dot = body.dots[0]
     may_be_fp8 = not set(TYPE_CLASSES["fp8"]).isdisjoint(element_in_dot(dot.left.value).choices)
-    return equal(footprint.widest_operand(dot), 1) & ~((fast or dot.fast) | dot.is_integer) & may_be_fp8
+    return equal(footprint.widest_operand(dot), 1) & ~(dot.fast | dot.is_integer) & may_be_fp8
 
 
 def _stores(equation: Equation, body: Contraction, geometry: Geometry, prover: Prover) -> TmaStore | None:

@@ -136,6 +136,12 @@ class HopperGemm:
         return [each for each in self.operands if each.in_registers]
 
     @property
+    def consumer_registers(self) -> Formula:
+        """The producer has the rest of the program's, and needs more if it has pointers."""
+        paired, alone = (96, 216) if self.gathers else (104, 232)
+        return where(self.contraction.settings.resident > 1, paired, alone)
+
+    @property
     def vector_loads(self) -> list[tuple[Load, Axis]]:
         """Those of the epilogue that run along just one axis, such as a bias's."""
         body = self.contraction

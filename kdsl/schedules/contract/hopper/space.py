@@ -132,7 +132,7 @@ class HopperSpace:
     def _rows(self) -> list[Formula]:
         """Few rows had better be the second operand, which can cover them with little padding. Each costs a compile."""
         height = TUNED.height
-        powers = [fit(maximum(height, 8), each) for each in (128, where(height > 512, 128, 64), 256)]
+        powers = [fit(maximum(height, 8), each) for each in (Const(128), where(height > 512, 128, 64), Const(256))]
         if self._swaps == ("no",):
             return [maximum(each, 128) for each in powers]
         if self._gemm.sums[0].left.is_gathered:
@@ -145,7 +145,7 @@ class HopperSpace:
         """Narrow tiles are for rescaled products, whose rows would each need a register as the second operand."""
         widest = minimum(where(self._body.settings.rows > 128, 128, 256), _covering(TUNED.width))
         narrow = (where(self._gemm.promotes, each, 128) for each in (64, 32))
-        widths = (minimum(each, widest) for each in (128, 256, 192, 160, 144, *narrow))
+        widths = (minimum(each, widest) for each in (*map(Const, (128, 256, 192, 160, 144)), *narrow))
         return [where(self._is_swapped(), maximum(next_power_of_2(each), 128), each) for each in widths]
 
     def _plays_pingpong(self) -> Formula:
