@@ -63,7 +63,8 @@ def trial_of(build, name, device, values):
 
 def config_of(trial, tile, knobs):
     """Tiles and splits are named after the kernel's indices. Few stages make the ring wrap round soon."""
-    variant, known = configs.variant_of({"variant": "hopper"}, trial.built.variants), trial.binding.known
+    variants, known = {each.name: each for each in trial.built.variants}, trial.binding.known
+    variant = variants.get("hopper_contract") or variants["hopper"]  # a stream may have the shorter name
     tiles, (split,) = ([k.name for k in variant.knobs if k.name.startswith(kind)] for kind in ("tile.", "split."))
     chosen = dict(zip(tiles, tile, strict=False)) | knobs | {split: knobs.get("split", 1), "stages": 3}
     config = configs.with_defaults(variant, chosen, known)
