@@ -15,6 +15,8 @@ from kdsl.semantics import build
 from kdsl.semantics.expr import ONE, ZERO
 from kdsl.semantics.formula import Formula, config, gpu, maximum, minimum, where
 
+_WAITS_WITH_SCALES = 0.8  # for each step at least, since a second step in an iteration does not hide their loads
+
 
 class HopperCost(GemmCost):
     def __init__(self, gemm: HopperGemm, fusion: Fusion) -> None:
@@ -91,10 +93,9 @@ class HopperCost(GemmCost):
     def _turn(self) -> Formula:
         """What one consumer spends on a tile's steps. Where it has work of its own, it waits for each wgmma."""
         gemm, e, g = self._gemm, self._e, self._gemm.geometry
-        waits = (
-            where(gemm.promotes, where(HOPPER.is_eager, 1, g.stacked * g.parts), int(bool(gemm.in_registers)))
-            / config.unroll
-        )
+        products = where(HOPPER.is_eager, 1, g.stacked * g.parts)
+        waits = where(gemm.promotes, products, int(bool(gemm.in_registers))) / config.unroll
+        waits = maximum(waits, _WAITS_WITH_SCALES) if self._body.block_loops else waits
         stalls = e.steps * (fitted.gemm_hopper_step_cycles + fitted.gemm_hopper_wait_cycles * waits)
         has_own_work = gemm.promotes | bool(gemm.in_registers)
         return where(has_own_work, (e.multiplying + e.computing) / where(g.pingpong, 1, CONSUMERS), 0) + stalls

@@ -133,7 +133,7 @@ class HopperSpace:
         """Few rows had better be the second operand, which can cover them with little padding. Each costs a compile."""
         height = TUNED.height
         powers = [fit(maximum(height, 8), each) for each in (Const(128), where(height > 512, 128, 64), Const(256))]
-        if self._swaps == ("no",):
+        if self._swaps == ("no",) or self._body.block_loops:  # as the second, rows would each load a scale
             return [maximum(each, 128) for each in powers]
         if self._gemm.sums[0].left.is_gathered:
             return powers
