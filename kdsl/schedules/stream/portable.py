@@ -6,6 +6,7 @@ from kdsl.analysis.operands import element_in_attention, stored_operand
 from kdsl.analysis.subscripts import steps_by_one
 from kdsl.cost.model import rate
 from kdsl.schedules.nest.knobs import OVERLAP_IS_LEGAL, with_merges
+from kdsl.schedules.nest.traffic import if_present
 from kdsl.schedules.plan import THREADS, KnobRange, Scratch, Variant
 from kdsl.schedules.stream import geometry, work
 from kdsl.schedules.stream.alignment import is_wide
@@ -23,6 +24,7 @@ from kdsl.schedules.stream.geometry import (
     WORKS,
 )
 from kdsl.schedules.stream.tma import find_tma_loads
+from kdsl.schedules.tma import stride_of
 from kdsl.semantics import build, formula
 from kdsl.semantics.dtypes import Element
 from kdsl.semantics.expr import FALSE, ONE, Knob, Operand, Tensor
@@ -161,7 +163,8 @@ def _tile_knobs(stream: Stream, rows: Knob, columns: Knob) -> list[KnobRange]:
     is_narrow = (work.MOST_SEEN < COLUMNS) | work.is_sparse(stream)
     may_narrow = (rows < 64) | (KEY_BYTES > 512) | (COLUMNS <= 32) | (is_narrow & (usual < COLUMNS))
     may_narrow |= stream.extra_dots > 0
-    widths = where(may_vary & may_narrow, fitting(32), usual), where(may_vary, fitting(128), usual)
+    may_widen = may_vary & ~((rows >= 64) & _has_odd_rows(stream))
+    widths = where(may_vary & may_narrow, fitting(32), usual), where(may_widen, fitting(128), usual)
 
     two, three = (maximum(minimum(each, room // (columns * column_bytes)), 1) for each in (2, 3))
     # A program that has an SM to itself needs two tiles on their way.
@@ -196,6 +199,12 @@ def _row_knob(stream: Stream, rows: Knob) -> KnobRange:
     is_tall = (ROWS >= _MANY_ROWS) & ((WIDTH > 128) | ~equal(gpu.capability, 90))
     other = where(is_short | (WIDTH > 256), minimum(usual, 32), where(is_tall, fit(128, most), usual))
     return KnobRange(rows, geometry.TILES, usual, alternatives=(other,))
+
+
+def _has_odd_rows(stream: Stream) -> Formula:
+    """A mask or a bias whose rows are not aligned is loaded an element at a time, and takes a register for each."""
+    tensors = (each.tensor for each in stream.whole_tiles(*stream.scores, stream.mask) if len(each.subscripts) > 1)
+    return build.any_of(if_present(each, stride_of(each, len(each.shape) - 2) % 16) > 0 for each in tensors)
 
 
 def _loads_plain_rows(stream: Stream) -> bool:

@@ -149,10 +149,10 @@ def test_values_that_are_loaded_in_pairs(build, name):
     assert trial.mismatch(configuration(trial, "stream", {})) is None
 
 
-def test_fp8_values_are_not_read_from_shared_memory_byte_by_byte(build):
+def test_values_of_8_bits_are_not_read_from_shared_memory_byte_by_byte(build):
     built = build(TEXT)
-    inputs = made_up(built.program.kernel("scaled_both_ways"), "cpu", I=5, J=300, D=32, E=64)
-    ptx = built.compile("scaled_both_ways", inputs)[0].asm["ptx"]
+    inputs = made_up(built.program.kernel("scaled_cache"), "cpu", J=300, D=32, E=64)
+    ptx = built.compile("scaled_cache", inputs)[0].asm["ptx"]
     assert "ldmatrix" in ptx
     assert not re.search(r"ld\.shared\S*\.[bu]8", ptx)
 
