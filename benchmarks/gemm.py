@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -152,9 +153,12 @@ def cases() -> Iterator[Case]:
         yield _stock_case(linear, resized(square, M=rows), "`linear` between its tuned shapes")
     for name, (peer, contender, counts) in _FASTEST.items():
         kernel, group = stock_program().kernel(name), f"`{name}` against its fastest peer"
-        yield from (_stock_case(kernel, resized(kernel.cases[0], M=rows), group, {peer: contender}) for rows in counts)
+        for rows in counts:
+            case = _stock_case(kernel, resized(kernel.cases[0], M=rows), group, {peer: contender})
+            yield replace(case, label=f"{case.label}, beside {peer}")
     for group, kernels in _DRAWN.items():
-        for subject in (models.drawn(name, number) for name, count in kernels.items() for number in range(count)):
+        subjects = (models.drawn(name, number) for name, count in kernels.items() for number in range(count))
+        for subject in {str(each): each for each in subjects}.values():  # a shape may be drawn twice
             yield _stock_case(*subject.load()[:2], f"{group}, on shapes drawn from real models")
     for kernel in semantics.load_files([_FORMS]).kernels:
         yield from (
