@@ -150,7 +150,7 @@ def test_keys_that_no_row_sees_may_be_nan(loads):
 
 def test_tiles_are_dealt_out_only_on_the_shape_where_that_was_measured(tmp_path):
     measured, nearby = (
-        as_on_hopper(trial_of(stock(), "attention", "cpu", B=size, I=512, J=512, D=64, E=64)) for size in (20, 24)
+        as_on_hopper(trial_of(stock(), "attention", "cpu", B=size, I=900, J=900, D=64, E=64)) for size in (20, 24)
     )
     built, config = measured.built, dict(configuration(measured, "hopper", {"grid": "static"}))
     tables.add_entry(tmp_path, HOPPER, built.name, table_entry(built, measured.binding, config))
