@@ -10,7 +10,7 @@ from kdsl.schedules.stream.tma import tma_load
 from kdsl.schedules.tma import View
 from kdsl.semantics import build
 from kdsl.semantics.expr import F32, ONE, TRUE, Expr, Index, Load, loads_in
-from kdsl.semantics.formula import Formula, config, equal, gpu, maximum, minimum, type_bytes, type_name
+from kdsl.semantics.formula import Formula, config, equal, gpu, maximum, minimum, type_bytes, type_name, where
 from kdsl.semantics.prover import Prover
 
 BY_TMA = equal(config.loads, "tma")
@@ -70,11 +70,11 @@ def fetched_by(
     return Fetched(matrix, values, keys, {}, block, room)
 
 
-def loads_knob(launch: Launch, fetched: Fetched, has_row_decays: bool) -> tuple[KnobRange, Formula]:
-    """With its condition. What decays have scaled needs the range of bf16."""
+def loads_knob(launch: Launch, fetched: Fetched) -> tuple[KnobRange, Formula]:
+    """With its condition. Checkpoints need the range of bf16."""
     matrix, views = fetched.matrix, {**fetched.values, **fetched.keys}
     features = (matrix.rows, *[matrix.columns] * bool(fetched.checkpoints))
-    types = ("bf16",) if has_row_decays or fetched.checkpoints else ("bf16", "f16")
+    types = ("bf16",) if fetched.checkpoints else ("bf16", "f16")
     can = build.all_of(
         (
             equal(gpu.capability, 90),
@@ -87,7 +87,7 @@ def loads_knob(launch: Launch, fetched: Fetched, has_row_decays: bool) -> tuple[
             fetched.blocks_that_fit >= 1,
         )
     )
-    return KnobRange(config.loads, ("pointers", "tma"), build.as_node("pointers")), ~BY_TMA | can
+    return KnobRange(config.loads, ("pointers", "tma"), where(can, "tma", "pointers")), ~BY_TMA | can
 
 
 def slot_count(launch: Launch, fetched: Fetched) -> Formula:

@@ -20,7 +20,6 @@ from kdsl.transforms.scratch import layout
 
 _MOST_VECTORS = 1024  # floats, which TMA moves as four rows
 _SPARE_BYTES = 2048  # for barriers and reductions
-_ROWS_FOR_A_WARP, _BYTES_FOR_A_WARP = 8, 12288  # of a block with a decay for each row, and of the blocks in flight
 _STAGES = (1, 2, 3, 4)
 
 
@@ -62,21 +61,19 @@ def hopper_variant(staged: Variant, rewriter: Rewriter) -> Variant | None:
     redo = estimates.with_idle_estimate(replace(redo, programs=geometry.program_count(sweep, redo)))
     width, slot_bytes, room = knob_for("tile", matrix.columns.name), _slot_bytes(body), _room(body, launch)
     two = where(build.length(matrix.columns) > CONSUMER_COLUMNS, 2 * CONSUMER_COLUMNS, CONSUMER_COLUMNS)
-    by_tma, fetched = _preparation(ahead, rewriter)
-    knob, loads_are_legal = fetching.loads_knob(ahead, fetched, matrix.has_row_decays)
+    preparations, their_knobs, loads_are_legal = _preparations(ahead, rewriter)
     knobs = (
         KnobRange(width, (CONSUMER_COLUMNS, 2 * CONSUMER_COLUMNS), Const(CONSUMER_COLUMNS), alternatives=(two,)),
         *(each for each in staged.knobs if each.knob is launch.tiles[sweep.time]),
         KnobRange(config.stages, _STAGES, maximum(minimum(room // slot_bytes, 3), 1)),
-        KnobRange(config.warps, (4, 8), Const(8 if matrix.has_row_decays and len(matrix.pairs) > 2 else 4)),
-        knob,
+        *their_knobs,
         overlap_knob(),
     )
     return replace(
         staged,
         name="chunked_hopper",
         summary="with each chunk's factors in scratch, one warp group loads, and each other keeps a tile of the state",
-        launches=(*fetching.either_way(ahead, by_tma), estimates.with_hopper_estimate(main, body), redo),
+        launches=(*preparations, estimates.with_hopper_estimate(main, body), redo),
         scratch=(*staged.scratch, Scratch(flags)),
         knobs=knobs,
         legal=(
@@ -91,18 +88,20 @@ def hopper_variant(staged: Variant, rewriter: Rewriter) -> Variant | None:
     )
 
 
-def _preparation(launch: Launch, rewriter: Rewriter) -> tuple[Launch, fetching.Fetched]:
-    """Its few slots leave room for several programs on an SM."""
+def _preparations(launch: Launch, rewriter: Rewriter) -> tuple[tuple[Launch, ...], tuple[KnobRange, ...], Formula]:
+    """The launches that may work out the factors, their knobs, and the condition on those."""
     body = launch.body
     assert isinstance(body, Preparation)
     matrix = body.chunked.matrix
-    block = _ROWS_FOR_A_WARP * config.warps if matrix.has_row_decays else launch.tiles[matrix.rows]
-    nodes = *matrix.vectors, *matrix.scalars, matrix.log_decay
-    room = _BYTES_FOR_A_WARP * config.warps if matrix.has_row_decays else gpu.shared_bytes // 2
+    if matrix.has_row_decays:  # in Gluon, some runs on Triton 3.6 got wrong factors, for a cause that is not known
+        return (launch,), (), TRUE
+    block, nodes = launch.tiles[matrix.rows], (*matrix.vectors, *matrix.scalars, matrix.log_decay)
+    room = gpu.shared_bytes // 2  # for two programs on an SM
     fetched = replace(fetching.fetched_by(launch, matrix, nodes, block, room, rewriter.prover), values={})
     own = replace(body, block=block, fetched=fetched)
-    by_tma = replace(launch, warps=config.warps, body=own)
-    return estimates.with_preparation_estimate(by_tma, own), fetched
+    by_tma = estimates.with_preparation_estimate(replace(launch, warps=config.warps, body=own), own)
+    loads, are_legal = fetching.loads_knob(launch, fetched)
+    return fetching.either_way(launch, by_tma), (KnobRange(config.warps, (4, 8), Const(4)), loads), are_legal
 
 
 def _factor_view(place: Load, are_vectors: bool) -> View:

@@ -46,7 +46,7 @@ def row_variant(sweep: Sweep, rewriter: Rewriter) -> Variant:
         overlap_knob(),
     )
     by_tma, fetched = _on_hopper(main, body, rewriter)
-    loads, loads_are_legal = fetching.loads_knob(main, fetched, found.has_row_decays)
+    loads, loads_are_legal = fetching.loads_knob(main, fetched)
     fits = tiles[rows] <= MOST_ROWS, tiles[rows] * tiles[columns] <= geometry.LARGEST_TILE
     return Variant(
         "chunks",

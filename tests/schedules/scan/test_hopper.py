@@ -5,6 +5,8 @@ import math
 import pytest
 import torch
 
+from benchmarks.contest import OURS
+from benchmarks.recurrences import Rule
 from kdsl.runtime import configs
 from kdsl.runtime.internals import compiler
 from tests.replay.assembly import _sass
@@ -38,7 +40,7 @@ def test_chunks_take_steep_decays_and_nan(build, feature, dtype, width):
     built, inputs = build(NARROW % feature), inputs_for_wgmma(dtype)
     inputs["v"][-1] = math.nan  # past the last sequence
     for _ in range(2):
-        found = run(built, "rule", inputs, "cuda", "chunked_hopper", tile_t=64, tile_e=width, loads="tma")
+        found = run(built, "rule", inputs, "cuda", "chunked_hopper", tile_t=64, tile_e=width)
         for name, wanted in matrix_loop(inputs, feature).items():
             assert torch.equal(found[name].isnan(), wanted.isnan())
             assert (found[name] - wanted).nan_to_num().norm() <= torch.finfo(dtype).eps * wanted.nan_to_num().norm()
@@ -52,3 +54,14 @@ def test_gradients_take_steep_decays(build, feature):
     inputs = matrix_inputs(torch.bfloat16, rows=72, columns=56)
     for name, (found, wanted) in gradients(build, "cuda", feature, inputs, NARROW, **BACKWARD).items():
         assert (found - wanted).norm() <= 0.01 * wanted.norm(), name
+
+
+@on_hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gated_delta_rule", "gated_linear_attention"])
+def test_many_chunks_at_once_give_the_same_bits_on_each_run(name):
+    """Races show only where programs follow one another on an SM, and the redo launch hides those that end in NaN."""
+    rule = Rule(name, [2048] * 4, True, "cuda")
+    first, *others = (rule.run(OURS) for _ in range(4))
+    for other in others:
+        assert all(map(torch.equal, first, other))
