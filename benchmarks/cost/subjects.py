@@ -9,6 +9,7 @@ from typing import Any
 
 from benchmarks.kernel_contest import ROOT, STOCK, package_of, resized, stock_program
 from kdsl import runtime
+from kdsl.gradients import with_gradients
 from kdsl.runtime.configs import Config
 from kdsl.semantics import Case, Kernel
 from kdsl.semantics.kernel import Value
@@ -35,7 +36,7 @@ class Subject:
 
 @functools.cache
 def _kernel(spec: str, name: str) -> tuple[Kernel, runtime.Kernel]:
-    program = program_of((ROOT / spec,)) if spec else stock_program()
+    program = program_of((ROOT / spec,)) if spec else with_gradients(stock_program(), [name])
     return program.kernel(name), built_kernel(package_of(ROOT / spec) if spec else STOCK, name)
 
 
